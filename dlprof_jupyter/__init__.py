@@ -1,0 +1,45 @@
+"""Profile and tune PyTorch on CPUs without leaving the notebook."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dlprof_jupyter.errors import DlprofError
+
+if TYPE_CHECKING:
+    from dlprof_jupyter.analysis.comparison import compare
+    from dlprof_jupyter.capture.recording import record
+    from dlprof_jupyter.formats.loading import load
+    from dlprof_jupyter.profiles.profile import Profile
+    from dlprof_jupyter.tuning.threads import set_threads
+
+__all__ = ["DlprofError", "Profile", "compare", "load", "record", "set_threads"]
+
+# Imported on first use, so that importing the package loads neither torch nor pandas.
+_HOMES = {
+    "Profile": "profiles.profile",
+    "compare": "analysis.comparison",
+    "load": "formats.loading",
+    "record": "capture.recording",
+    "set_threads": "tuning.threads",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("dlprof-jupyter")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Called by `%load_ext dlprof_jupyter`."""
+    import_module(f"{__name__}.notebook.magics").register(shell)
+
+
+def _jupyter_labextension_paths() -> list[dict[str, str]]:
+    return [{"src": "labextension", "dest": "dlprof-jupyter"}]
