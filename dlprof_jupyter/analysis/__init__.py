@@ -1,0 +1,1 @@
+"""Breakdowns, costs and comparisons, computed from plain data."""

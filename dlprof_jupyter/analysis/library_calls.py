@@ -1,0 +1,88 @@
+"""A oneDNN primitive or MKL routine as its log describes it, and what follows from that."""
+
+import re
+from typing import NamedTuple
+
+import msgspec
+
+DTYPE_BYTES = {
+    "f64": 8.0,
+    "s64": 8.0,
+    "f32": 4.0,
+    "s32": 4.0,
+    "tf32": 4.0,
+    "bf16": 2.0,
+    "f16": 2.0,
+    "s16": 2.0,
+    "f8_e4m3": 1.0,
+    "f8_e5m2": 1.0,
+    "e8m0": 1.0,
+    "s8": 1.0,
+    "u8": 1.0,
+    "f4_e2m1": 0.5,
+    "f4_e3m0": 0.5,
+    "s4": 0.5,
+    "u4": 0.5,
+}
+_TYPES = "|".join([*DTYPE_BYTES, "undef"])
+_MODERN = re.compile(rf"(\w+?)[_:]({_TYPES}):[^:]*:[^:]*:([^:]*)")
+_EARLY_TYPED = re.compile(rf"(in|out):({_TYPES})_(\w+)$")
+_EARLY_UNTYPED = re.compile(r"f(\w+):(\w+)$")
+_POST_OPS = re.compile(r"attr-post-ops:(\S+)|post_ops:'([^']*)'")
+_MKL_DTYPES = {"S": "f32", "D": "f64", "C": "c64", "Z": "c128", "H": "f16"}
+
+
+class Operand(NamedTuple):
+    name: str
+    dtype: str | None
+    layout: str
+
+
+class LibraryCall(msgspec.Struct, frozen=True, cache_hash=True):
+    """Everything that a verbose line says about a call, except when it ran and for how long."""
+
+    library: str
+    kind: str
+    implementation: str = ""
+    problem: str = ""
+    propagation: str = "undef"
+    descriptors: str = ""
+    attributes: str = ""
+    auxiliary: str = ""
+    engine: str = "cpu"
+
+    @property
+    def direction(self) -> str:
+        return "forward" if self.propagation.startswith("forward") else self.propagation
+
+    @property
+    def operands(self) -> list[Operand]:
+        found = []
+        for text in self.descriptors.split():
+            if match := _MODERN.match(text) or _EARLY_TYPED.match(text):
+                name = {"in": "src", "out": "dst"}.get(match[1], match[1])
+                found.append(Operand(name, match[2], match[3]))
+            elif match := _EARLY_UNTYPED.match(text):
+                found.append(Operand(match[1], None, match[2]))
+        return [one for one in found if "undef" not in (one.dtype, one.layout)]
+
+    @property
+    def dtype(self) -> str | None:
+        """The type of the first input."""
+        if self.library == "onednn":
+            return next((operand.dtype for operand in self.operands), None)
+        if self.kind == "fft":
+            return _MKL_DTYPES.get(self.problem[:1].upper())
+        if match := re.search(r"_(BF16|F16|S8|S16)", self.implementation):
+            return match[1].lower()
+        return _MKL_DTYPES.get(self.implementation[:1])
+
+    @property
+    def layout(self) -> str | None:
+        tags = [f"{operand.name}:{operand.layout}" for operand in self.operands if operand.layout]
+        return " ".join(tags) or None
+
+    @property
+    def post_ops(self) -> str:
+        match = _POST_OPS.search(self.attributes)
+        return (match[1] or match[2].strip(";").replace(";", "+")) if match else ""

@@ -1,0 +1,79 @@
+"""How many cores this process can really use, and what sets that limit."""
+
+import math
+import os
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Cores:
+    logical: int
+    physical: int
+    usable: int
+    limit: str
+    """What holds `usable` down, as a noun phrase."""
+
+
+def count_cores(root: Path = Path("/")) -> Cores:
+    logical = os.cpu_count() or 1
+    physical = psutil.cpu_count(logical=False) or logical
+    limits = [(physical, f"the machine's {_cores(physical, 'physical ')}")]
+    if hasattr(os, "sched_getaffinity"):
+        allowed = _physical_cores_among(os.sched_getaffinity(0), root)
+        limits.append((allowed, f"the CPU affinity mask of {_cores(allowed, 'physical ')}"))
+    if (quota := _cgroup_quota(root)) is not None:
+        # A fraction of a core cannot keep another thread running without throttling.
+        limits.append((max(1, math.floor(quota)), f"the cgroup CPU quota of {_cores(quota)}"))
+    usable, limit = min(limits, key=lambda pair: pair[0])
+    return Cores(logical, physical, usable, limit)
+
+
+def processor_name() -> str | None:
+    for line in _read(Path("/proc/cpuinfo")).splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine() or None
+
+
+def _cores(count: float, adjective: str = "") -> str:
+    return f"{count:g} {adjective}core{'' if count == 1 else 's'}"
+
+
+def _physical_cores_among(cpus: set[int], root: Path) -> int:
+    folder = root / "sys/devices/system/cpu"
+    return len({_read(folder / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})
+
+
+def _cgroup_quota(root: Path) -> float | None:
+    """The tightest quota, in cores, on this process's cgroup or any above it (v1 and v2)."""
+    mount = root / "sys/fs/cgroup"
+    quotas = []
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
+        for base in (mount / controllers, mount / "cpu") if controllers else (mount,):
+            quotas += [_quota_in(base / level) for level in (group, *group.parents)]
+    return min((quota for quota in quotas if quota), default=None)
+
+
+def _quota_in(folder: Path) -> float | None:
+    fields = _read(folder / "cpu.max").split() or [
+        _read(folder / "cpu.cfs_quota_us"),
+        _read(folder / "cpu.cfs_period_us"),
+    ]
+    if len(fields) == 2 and all(field.isdigit() and int(field) for field in fields):
+        return int(fields[0]) / int(fields[1])
+    return None
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""

@@ -1,0 +1,1 @@
+"""The Profile, its tables and its saved form."""

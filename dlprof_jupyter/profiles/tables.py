@@ -1,0 +1,156 @@
+"""The columns of every table, and their types."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pandas as pd
+
+PHASES = ("data", "forward", "loss", "backward", "optimizer", "other")
+
+TEXT, COUNT, NUMBER, FLAG, REPEATED_TEXT = "object", "int64", "float64", "bool", "category"
+OPTIONAL_COUNT = "Int64"
+
+SCHEMAS: dict[str, dict[str, str]] = {
+    "phases": {"phase": TEXT, "total_ms": NUMBER},
+    "modules": {
+        "path": TEXT,
+        "type": TEXT,
+        "calls": COUNT,
+        "forward_ms": NUMBER,
+        "backward_ms": NUMBER,
+        "self_forward_ms": NUMBER,
+        "self_backward_ms": NUMBER,
+        "parent": TEXT,
+        "recorded_calls": COUNT,
+        "rank": OPTIONAL_COUNT,
+    },
+    "ops": {
+        "name": TEXT,
+        "shapes": TEXT,
+        "phase": TEXT,
+        "calls": COUNT,
+        "self_ms": NUMBER,
+        "total_ms": NUMBER,
+        "flops": NUMBER,
+        "bytes": NUMBER,
+        "dtypes": TEXT,
+        "kind": TEXT,
+        "device_ms": NUMBER,
+        "recorded_calls": COUNT,
+        "rank": OPTIONAL_COUNT,
+    },
+    "primitives": {
+        "library": TEXT,
+        "kind": TEXT,
+        "direction": TEXT,
+        "implementation": TEXT,
+        "problem": TEXT,
+        "op": TEXT,
+        "calls": COUNT,
+        "total_ms": NUMBER,
+        "flops": NUMBER,
+        "bytes": NUMBER,
+        "op_shapes": TEXT,
+        "phase": TEXT,
+        "dtype": TEXT,
+        "layout": TEXT,
+        "post_ops": TEXT,
+        "create_ms": NUMBER,
+        "cache_misses": OPTIONAL_COUNT,
+        "engine": TEXT,
+        "propagation": TEXT,
+        "descriptors": TEXT,
+        "attributes": TEXT,
+        "auxiliary": TEXT,
+        "recorded_calls": COUNT,
+        "rank": OPTIONAL_COUNT,
+    },
+    "partitions": {
+        "kind": TEXT,
+        "ops": TEXT,
+        "calls": COUNT,
+        "total_ms": NUMBER,
+        "rank": OPTIONAL_COUNT,
+    },
+    "kernels": {
+        "name": TEXT,
+        "calls": COUNT,
+        "total_ms": NUMBER,
+        "op": TEXT,
+        "phase": TEXT,
+        "message_bytes": NUMBER,
+        "recorded_calls": COUNT,
+        "rank": OPTIONAL_COUNT,
+    },
+    "steps": {
+        "step": COUNT,
+        "start_ms": NUMBER,
+        "total_ms": NUMBER,
+        "recorded": FLAG,
+        "warmup": FLAG,
+        "kind": REPEATED_TEXT,
+        "rank": OPTIONAL_COUNT,
+    },
+    "memory": {
+        "op": TEXT,
+        "module": TEXT,
+        "phase": TEXT,
+        "at_peak_bytes": COUNT,
+        "allocated_bytes": COUNT,
+        "allocations": COUNT,
+        "rank": OPTIONAL_COUNT,
+    },
+    "memory_curve": {"time_ms": NUMBER, "bytes": COUNT, "rank": OPTIONAL_COUNT},
+    "events": {
+        "name": REPEATED_TEXT,
+        "kind": REPEATED_TEXT,
+        "detail": REPEATED_TEXT,
+        "phase": REPEATED_TEXT,
+        "thread": REPEATED_TEXT,
+        "depth": COUNT,
+        "start_ms": NUMBER,
+        "total_ms": NUMBER,
+        "rank": OPTIONAL_COUNT,
+    },
+}
+
+_BLANK: dict[str, Any] = {COUNT: 0, FLAG: False}
+
+
+def from_columns(table: str, columns: Mapping[str, Any]) -> pd.DataFrame:
+    """A table with every column of its schema; columns that are not given are unknown."""
+    length = max(map(len, columns.values()), default=0)
+    return pd.DataFrame(
+        {
+            name: _column(columns[name], dtype) if name in columns else _blank(length, dtype)
+            for name, dtype in SCHEMAS[table].items()
+        }
+    )
+
+
+def from_rows(table: str, rows: Iterable[Mapping[str, Any]] = ()) -> pd.DataFrame:
+    listed = list(rows)
+    names = {name for row in listed for name in row}
+    return from_columns(table, {name: [row.get(name) for row in listed] for name in names})
+
+
+def stacked(table: str, parts: list[pd.DataFrame]) -> pd.DataFrame:
+    filled = [part for part in parts if len(part)]
+    if not filled:
+        return from_rows(table)
+    whole = pd.concat(filled, ignore_index=True)
+    return from_columns(table, {name: whole[name] for name in whole.columns})
+
+
+def _blank(length: int, dtype: str) -> "pd.Series[Any]":
+    return _column([_BLANK.get(dtype)], dtype).repeat(length).reset_index(drop=True)
+
+
+def _column(values: Any, dtype: str) -> "pd.Series[Any]":
+    if dtype != REPEATED_TEXT:
+        return pd.Series(values, dtype=dtype).reset_index(drop=True)
+    # One canonical form, so that equal content gives equal tables.
+    text = pd.Categorical(values).remove_unused_categories()
+    names = pd.Index(text.categories, dtype=object)
+    text = pd.Categorical.from_codes(text.codes, categories=names)
+    return pd.Series(text.reorder_categories(names.sort_values()))
