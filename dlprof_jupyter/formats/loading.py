@@ -1,0 +1,194 @@
+"""`dl.load`: tells files apart by their content, and puts ranks together."""
+
+import gc
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+import msgspec
+from tqdm import tqdm
+
+from dlprof_jupyter.errors import ArgumentError, BadContent, DlprofError
+from dlprof_jupyter.formats import kineto_json
+from dlprof_jupyter.formats.kineto import read_trace
+from dlprof_jupyter.formats.opening import Content, joined
+from dlprof_jupyter.formats.verbose_log import LogReader
+from dlprof_jupyter.profiles import saved
+from dlprof_jupyter.profiles.profile import Profile, from_saved, tables_of
+from dlprof_jupyter.profiles.tables import SCHEMAS, stacked
+
+PathLike = str | os.PathLike[str]
+_Part = tuple[int | None, Profile]
+
+_JSON_START = re.compile(rb'\s*(\{\s*["}]|\[\s*[\[{\]"])')
+_TRACE_KEY = re.compile(rb'"(traceEvents|ph|schemaVersion|deviceProperties)"\s*:')
+_LOG_MARKER = re.compile(rb"_verbose,|MKL_VERBOSE ")
+
+
+def load(path_or_paths: PathLike | Iterable[PathLike]) -> Profile:
+    """Read a saved profile, a verbose log or Kineto traces; a list or a folder holds ranks."""
+    given = _as_paths(path_or_paths)
+    paths, skipped = [], []
+    for path in given:
+        with _naming(path):
+            found, others = _files_in(path) if path.is_dir() else ([path], [])
+        paths += found
+        skipped += others
+    paths = list({os.path.realpath(path): path for path in paths}.values())
+    size = sum(os.path.getsize(path) for path in paths if os.path.isfile(path))
+    parts: list[_Part] = []
+    with (
+        tqdm(total=size, desc="Reading", unit="B", unit_scale=True, delay=2, leave=False) as bar,
+        _collector_paused(),
+    ):
+        for path in paths:
+            with _naming(path):
+                parts += _read(path, bar.update, alone=len(paths) == 1)
+            if parts[-1][1].source != parts[0][1].source:
+                raise DlprofError(
+                    f"Cannot read {path} together with {paths[0]}: one is a verbose log and the "
+                    "other a trace. Load them one at a time."
+                )
+    name = _printable(given[0].absolute().name if len(given) == 1 else f"{len(paths)} files")
+    profile = parts[0][1] if len(parts) == 1 else _merged(parts, name)
+    if skipped:
+        listed = _printable(", ".join(path.name for path in skipped[:5]))
+        profile.notes.append(f"{len(skipped)} other files in the folder were not read: {listed}.")
+    return profile
+
+
+def _as_paths(given: object) -> list[Path]:
+    listed = (
+        given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+    )
+    paths = []
+    for path in listed:
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
+            raise ArgumentError(f"load needs a path or a list of paths, not {path!r:.80}.")
+        paths.append(Path(os.path.expanduser(path)))
+    if not paths:
+        raise ArgumentError("load needs at least one path, but the list is empty.")
+    return paths
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BadContent as cause:
+        raise DlprofError(f"Cannot read {path}: {cause}.") from None
+    except OSError as error:
+        raise DlprofError(f"Cannot read {path}: {error.strerror or error}.") from None
+    except MemoryError:
+        raise DlprofError(f"Cannot read {path}: it does not fit in memory.") from None
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Reading makes many objects and no garbage cycles."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _kind(start: bytes) -> str:
+    if start.startswith(saved.MAGIC):
+        return "saved"
+    if _JSON_START.match(start) and _TRACE_KEY.search(start):
+        return "trace"
+    return "log" if _LOG_MARKER.search(start) else "unknown"
+
+
+def _files_in(folder: Path) -> tuple[list[Path], list[Path]]:
+    """A folder's traces, or failing those its logs; and the files that are left."""
+    files = sorted(
+        (path for path in folder.iterdir() if path.is_file() and not path.name.startswith(".")),
+        key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(20), path.name),
+    )
+    kinds = {}
+    for path in files:
+        try:
+            kinds[path] = _kind(next(iter(Content(path, lambda _: None))))
+        except BadContent:
+            kinds[path] = "unknown"
+    for wanted in ("trace", "log", "saved"):
+        if found := [path for path in files if kinds[path] == wanted]:
+            return found, [path for path in files if path not in found]
+    raise BadContent("the folder holds no trace, verbose log or saved profile")
+
+
+def _read(path: Path, on_progress: Callable[[int], object], alone: bool) -> list[_Part]:
+    content = Content(path, on_progress)
+    rest = iter(content)
+    start = next(rest)
+    blocks, kind, name = chain([start], rest), _kind(start), _printable(path.name)
+    if kind in ("saved", "trace"):
+        whole = joined(blocks, path)
+        if content.cut_short:
+            raise BadContent("its gzip data was cut short")
+        if kind == "trace":
+            return [read_trace(kineto_json.decode(whole), name)]
+        if not alone:
+            raise BadContent("it is a saved profile, which cannot be joined with other files")
+        return [(None, from_saved(*saved.parse(whole)))]
+    if kind == "unknown" and b"\0" in start[:8192]:
+        raise BadContent("it is a binary file, not a log, a trace or a saved profile")
+    reader = LogReader()
+    try:
+        reader.read(blocks)
+        parts = list(reader.profiles(name).items())
+    except BadContent:
+        if content.cut_short:
+            raise BadContent("its gzip data was cut short") from None
+        if not start.strip():
+            raise BadContent("it is empty") from None
+        if kind == "unknown" and _JSON_START.match(start):
+            raise BadContent("it looks like JSON, but not like a Kineto trace") from None
+        raise
+    if content.cut_short:
+        parts[0][1].notes.append(f"{name} was cut short; this is what it holds up to the cut.")
+    return parts
+
+
+def _merged(parts: list[_Part], name: str) -> Profile:
+    """Tables hold every rank. Single figures are those of the slowest, which sets the pace."""
+    ranks = [rank for rank, _ in parts]
+    profiles = [profile for _, profile in parts]
+    notes = list(dict.fromkeys(note for profile in profiles for note in profile.notes))
+    if len(set(ranks)) < len(ranks):
+        ranks = list(range(len(parts)))
+        notes.append("The files do not state distinct ranks, so they are numbered in order.")
+    ordered = sorted(zip(ranks, profiles, strict=True), key=lambda part: part[0] or 0)
+    slowest_rank, slowest = max(ordered, key=lambda part: (part[0] is not None, _length(part[1])))
+    tables = {
+        table: stacked(table, [tables_of(part)[table].assign(rank=rank) for rank, part in ordered])
+        for table, columns in SCHEMAS.items()
+        if "rank" in columns
+    }
+    damaged = {(one.file, one.count): one for profile in profiles for one in profile.damaged}
+    return replace(
+        slowest,
+        name=name,
+        stats=msgspec.structs.replace(slowest.stats, slowest_rank=slowest_rank),
+        notes=notes,
+        damaged=list(damaged.values()),
+        **tables,  # type: ignore[arg-type]
+    )
+
+
+def _length(profile: Profile) -> tuple[float, float]:
+    wall = 0 if math.isnan(profile.wall_ms) else profile.wall_ms
+    return wall, profile.primitives["total_ms"].sum()
+
+
+def _printable(name: str) -> str:
+    return name.encode(errors="replace").decode()
