@@ -1,0 +1,185 @@
+"""Starts and stops torch's profiler together with the library log."""
+
+import os
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from dlprof_jupyter.analysis.events import (
+    COMPILE,
+    LABEL,
+    MODULE,
+    DeviceEvent,
+    Event,
+    ModuleNode,
+    Signature,
+)
+from dlprof_jupyter.analysis.memory import Allocation
+from dlprof_jupyter.capture import torch_internals
+from dlprof_jupyter.capture.ledger import Span
+from dlprof_jupyter.capture.library_log import LibraryLog
+from dlprof_jupyter.capture.torch_internals import EventReader, Session, close_range, open_range
+
+_MARK, _COMPILE = "dlprof/mark", "dlprof/compile"
+
+
+class Mark(NamedTuple):
+    """Where a span begins: on our clock, and in the library log."""
+
+    span: Span
+    thread: int
+    now: int
+    log_position: int
+
+
+class Chunk(NamedTuple):
+    """What one session recorded. `mark_times` are the marks on the events' clock."""
+
+    events: list[Event]
+    device_events: list[DeviceEvent]
+    allocations: list[Allocation]
+    log: str
+    marks: list[Mark]
+    mark_times: list[int]
+
+
+@dataclass(eq=False, slots=True)
+class OpenRange:
+    """A module call or a label that has not ended, and its handle in the running session."""
+
+    what: ModuleNode | str
+    thread: int
+    handle: Any
+
+
+class Collector:
+    def __init__(self, memory: bool) -> None:
+        self.log = LibraryLog()
+        self.running = False
+        self._memory = memory
+        self._session: Session | None = None
+        self._tracks_memory = False
+        self._marks: list[Mark] = []
+        self._open: dict[OpenRange, None] = {}
+        self._mark = Signature(_MARK)
+        self._own = {_MARK: self._mark, _COMPILE: Signature("torch.compile", COMPILE)}
+        self._names: dict[tuple[ModuleNode | str, bool], str] = {}
+        self._reader = EventReader(self._own)
+
+    def start(self, track_memory: bool) -> None:
+        self._tracks_memory = self._memory and track_memory
+        with _kineto_lines_dropped():
+            self._session = Session(self._tracks_memory)
+        self.log.start()
+        self.running = True
+
+    @property
+    def follows_one_thread(self) -> bool:
+        return self.running and self._tracks_memory
+
+    def resume_ranges(self) -> None:
+        for opened in list(self._open):
+            if opened.thread == threading.get_ident() and opened.handle is None:
+                opened.handle = open_range(self._name(opened.what, resumed=True))
+
+    def mark(self, span: Span, thread: int, now: int) -> None:
+        self._marks.append(Mark(span, thread, now, self.log.position()))
+        close_range(open_range(_MARK))
+
+    def enter(self, what: ModuleNode | str, label: Any = None) -> OpenRange:
+        opened = OpenRange(what, threading.get_ident(), None)
+        if self.running:
+            opened.handle = label or open_range(self._name(what, resumed=False))
+        self._open[opened] = None
+        return opened
+
+    def leave(self, opened: OpenRange, label: Any = None) -> None:
+        self._open.pop(opened, None)
+        handle, opened.handle = opened.handle, None
+        if handle is not None and handle is not label:
+            close_range(handle)
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Compilation becomes one event, in place of its thousands on fake tensors."""
+        handle = open_range(_COMPILE) if self.running else None
+        torch_internals.set_recording_on_this_thread(False)
+        try:
+            yield
+        finally:
+            torch_internals.set_recording_on_this_thread(True)
+            if handle is not None:
+                close_range(handle)
+
+    def wait_for_gpu(self) -> None:
+        if self._session is not None:
+            self._session.wait_for_gpu()
+
+    def stop(self, beside_busy_threads: bool) -> Chunk:
+        session, self._session, self.running = self._session, None, False
+        assert session is not None
+        try:
+            for opened in reversed(list(self._open)):
+                handle, opened.handle = opened.handle, None
+                if handle is not None:
+                    close_range(handle)
+        finally:
+            with _kineto_lines_dropped():
+                if beside_busy_threads:
+                    # Let a thread that is writing an event finish before the storage goes.
+                    session.stop_collecting()
+                    time.sleep(0.002)
+                log = self.log.stop()
+                result = session.stop()
+        events, device_events = self._reader.read(result, session.on_gpu)
+        allocations = []
+        if self._tracks_memory:
+            allocations = list(torch_internals.read_allocations(result, threading.get_native_id()))
+        marks, self._marks = self._marks, []
+        mark_times = sorted(event.start for event in events if event.signature is self._mark)
+        events = [event for event in events if event.signature is not self._mark]
+        return Chunk(events, device_events, allocations, log, marks, mark_times)
+
+    def drop_in_child(self) -> None:
+        if self._session is not None:
+            self.running = False
+            self.log.drop()
+            with _kineto_lines_dropped():
+                self._session.stop_collecting()
+
+    def _name(self, what: ModuleNode | str, resumed: bool) -> str:
+        name = self._names.get((what, resumed))
+        if name is None:
+            name = self._names[what, resumed] = f"dlprof/{len(self._names)}"
+            if isinstance(what, str):
+                self._own[name] = Signature(what, LABEL, [], resumed=resumed)
+            else:
+                self._own[name] = Signature(what.path, MODULE, module=what, resumed=resumed)
+        return name
+
+
+@contextmanager
+def _kineto_lines_dropped() -> Iterator[None]:
+    """Kineto reports each start and stop on descriptor 2 if it was first used without us."""
+    try:
+        real = os.dup(2)
+    except OSError:
+        yield
+        return
+    in_memory = sys.platform == "linux"
+    with open(os.memfd_create("dlprof"), "r+b") if in_memory else tempfile.TemporaryFile() as held:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(real, 2)
+            os.close(real)
+            held.seek(0)
+            for line in held:
+                if not line.startswith((b"USDT:", b"STAGE:")) and b"profiler_kineto" not in line:
+                    os.write(2, line)

@@ -1,0 +1,95 @@
+"""Names modules as the user would: the variable that holds the model, then attribute names."""
+
+import sys
+import weakref
+from types import FrameType
+
+from torch.nn import Module
+
+from dlprof_jupyter.analysis.events import ModuleNode
+from dlprof_jupyter.capture.torch_internals import is_compiled, type_name
+
+_LIBRARIES = ("torch", "dlprof_jupyter", "IPython", "ipykernel", "transformers", "accelerate")
+_MOST_REMEMBERED = 100_000
+
+
+class ModulePaths:
+    """Holds modules weakly, so profiling keeps no model alive."""
+
+    def __init__(self) -> None:
+        self.roots = ModuleNode("", "")
+        self._nodes: dict[
+            tuple[ModuleNode | None, int], tuple[weakref.ref[Module], ModuleNode]
+        ] = {}
+        self._holders: dict[str, weakref.ref[Module]] = {}
+        self._latest: dict[int, tuple[weakref.ref[Module], ModuleNode]] = {}
+        self._members: dict[ModuleNode, dict[int, tuple[weakref.ref[Module], str]]] = {}
+
+    def node_of(self, module: Module, caller: tuple[ModuleNode, Module] | None) -> ModuleNode:
+        key = (caller[0] if caller else None, id(module))
+        known = self._nodes.get(key)
+        if known is None or known[0]() is not module:
+            if len(self._nodes) > _MOST_REMEMBERED:
+                self._nodes.clear()
+                self._latest.clear()
+            name = self._member_name(module, *caller) if caller else self._root_name(module)
+            node = (caller[0] if caller else self.roots).child(
+                name,
+                type_name(module),
+                compiled=is_compiled(module),
+                has_parameters=next(module.parameters(), None) is not None,
+            )
+            known = self._nodes[key] = self._latest[id(module)] = (weakref.ref(module), node)
+        return known[1]
+
+    def node_run_again(self, module: Module) -> ModuleNode:
+        """For activation checkpointing, where backward calls a module without its parents."""
+        known = self._latest.get(id(module))
+        return known[1] if known and known[0]() is module else self.node_of(module, None)
+
+    def _member_name(self, module: Module, node: ModuleNode, parent: Module) -> str:
+        known = self._members.get(node, {}).get(id(module))
+        if known is None or known[0]() is not module:
+            named = parent.named_modules(remove_duplicate=False)
+            # A shared module goes by its shortest name.
+            ranked = sorted(named, key=lambda pair: pair[0].count("."))
+            self._members[node] = {id(m): (weakref.ref(m), name) for name, m in reversed(ranked)}
+            known = self._members[node].get(id(module))
+        return known[1] if known and known[1] else f"<{type_name(module)}>"
+
+    def _root_name(self, module: Module) -> str:
+        name = base = _variable_path(module, sys._getframe()) or type_name(module)
+        for number in range(2, _MOST_REMEMBERED):
+            holder = self._holders[name]() if name in self._holders else None
+            if holder is None or holder is module:
+                break
+            name = f"{base}#{number}"
+        self._holders[name] = weakref.ref(module)
+        return name
+
+
+def _variable_path(module: Module, frame: FrameType | None) -> str | None:
+    """The module's path from the largest model that holds it in the user's variables."""
+    best: tuple[int, str] | None = None
+    for name, value in _user_modules(frame):
+        members = list(value.named_modules())
+        for path, member in members:
+            # Ties go to the outermost scope: a function's parameter is the less telling name.
+            if member is module and (best is None or len(members) > best[0]):
+                best = len(members), f"{name}.{path}" if path else name
+    return best[1] if best else None
+
+
+def _user_modules(frame: FrameType | None) -> list[tuple[str, Module]]:
+    scopes = []
+    while frame is not None:
+        if not str(frame.f_globals.get("__name__")).startswith(_LIBRARIES):
+            scopes += [frame.f_locals, frame.f_globals]
+        frame = frame.f_back
+    found: dict[int, tuple[str, Module]] = {}
+    for scope in reversed(list({id(scope): scope for scope in scopes}.values())):
+        for name, value in list(scope.items()):
+            # Not isinstance, which would wake lazy proxies.
+            if issubclass(type(value), Module) and name != "self" and not name.startswith("_"):
+                found.setdefault(id(value), (name, value))
+    return list(found.values())

@@ -1,0 +1,242 @@
+"""One recording, from setting its parts up to the finished profile."""
+
+import os
+import platform
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import pandas as pd
+import torch
+
+from dlprof_jupyter.analysis.breakdowns import NS_PER_MS, creation_totals, phase_table, tables_from
+from dlprof_jupyter.analysis.events import LABEL
+from dlprof_jupyter.analysis.step_times import step_stats
+from dlprof_jupyter.capture.clock import Clock
+from dlprof_jupyter.capture.collector import Collector
+from dlprof_jupyter.capture.digest import Digest
+from dlprof_jupyter.capture.ledger import Ledger
+from dlprof_jupyter.capture.module_paths import ModulePaths
+from dlprof_jupyter.capture.overhead import measure_overhead
+from dlprof_jupyter.capture.sampler import Sampler
+from dlprof_jupyter.capture.step_finder import StepFinder
+from dlprof_jupyter.capture.timer import Timer
+from dlprof_jupyter.capture.torch_internals import Patches, profiler_is_running
+from dlprof_jupyter.capture.tracker import Tracker
+from dlprof_jupyter.errors import DlprofError
+from dlprof_jupyter.machine.cores import count_cores, processor_name
+from dlprof_jupyter.profiles.facts import Environment, Stats
+from dlprof_jupyter.profiles.profile import Profile
+from dlprof_jupyter.profiles.tables import from_rows, stacked
+
+_TIMELINE_EVENTS, _TIMELINE_EVENTS_IN_FULL = 100_000, 1_000_000
+_SETTINGS = ("OMP_", "KMP_", "GOMP_", "MKL_", "ONEDNN_", "DNNL_", "MALLOC_", "LD_PRELOAD")
+
+_only_run = threading.Lock()
+_current: "Run | None" = None
+
+
+class Run:
+    def __init__(self, name: str, full: bool, memory: bool) -> None:
+        self._name, self._memory = name, memory
+        self._forking = False
+        self.in_child = False
+        with ExitStack() as undo:
+            self._claim(undo)
+            overhead = measure_overhead()
+            paths = ModulePaths()
+            self._ledger, self._steps, self._collector = Ledger(), StepFinder(), Collector(memory)
+            limit = _TIMELINE_EVENTS_IN_FULL if full else _TIMELINE_EVENTS
+            self._digest = Digest(paths.roots, overhead, limit)
+            self._clock = Clock()
+            parts = (self._clock, self._ledger, self._steps, self._collector)
+            self._sampler = Sampler(full, *parts, self._digest)
+            self.tracker = Tracker(*parts, self._sampler, paths)
+            self._patches = Patches(self.tracker)
+            undo.callback(self._patches.remove)
+            self._timer = Timer(self._clock, self._sampler, self.tracker.on_timer)
+            undo.callback(self._timer.stop)
+            self.tracker.begin()
+            self._undo = undo.pop_all()
+
+    def finish(self, failure: type[BaseException] | None) -> Profile:
+        with self._undo, self.tracker.lock:
+            try:
+                self._collector.wait_for_gpu()
+            finally:
+                now, paused = self._clock.now(), self._clock.paused_ns
+                usage = {
+                    "cpu_ms": self._clock.cpu_ns() / NS_PER_MS,
+                    "page_faults": self._clock.page_faults(),
+                    "paused_ms": paused / NS_PER_MS,
+                }
+                self.tracker.finish(now)
+                self._sampler.finish(now)
+        return self._profile(now, usage, failure)
+
+    def _claim(self, undo: ExitStack) -> None:
+        global _current
+        if not _only_run.acquire(blocking=False):
+            raise DlprofError("Profiles cannot be nested: %%dlprof or dl.record() is running.")
+        undo.callback(_release)
+        if profiler_is_running():
+            raise DlprofError(
+                "torch.profiler is running, and two profilers at once can crash the process. "
+                "Stop it before using %%dlprof or dl.record()."
+            )
+        _current = self
+
+    def _profile(
+        self, now: int, usage: dict[str, Any], failure: type[BaseException] | None
+    ) -> Profile:
+        ledger, log, compile_ns = self._ledger, self._collector.log, self.tracker.compile_ns
+        phases = ledger.close()
+        phases["other"] = phases.get("other", 0) + compile_ns
+        steps = self._steps.finish(self.tracker.last_pass_ended, failed=failure is not None)
+        tables = tables_from(ledger.tally)
+        tables["ops"] = _with_timed_labels(tables["ops"], self.tracker.labels)
+        memory_stats, memory_tables = self._digest.memory.results()
+        libraries = ledger.tally.libraries
+        undisturbed = ledger.recorded_ns - ledger.overhead_ns
+        stats = {
+            "sampled": ledger.unrecorded_ns > 0,
+            "coverage": min(1.0, ledger.covered_ns / now) if ledger.unrecorded_ns else 1.0,
+            "recorded_share": ledger.recorded_ns / max(now, 1),
+            "slowdown": ledger.recorded_ns / undisturbed if undisturbed > 0 else None,
+            "compile_ms": compile_ns / NS_PER_MS,
+            "onednn_ms": libraries["onednn"].total / NS_PER_MS if log.has_onednn else None,
+            "mkl_ms": libraries["mkl"].total / NS_PER_MS if log.has_mkl else None,
+            "device_busy_ms": libraries["device"].device / NS_PER_MS or None,
+            "peak_bytes": 0 if self._memory else None,
+            **usage,
+            **creation_totals(ledger.tally),
+            **memory_stats,
+            **step_stats(steps),
+        }
+        return Profile(
+            name=self._name,
+            source="run",
+            wall_ms=(now + compile_ns) / NS_PER_MS,
+            stats=Stats(**stats),
+            environment=_environment(log.header, on_gpu=not tables["kernels"].empty),
+            notes=list(self._notes(failure)),
+            phases=phase_table(phases),
+            steps=steps,
+            events=self._digest.timeline.table(),
+            **tables,
+            **memory_tables,
+        )
+
+    def _notes(self, failure: type[BaseException] | None) -> Iterator[str]:
+        sampler, digest = self._sampler, self._digest
+        if failure is not None:
+            yield f"The code stopped early with {failure.__name__}; this is what ran until then."
+        yield from self._collector.log.missing()
+        if sampler.failure is not None:
+            yield f"Recording stopped early on an error in dlprof-jupyter: {sampler.failure!r}."
+        if self._ledger.scaled_by_time:
+            yield (
+                "Code without steps was sampled by time, so its call counts are estimates. "
+                "Mark steps with r.step() in dl.record(), or use --full."
+            )
+        if sampler.was_blocked:
+            yield "Some windows were skipped because a thread was inside an operator."
+        if self._memory and sampler.whole_until is not None:
+            seconds = sampler.whole_until / 1e9
+            yield f"Memory covers the first {seconds:.3g} s; add --full to cover the whole run."
+        if self._memory and self.tracker.saw_other_threads:
+            yield "With --memory, torch records only the calling thread; other threads are missing."
+        if digest.saw_other_threads:
+            yield "Several threads ran operators, so operator times can exceed the wall time."
+        if digest.saw_parallel_calls:
+            yield "Some MKL calls ran side by side; their rows add up the time of all threads."
+        if digest.timeline_is_cut:
+            yield f"The timeline keeps only the first {len(digest.timeline):,} recorded events."
+
+    def before_fork(self) -> None:
+        if self.tracker.lock.acquire(blocking=False):
+            try:
+                self._forking = self._sampler.before_fork(self._clock.now(), sys._getframe(1))
+            finally:
+                if not self._forking:
+                    self.tracker.lock.release()
+
+    def after_fork_in_parent(self) -> None:
+        if self._forking:
+            self._forking = False
+            try:
+                self._sampler.after_fork(self._clock.now())
+            finally:
+                self.tracker.lock.release()
+
+    def after_fork_in_child(self) -> None:
+        """DataLoader workers must neither record nor print."""
+        self.in_child = True
+        self._patches.remove()
+        self._collector.drop_in_child()
+        _release()
+
+
+def _release() -> None:
+    global _current
+    _current = None
+    _only_run.release()
+
+
+def _tell_current_run(method: Callable[[Run], None]) -> None:
+    if _current is not None:
+        method(_current)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=partial(_tell_current_run, Run.before_fork),
+        after_in_parent=partial(_tell_current_run, Run.after_fork_in_parent),
+        after_in_child=partial(_tell_current_run, Run.after_fork_in_child),
+    )
+
+
+def _with_timed_labels(ops: pd.DataFrame, labels: dict[str, list[int]]) -> pd.DataFrame:
+    """A label may span many windows, so its calls and total come from our own clock."""
+    is_timed = (ops["kind"] == LABEL) & ops["name"].isin(labels)
+    recorded = dict(tuple(ops[is_timed].groupby("name")))
+    rows = []
+    for name, (calls, ns) in labels.items():
+        row: dict[str, Any] = {
+            "name": name,
+            "shapes": "[]",
+            "phase": "other",
+            "kind": LABEL,
+            "recorded_calls": 0,
+        }
+        if (parts := recorded.get(name)) is not None:
+            own_share = parts["self_ms"].sum() / (parts["total_ms"].sum() or 1)
+            row["phase"] = parts.groupby("phase")["total_ms"].sum().idxmax()
+            row["self_ms"] = own_share * ns / NS_PER_MS
+            row["recorded_calls"] = int(parts["recorded_calls"].sum())
+        rows.append({**row, "calls": calls, "total_ms": ns / NS_PER_MS})
+    merged = stacked("ops", [ops[~is_timed], from_rows("ops", rows)])
+    return merged.sort_values("self_ms", ascending=False, kind="stable", ignore_index=True)
+
+
+def _environment(header: dict[str, Any], on_gpu: bool) -> Environment:
+    cores = count_cores()
+    return Environment(
+        cpu=processor_name(),
+        isa=header.get("isa") or torch.backends.cpu.get_cpu_capability(),
+        system=f"{platform.system()} {platform.machine()}",
+        logical_cores=cores.logical,
+        physical_cores=cores.physical,
+        usable_cores=cores.usable,
+        device=torch.cuda.get_device_name() if on_gpu else None,
+        python=platform.python_version(),
+        torch=str(torch.__version__),
+        onednn=header.get("onednn"),
+        mkl=header.get("mkl"),
+        intra_threads=torch.get_num_threads(),
+        inter_threads=torch.get_num_interop_threads(),
+        variables={name: text for name, text in os.environ.items() if name.startswith(_SETTINGS)},
+    )

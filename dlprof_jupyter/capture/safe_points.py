@@ -1,0 +1,103 @@
+"""When torch's profiler can be stopped and started again without crashing the process.
+
+A range that opens in one profiler session and ends in the next writes to freed memory. Labels
+and modules are closed by hand around a restart. Operators cannot be, so a restart waits until no
+thread is inside one.
+"""
+
+import signal
+import sys
+import threading
+from collections.abc import Collection, Hashable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from dlprof_jupyter.capture.torch_internals import is_call_wrapper, may_hold_a_range
+
+_NEVER_CALL_TORCH = {*sys.stdlib_module_names, "zmq", "ipykernel", "IPython", "tornado", "debugpy"}
+
+
+class SafePoints:
+    def __init__(self) -> None:
+        # Whatever was running when recording began holds no range of ours.
+        self._outer = set(_stack(sys._getframe()))
+        self._inside_operator: dict[int, Hashable] = {}
+
+    def outside_operators(self, frame: FrameType | None) -> bool:
+        for caller in _stack(frame):
+            if caller in self._outer:
+                break
+            if may_hold_a_range(caller):
+                return False
+        return True
+
+    def may_interrupt(self, frame: FrameType | None) -> bool:
+        """Whether a signal that arrived in `frame` may act: never amid our own bookkeeping."""
+        if frame is None or _is_ours(frame):
+            return False
+        inner = (caller for caller in _stack(frame) if caller not in self._outer)
+        return not any(_is_ours(caller) and not is_call_wrapper(caller) for caller in inner)
+
+    def busy_threads(self) -> dict[int, FrameType]:
+        """Other Python threads that may be inside an operator, by their system id."""
+        frames = sys._current_frames()
+        return {
+            thread.native_id: frame
+            for thread in threading.enumerate()
+            if thread is not threading.current_thread() and thread.native_id is not None
+            if (frame := frames.get(thread.ident or 0)) and not self._is_waiting(frame)
+        }
+
+    def note_stop(self, recorded_threads: Collection[Hashable], busy: dict[int, Hashable]) -> None:
+        self._inside_operator = {
+            thread: position for thread, position in busy.items() if thread in recorded_threads
+        }
+
+    def may_restart(self) -> bool:
+        """True once each thread that was busy at the last stop has been seen elsewhere."""
+        if self._inside_operator:
+            busy = self.busy_threads()
+            self._inside_operator = {
+                thread: held
+                for thread, held in self._inside_operator.items()
+                if (frame := busy.get(thread))
+                and (position_of(frame) == held or not self.outside_operators(frame))
+            }
+        return not self._inside_operator
+
+    def _is_waiting(self, frame: FrameType) -> bool:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        # Thread.run and its like call their target directly, and that may be an operator.
+        calls_target = frame.f_code.co_name == "run" and package in ("threading", "concurrent")
+        return package in _NEVER_CALL_TORCH and not calls_target and self.outside_operators(frame)
+
+
+def position_of(frame: FrameType) -> Hashable:
+    return frame.f_code, frame.f_lasti
+
+
+@contextmanager
+def interrupts_deferred() -> Iterator[None]:
+    """Hold Ctrl-C back until the block ends, so that no state is left half changed."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    arrived: list[FrameType | None] = []
+    signal.signal(signal.SIGINT, lambda _, frame: arrived.append(frame))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if arrived:
+            handler(signal.SIGINT, arrived[0])
+
+
+def _stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return frame.f_globals.get("__package__") == __package__

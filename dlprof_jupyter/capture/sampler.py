@@ -1,0 +1,217 @@
+"""Decides what is recorded: a short run whole, and windows spread over a long one."""
+
+import math
+import sys
+import threading
+from types import FrameType
+
+import psutil
+
+from dlprof_jupyter.capture.clock import Clock
+from dlprof_jupyter.capture.collector import Collector
+from dlprof_jupyter.capture.digest import Digest
+from dlprof_jupyter.capture.ledger import Ledger
+from dlprof_jupyter.capture.safe_points import SafePoints, interrupts_deferred, position_of
+from dlprof_jupyter.capture.step_finder import StepFinder
+
+_MS = 1_000_000
+
+# A run is recorded whole up to this many events; to finish its first steps, several times as many.
+WHOLE_EVENTS = 40_000
+_FIRST_STEPS, _OVERDRAFT = 3, 5
+# torch needs about 4 kB an event while it stops, so it is stopped and read this often.
+_CHUNK_EVENTS = 15_000
+_WINDOW_EVENTS = 2_000
+# The share of a long run that reading its windows may take.
+_DUTY = 0.007
+# With no step in sight for this long, the timer takes over.
+_PATIENCE_NS = 150 * _MS
+# Where stopping would cut an operator short, it waits for this much time and growth in memory.
+_CROWDED_NS, _CROWDED_BYTES = 400 * _MS, 16 << 20
+
+
+class Sampler:
+    def __init__(
+        self,
+        full: bool,
+        clock: Clock,
+        ledger: Ledger,
+        steps: StepFinder,
+        collector: Collector,
+        digest: Digest,
+    ) -> None:
+        self.driver = threading.get_native_id()
+        """The thread whose spans the ledger follows."""
+        self.due = _PATIENCE_NS
+        """When `on_timer` should next be called."""
+        self.whole_until: int | None = None
+        self.failure: Exception | None = None
+        self.was_blocked = False
+        self.safe_points = SafePoints()
+        self._full, self._clock, self._ledger = full, clock, ledger
+        self._steps, self._collector, self._digest = steps, collector, digest
+        self._owner = threading.get_ident()
+        self._process = psutil.Process()
+        self._events = self._window_events = 0
+        self._events_per_step: float | None = None
+        self._events_per_ns = 0.0
+        self._opened = self._opened_rss = self._chunk_steps = 0
+        self._window_steps = 0
+        self._next_window = self._earliest_window = 0.0
+        self._window_began_paused = 0
+        self._step_ns = 0.0
+        self._last_step = 0
+
+    def begin(self) -> None:
+        with self._clock.paused(0):
+            self._open(0)
+
+    def on_step(self, now: int) -> None:
+        """Called between two spans, when a step has ended."""
+        self._step_ns = max(self._steps.last_ns, 0.9 * self._step_ns)
+        self._last_step = now
+        if not self._collector.running:
+            unsampled = self._ledger.unsampled_ns > 0.003 * now and now >= self._earliest_window
+            if unsampled or now >= self._next_window:
+                self._window_steps = max(1, round(_WINDOW_EVENTS / (self._events_per_step or 1e9)))
+                self._switch(now, sys._getframe(1), record=True)
+        else:
+            self._chunk_steps += 1
+            self._window_steps -= 1
+            if self.whole_until is None:
+                if self._chunk_is_due(now):
+                    self._switch(now, sys._getframe(1), record=None)
+            elif self._window_steps <= 0 or now - self._opened > 100 * _MS:
+                self._switch(now, sys._getframe(1), record=False)
+        self._steps.recorded = self._collector.running
+        self.due = now + (_PATIENCE_NS if self._collector.running else self._step_is_overdue_ns)
+
+    def on_timer(self, now: int, frame: FrameType | None) -> None:
+        """Called inside a span, when no step has ended for a while. No `frame`: from our thread."""
+        in_a_step = now - self._last_step < self._step_is_overdue_ns
+        if not self._collector.running:
+            if now >= self._next_window or self._last_step > self._opened:
+                self._window_steps = 0
+                self._switch(now, frame, record=True)
+        elif self.whole_until is None:
+            self._switch(now, frame, record=None)
+        else:
+            affordable = self._window_events < _OVERDRAFT * WHOLE_EVENTS
+            self._switch(now, frame, record=self._window_steps > 0 and in_a_step and affordable)
+        if not self._collector.running:
+            wait = max(self._next_window - now, 20 * _MS)
+        elif self.whole_until is None or self._window_steps > 0:
+            wait = _PATIENCE_NS
+        else:
+            wait = min(max(_WINDOW_EVENTS / (self._events_per_ns or 1e-9), 10 * _MS), _PATIENCE_NS)
+        self.due = now + int(min(wait, 60_000 * _MS))
+
+    def before_fork(self, now: int, frame: FrameType) -> bool:
+        """Stop, so that the child inherits no profiler. True if `after_fork` should restart."""
+        if not self._collector.running or not self._may_stop(now, frame, forced=False):
+            return False
+        with interrupts_deferred(), self._clock.paused(now):
+            self._read(now)
+        return True
+
+    def after_fork(self, now: int) -> None:
+        with interrupts_deferred(), self._clock.paused(now):
+            if self.safe_points.may_restart():
+                self._open(now)
+            else:
+                self._rest(now)
+
+    def finish(self, now: int) -> None:
+        with self._clock.paused(now):
+            if self._collector.running:
+                self._read(now)
+            self._ledger.settle()
+
+    @property
+    def _step_is_overdue_ns(self) -> int:
+        return max(_PATIENCE_NS, int(3 * self._step_ns))
+
+    def _chunk_is_due(self, now: int) -> bool:
+        if self._events_per_step is None:
+            return self._chunk_steps >= 2
+        room = _CHUNK_EVENTS if self._full else min(_CHUNK_EVENTS, WHOLE_EVENTS - self._events)
+        return self._chunk_steps * self._events_per_step >= room or now - self._opened > 1000 * _MS
+
+    def _whole_may_go_on(self) -> bool:
+        wants_more_steps = self._ledger.phase is None and len(self._steps) < _FIRST_STEPS
+        overdraft = wants_more_steps or self._ledger.phase not in (None, "other")
+        return self._full or self._events < WHOLE_EVENTS * (_OVERDRAFT if overdraft else 1)
+
+    def _switch(self, now: int, frame: FrameType | None, record: bool | None) -> None:
+        """Read what is waiting, then record or rest. With None, record while the budget lasts."""
+        running = self._collector.running
+        if self.failure or (running and not self._may_stop(now, frame, forced=not self._full)):
+            return
+        with interrupts_deferred(), self._clock.paused(now):
+            try:
+                if running:
+                    self._read(now)
+                else:
+                    self._window_events, self._window_began_paused = 0, self._clock.paused_ns
+                wanted = self._whole_may_go_on() if record is None else record
+                safe = self.safe_points.outside_operators(frame) and self.safe_points.may_restart()
+                self.was_blocked |= wanted and not safe
+                if wanted and safe:
+                    self._open(now)
+                elif running:
+                    self._rest(now)
+                else:
+                    self._next_window = self._earliest_window = now + 10 * _MS
+            except Exception as error:
+                # A fault of ours must not end the user's run.
+                self.failure = error
+                self._rest(now)
+
+    def _may_stop(self, now: int, frame: FrameType | None, forced: bool) -> bool:
+        if self._collector.follows_one_thread and threading.get_ident() != self._owner:
+            return False
+        # Other threads run on while the events are read, and a full profile must miss nothing.
+        if self._full and self._digest.saw_other_threads:
+            return False
+        if self.safe_points.outside_operators(frame) and not self.safe_points.busy_threads():
+            return True
+        grown = self._process.memory_info().rss - self._opened_rss
+        return forced and now - self._opened > _CROWDED_NS and grown > _CROWDED_BYTES
+
+    def _open(self, now: int) -> None:
+        self._opened, self._opened_rss = now, self._process.memory_info().rss
+        self._chunk_steps = self._ledger.unsampled_ns = 0
+        self._collector.start(track_memory=self.whole_until is None)
+        self._ledger.set_recording(True, now)
+        if self._ledger.span is not None:
+            self._collector.mark(self._ledger.span, self.driver, now)
+        self._collector.resume_ranges()
+
+    def _read(self, now: int) -> None:
+        busy = {thread: position_of(at) for thread, at in self.safe_points.busy_threads().items()}
+        chunk = self._collector.stop(beside_busy_threads=bool(busy))
+        self.safe_points.note_stop({event.thread for event in chunk.events}, busy)
+        self._ledger.prepare_samples()
+        self._digest.add(chunk)
+        self._ledger.settle()
+        count = len(chunk.events) + len(chunk.marks) + chunk.log.count("\n")
+        self._events += count
+        self._window_events += count
+        self._events_per_ns = count / max(1, now - self._opened)
+        if self._chunk_steps:
+            self._events_per_step = (self._window_events if self.whole_until else count) / (
+                self._chunk_steps
+            )
+
+    def _rest(self, now: int) -> None:
+        """Windows come at least once per 40% of growth in the run, and as often as is cheap."""
+        cost = self._clock.paused_ns - self._window_began_paused + self._clock.now() - now
+        if self.whole_until is None:
+            self.whole_until = now
+            cost = cost * _WINDOW_EVENTS // max(self._events, 1)
+        self._ledger.set_recording(False, now)
+        self._ledger.settle()
+        self._steps.recorded = False
+        self._earliest_window = now + 5 * cost
+        gap = max(min(0.4 * now, max(cost / _DUTY, 1000 * _MS)), 2 * cost)
+        self._next_window = math.inf if self.failure else now + gap

@@ -1,0 +1,364 @@
+"""Every private torch API that capture relies on."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from types import FrameType
+from typing import Any, Protocol
+
+import torch
+
+# Dynamo remembers the original Module.__call__ when imported, so that must precede any patch.
+import torch._dynamo
+from torch._C._dynamo import eval_frame
+from torch._C._profiler import ProfilerActivity, _ExperimentalConfig, _RecordFunctionFast
+from torch.autograd import profiler
+
+from dlprof_jupyter.analysis.events import LABEL, OP, DeviceEvent, Event, Signature
+from dlprof_jupyter.analysis.memory import Allocation
+from dlprof_jupyter.analysis.operator_costs import needs_values
+from dlprof_jupyter.errors import DlprofError
+
+_C: Any = torch._C
+_dynamo: Any = torch._dynamo
+
+# torch.profiler leaves these out of its tables too.
+_HIDDEN = {
+    "[memory]",
+    "[OutOfMemory]",
+    "profiler::_record_function_enter",
+    "profiler::_record_function_enter_new",
+    "profiler::_record_function_exit",
+    "aten::is_leaf",
+    "aten::output_nr",
+    "aten::_version",
+}
+# Python code in these parts of torch never runs inside a range that C++ holds open.
+_PLAIN_TORCH = (
+    "torch.nn.",
+    "torch.optim.",
+    "torch.utils.data.",
+    "torch.utils._contextlib",
+    "torch.amp.",
+    "torch.autograd.grad_mode",
+    "torch.distributions.",
+    "torch.functional",
+    "torch._tensor",
+    "torch._jit_internal",
+)
+
+
+def profiler_is_running() -> bool:
+    return bool(profiler._is_profiler_enabled or _C._autograd._profiler_enabled())
+
+
+def may_hold_a_range(frame: FrameType) -> bool:
+    module = frame.f_globals.get("__name__") or ""
+    if module == "torch.autograd" or module.startswith("torch."):
+        return not module.startswith(_PLAIN_TORCH)
+    return frame.f_code.co_name == "__torch_dispatch__"
+
+
+def set_library_verbosity(onednn: int, mkl: int) -> None:
+    if torch.backends.mkldnn.is_available():
+        _C._verbose.mkldnn_set_verbose(onednn)
+    if torch.backends.mkl.is_available():
+        _C._verbose.mkl_set_verbose(mkl)
+
+
+def set_recording_on_this_thread(enabled: bool) -> None:
+    _C._autograd._enable_record_function(enabled)
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    wrapped = isinstance(module, _dynamo.OptimizedModule)
+    return wrapped or getattr(module, "_compiled_call_impl", None) is not None
+
+
+def type_name(module: torch.nn.Module) -> str:
+    wrapped = isinstance(module, _dynamo.OptimizedModule)
+    return type(module._orig_mod if wrapped else module).__name__
+
+
+def never_compile(function: Callable[..., Any], and_callees: bool = True) -> None:
+    """Keep Dynamo from compiling our own code when compiled code calls it."""
+    action = eval_frame._FrameAction
+    callees = action.SKIP if and_callees else action.DEFAULT
+    strategy = eval_frame._FrameExecStrategy(action.SKIP, callees)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+
+
+def open_range(name: str) -> Any:
+    handle = _RecordFunctionFast(name)
+    handle.__enter__()
+    return handle
+
+
+def close_range(handle: Any) -> None:
+    """End one of our ranges, or end a user's label early (ending it again does nothing)."""
+    if isinstance(handle, profiler.record_function):
+        torch.ops.profiler._record_function_exit._RecordFunction(handle.record)
+        return
+    # Raised if another thread started a session after this range found none running.
+    with suppress(RuntimeError):
+        handle.__exit__(None, None, None)
+
+
+class Session:
+    """One start and stop of torch's profiler."""
+
+    _prepare = staticmethod(_C._autograd._prepare_profiler)
+
+    def __init__(self, memory: bool) -> None:
+        self.on_gpu = torch.cuda.is_available()
+        self._activities = {ProfilerActivity.CPU}
+        if self.on_gpu:
+            self._activities.add(ProfilerActivity.CUDA)
+        # torch reports allocations only to a profiler that follows a single thread.
+        experimental = _ExperimentalConfig(profile_all_threads=not memory)
+        state = _C._profiler.ProfilerState.KINETO
+        config = _C._profiler.ProfilerConfig(state, True, memory, False, False, False, experimental)
+        self._prepare(config, self._activities)
+        _C._autograd._enable_profiler(config, self._activities)
+        profiler._run_on_profiler_start()
+
+    def wait_for_gpu(self) -> None:
+        if self.on_gpu and torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+
+    def stop_collecting(self) -> None:
+        """Take no new events. torch cannot undo this for a profiler that follows all threads."""
+        _C._autograd._toggle_collection_dynamic(False, {ProfilerActivity.CPU})
+
+    def stop(self) -> Any:
+        profiler._run_on_profiler_stop()
+        return _C._autograd._disable_profiler()
+
+
+def quieten_kineto() -> None:
+    """Kineto reads its log level once, on first use."""
+    previous = os.environ.get("KINETO_LOG_LEVEL")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    try:
+        Session(memory=False).stop()
+    finally:
+        if previous is None:
+            del os.environ["KINETO_LOG_LEVEL"]
+
+
+class EventReader:
+    """Turns a stopped session's raw events into ours, without torch's slow Python objects."""
+
+    def __init__(self, own_ranges: dict[str, Signature]) -> None:
+        self._own_ranges = own_ranges
+        self._signatures: dict[tuple[Any, ...], Signature] = {}
+
+    def read(self, result: Any, on_gpu: bool) -> tuple[list[Event], list[DeviceEvent]]:
+        raws = result.events()
+        on_host = raws
+        if on_gpu:
+            on_host = [raw for raw in raws if _is_host_operator(raw)]
+        events: list[Event] = []
+        launchers: dict[int, Event] = {}
+        for raw in on_host:
+            name = raw.name()
+            if name in _HIDDEN:
+                continue
+            signature = self._own_ranges.get(name) or self._signature(name, raw)
+            start = raw.start_ns()
+            event = Event(signature, raw.device_resource_id(), start, max(start, raw.end_ns()))
+            if (number := raw.sequence_nr()) >= 0:
+                is_node = signature.phase == "backward"
+                event.link = (raw.fwd_thread_id() if is_node else raw.start_thread_id(), number)
+            if on_gpu:
+                launchers[raw.correlation_id()] = event
+            events.append(event)
+        return events, list(_device_events(raws, launchers)) if on_gpu else []
+
+    def _signature(self, name: str, raw: Any) -> Signature:
+        shapes, dtypes = raw.structured_input_shapes(), raw.dtypes()
+        values = raw.concrete_inputs() if needs_values(name) else ()
+        key = (name, str(shapes), str(values), *dtypes)
+        if key not in self._signatures:
+            kind = LABEL if raw.is_user_annotation() else OP
+            self._signatures[key] = Signature(name, kind, shapes, dtypes, values)
+        return self._signatures[key]
+
+
+def _is_on_device(raw: Any) -> bool:
+    return bool(raw.device_type() != _C._autograd.DeviceType.CPU)
+
+
+def _is_host_operator(raw: Any) -> bool:
+    # Calls into the CUDA runtime link to the operator that made them.
+    return not _is_on_device(raw) and not raw.linked_correlation_id()
+
+
+def _device_events(raws: list[Any], launchers: dict[int, Event]) -> Iterator[DeviceEvent]:
+    for raw in raws:
+        if _is_on_device(raw) and not raw.is_user_annotation():
+            name = raw.name()
+            yield DeviceEvent(
+                name,
+                not name.startswith(("Memcpy", "Memset")),
+                f"GPU {raw.device_index()} stream {raw.device_resource_id()}",
+                raw.start_ns(),
+                raw.end_ns(),
+                launchers.get(raw.linked_correlation_id()),
+            )
+
+
+def read_allocations(result: Any, thread: int) -> Iterator[Allocation]:
+    waiting = result.experimental_event_tree()
+    while waiting:
+        node = waiting.pop()
+        waiting += node.children
+        if node.tag == _C._profiler._EventType.Allocation:
+            block = node.typed[1]
+            device = str(block.device)
+            yield Allocation(node.start_time_ns, thread, device, block.ptr, block.alloc_size)
+
+
+class Listener(Protocol):
+    ignores_modules: bool
+
+    def module_entered(self, module: torch.nn.Module) -> Any: ...
+    def backward_entered(self) -> Any: ...
+    def loader_entered(self) -> Any: ...
+    def left(self, token: Any) -> None: ...
+    def label_entering(self, label: Any, optimizer: int | None) -> None: ...
+    def label_left(self, label: Any) -> None: ...
+    def compile_started(self) -> None: ...
+    def compile_ended(self) -> None: ...
+
+
+class Patches:
+    """Tells a listener about module calls, labels, backward passes and compilation.
+
+    Hooks would change what runs: on modules they turn off the Transformer fast path, and global
+    ones make Dynamo compile again. Dynamo does not guard on what is replaced here, and the
+    originals are put back while it compiles, so it builds the same code as without a profiler.
+    """
+
+    def __init__(self, listener: Listener) -> None:
+        self.listener: Listener | None = listener
+        self._replaced = [
+            (owner, name, getattr(owner, name), wrap(self, getattr(owner, name)))
+            for owner, name, wrap in (
+                (torch.nn.Module, "__call__", _module_call),
+                (torch.autograd, "_engine_run_backward", _backward),
+                (torch.utils.data.DataLoader, "__iter__", _loader_start),
+                (profiler.record_function, "__enter__", _label_enter),
+                (profiler.record_function, "__exit__", _label_exit),
+                (profiler, "_prepare_profiler", _second_profiler),
+            )
+        ]
+        for _, _, original, wrapper in self._replaced:
+            never_compile(wrapper, and_callees=False)
+            functools.update_wrapper(wrapper, original)
+        self._apply(patched=True)
+        # On the instance, because torch.compiler.reset() drops registered callbacks.
+        vars(_dynamo.callback_handler).update(
+            run_start_callbacks=self._compile_started, run_end_callbacks=self._compile_ended
+        )
+
+    def remove(self) -> None:
+        # Code may keep a wrapper that it looked up meanwhile; without a listener it only forwards.
+        self.listener = None
+        self._apply(patched=False)
+        for name in ("run_start_callbacks", "run_end_callbacks"):
+            vars(_dynamo.callback_handler).pop(name, None)
+
+    def _apply(self, patched: bool) -> None:
+        for owner, name, original, wrapper in self._replaced:
+            old, new = (original, wrapper) if patched else (wrapper, original)
+            if getattr(owner, name) is old:
+                setattr(owner, name, new)
+
+    def _compile_started(self, *args: Any) -> None:
+        self._apply(patched=False)
+        if self.listener:
+            self.listener.compile_started()
+        type(_dynamo.callback_handler).run_start_callbacks(_dynamo.callback_handler, *args)
+
+    def _compile_ended(self, *args: Any) -> None:
+        type(_dynamo.callback_handler).run_end_callbacks(_dynamo.callback_handler, *args)
+        if self.listener:
+            self.listener.compile_ended()
+            self._apply(patched=True)
+
+
+def _module_call(patches: Patches, original: Any) -> Any:
+    def wrapper(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        listener = patches.listener
+        if listener is None or listener.ignores_modules:
+            return original(module, *args, **kwargs)
+        token = listener.module_entered(module)
+        try:
+            return original(module, *args, **kwargs)
+        finally:
+            listener.left(token)
+
+    return wrapper
+
+
+def _announcing(entered: str, patches: Patches, original: Any) -> Any:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        listener = patches.listener
+        if listener is None:
+            return original(*args, **kwargs)
+        token = getattr(listener, entered)()
+        try:
+            return original(*args, **kwargs)
+        finally:
+            listener.left(token)
+
+    return wrapper
+
+
+_backward = functools.partial(_announcing, "backward_entered")
+_loader_start = functools.partial(_announcing, "loader_entered")
+
+
+def _label_enter(patches: Patches, original: Any) -> Any:
+    def wrapper(label: Any) -> Any:
+        if listener := patches.listener:
+            optimizer = None
+            if str(label.name).startswith("Optimizer.step#"):
+                optimizer = id(sys._getframe(1).f_locals.get("self"))
+            listener.label_entering(label, optimizer)
+        return original(label)
+
+    return wrapper
+
+
+def _label_exit(patches: Patches, original: Any) -> Any:
+    def wrapper(label: Any, *error: Any) -> Any:
+        try:
+            return original(label, *error)
+        finally:
+            if listener := patches.listener:
+                listener.label_left(label)
+
+    return wrapper
+
+
+def _second_profiler(patches: Patches, original: Any) -> Any:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if patches.listener:
+            raise DlprofError(
+                "torch.profiler cannot start inside %%dlprof or dl.record(): two profilers at "
+                "once can crash the process. Use one or the other."
+            )
+        return original(*args, **kwargs)
+
+    return wrapper
+
+
+def is_call_wrapper(frame: FrameType) -> bool:
+    """Whether this is one of the frames that sit between a user's call and torch."""
+    return frame.f_code.co_qualname.startswith(("_module_call.", "_announcing."))
