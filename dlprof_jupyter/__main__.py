@@ -1,0 +1,5 @@
+import sys
+
+from dlprof_jupyter.cli import main
+
+sys.exit(main())

@@ -1,0 +1,197 @@
+"""The `dlprof-jupyter` command."""
+
+import argparse
+import io
+import json
+import math
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+import dlprof_jupyter as dl
+from dlprof_jupyter.errors import DlprofError
+
+_TOO_SLOW, _FAILED, _INTERRUPTED = 1, 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper) and stream.errors in ("strict", "surrogateescape"):
+            stream.reconfigure(errors="replace")
+    try:
+        status: int = arguments.command(arguments)
+        sys.stdout.flush()
+    except DlprofError as error:
+        print(f"dlprof-jupyter: {error}", file=sys.stderr)
+        return _FAILED
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # Otherwise Python complains again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _FAILED
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="dlprof-jupyter", description=dl.__doc__)
+    parser.add_argument("--version", action="version", version=dl.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    run = commands.add_parser("run", help="profile a Python script", allow_abbrev=False)
+    run.add_argument("--full", action="store_true", help="record everything; do not sample")
+    run.add_argument("--memory", action="store_true", help="add the peak and who allocated it")
+    run.add_argument("--name", help="the profile's name")
+    run.add_argument("--save", metavar="PATH", help="save the profile")
+    run.add_argument("--html", metavar="OUT", help="write an HTML report")
+    run.add_argument("-q", "--quiet", action="store_true", help="print no summary")
+    run.add_argument("script", metavar="SCRIPT")
+    run.add_argument("script_arguments", metavar="ARGS", nargs=argparse.REMAINDER)
+    run.set_defaults(command=_run)
+
+    report = commands.add_parser("report", help="summarise a saved profile, logs or traces")
+    report.add_argument("files", metavar="FILE", nargs="+")
+    form = report.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print the figures and tables as JSON")
+    form.add_argument("--html", metavar="OUT", help="write an HTML report")
+    report.set_defaults(command=_report)
+
+    diff = commands.add_parser("diff", help="explain the time of B against the reference A")
+    diff.add_argument("a", metavar="A")
+    diff.add_argument("b", metavar="B")
+    diff.add_argument(
+        "--fail-above",
+        metavar="PCT",
+        type=_percentage,
+        help="exit with 1 if B is more than PCT percent slower",
+    )
+    diff.set_defaults(command=_diff)
+    return parser
+
+
+def _percentage(text: str) -> float:
+    try:
+        value = float(text.removesuffix("%"))
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a percentage")
+    return value
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from dlprof_jupyter.profiles.writing import check_writable
+
+    script = Path(arguments.script)
+    if not script.is_file():
+        raise DlprofError(f"Cannot run {script}: there is no such file.")
+    # Resolved now, because the script may change the working folder.
+    save, html = (
+        check_writable(path) if path else None for path in (arguments.save, arguments.html)
+    )
+    _refuse_overwriting([script], save, html)
+    sys.argv = [arguments.script, *arguments.script_arguments]
+    sys.path.insert(0, str(script.resolve().parent))
+    recording = dl.record(arguments.name or script.name, arguments.full, arguments.memory)
+    status, process = 0, os.getpid()
+    try:
+        with recording:
+            runpy.run_path(arguments.script, run_name="__main__")
+    except BaseException as error:
+        status = _status_of(error, arguments.script)
+    if os.getpid() != process:
+        return status
+    sys.stdout.flush()
+    if not arguments.quiet:
+        print(recording.profile, file=sys.stderr)
+    try:
+        if save:
+            recording.profile.save(save)
+        if html:
+            recording.profile.export(html, "html")
+    except DlprofError as error:
+        print(f"dlprof-jupyter: {error}", file=sys.stderr)
+        return status or _FAILED
+    return status
+
+
+def _status_of(error: BaseException, script: str) -> int:
+    """Report the end of a script as Python itself would."""
+    if isinstance(error, SystemExit):
+        if error.code is None or isinstance(error.code, int):
+            return error.code or 0
+        print(error.code, file=sys.stderr)
+        return 1
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_code.co_filename != script:
+        frames = frames.tb_next
+    traceback.print_exception(type(error), error, frames)
+    return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
+
+
+def _refuse_overwriting(inputs: Sequence[str | Path], *outputs: str | Path | None) -> None:
+    for output in outputs:
+        if output and os.path.realpath(output) in map(os.path.realpath, inputs):
+            raise DlprofError(f"Cannot write {output}: it is also an input.")
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    _refuse_overwriting(arguments.files, arguments.html)
+    profile = dl.load(arguments.files)
+    if arguments.json:
+        print(json.dumps(_as_json(profile), indent=1, allow_nan=False))
+    elif arguments.html:
+        print(f"Wrote {profile.export(arguments.html, 'html')[0]}")
+    else:
+        print(profile)
+    return 0
+
+
+def _as_json(profile: "dl.Profile") -> Any:
+    from dlprof_jupyter.profiles.profile import slowest_rank_of, tables_of
+    from dlprof_jupyter.views.headlines import verdict
+
+    tables = {
+        name: table.astype(object).where(table.notna(), None).to_dict("records")
+        for name, table in tables_of(profile).items()
+        if name not in ("events", "memory_curve")
+    }
+    document = {
+        "name": profile.name,
+        "source": profile.source,
+        "verdict": verdict(slowest_rank_of(profile)),
+        "wall_ms": profile.wall_ms,
+        "stats": msgspec.structs.asdict(profile.stats),
+        "environment": msgspec.structs.asdict(profile.environment),
+        "notes": profile.notes,
+        "damaged": profile.damaged,
+        **tables,
+    }
+    # The round trip turns NaN into null.
+    return msgspec.json.decode(msgspec.json.encode(document))
+
+
+def _diff(arguments: argparse.Namespace) -> int:
+    comparison = dl.compare(dl.load(arguments.a), dl.load(arguments.b))
+    print(comparison)
+    if arguments.fail_above is None:
+        return 0
+    # Medians, where there are steps: warm-up and one slow step should not fail a build.
+    medians = comparison.a_median_ms, comparison.b_median_ms
+    a, b = medians if all(medians) else (comparison.a_ms, comparison.b_ms)
+    if not a or b is None:
+        raise DlprofError(f"Cannot apply --fail-above: {arguments.a} holds no time.")
+    change, measure = 100 * (b / a - 1), "median step" if all(medians) else "total time"
+    failed = change > arguments.fail_above
+    print(
+        f"\n{'FAILED' if failed else 'Passed'}: the {measure} changed by {change:+.1f}%, "
+        f"and the limit is {arguments.fail_above:+g}%."
+    )
+    return _TOO_SLOW if failed else 0

@@ -1,0 +1,1 @@
+"""Magics, widgets and the bridge to the side panel."""

@@ -1,0 +1,32 @@
+"""Profiles a cell at the panel's request, without changing its source."""
+
+from typing import Any
+
+from dlprof_jupyter.notebook.cells import current_cell
+from dlprof_jupyter.notebook.magics import UNSEEN_LINE, register
+
+
+class Arming:
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self._cells: set[str | None] = set()
+        shell.input_transformers_cleanup.append(self._add_magic)
+        # From here on, the magic transforms the body, which must not gain the magic again.
+        shell.events.register("pre_run_cell", self._disarm)
+
+    def arm(self, cell: str, armed: bool) -> None:
+        if not armed:
+            self._cells.discard(cell)
+            return
+        if self._shell.find_cell_magic("dlprof") is None:
+            register(self._shell)
+        self._cells.add(cell)
+
+    def _add_magic(self, lines: list[str]) -> list[str]:
+        if not self._cells or current_cell(self._shell)[1] not in self._cells:
+            return lines
+        has_magic = any(line.lstrip().startswith(("%%dlprof", "%dlprof")) for line in lines)
+        return lines if has_magic else [f"%%dlprof {UNSEEN_LINE}\n", *lines]
+
+    def _disarm(self, _: object) -> None:
+        self._cells.discard(current_cell(self._shell)[1])

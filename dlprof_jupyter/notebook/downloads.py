@@ -1,0 +1,26 @@
+"""A profile's export as one file for the browser to download."""
+
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+from dlprof_jupyter.profiles.profile import Profile
+
+_SUFFIXES = {"profile": ".dlprof", "html": ".html", "chrome": ".json.gz"}
+
+
+def download(profile: Profile, format: str) -> tuple[str, bytes]:
+    """The file's name and content. A format of several files comes as a zip archive."""
+    stem = re.sub(r"[^\w.]+", "-", profile.name, flags=re.ASCII).strip("-.")[:80] or "profile"
+    with tempfile.TemporaryDirectory(prefix="dlprof-") as folder:
+        target = Path(folder, stem + _SUFFIXES.get(format, f"-{format}"))
+        if format == "profile":
+            profile.save(target)
+        elif format in _SUFFIXES:
+            profile.export(target, format)
+        else:
+            target.mkdir()
+            profile.export(target, format)
+            target = Path(shutil.make_archive(str(target), "zip", target))
+        return target.name, target.read_bytes()

@@ -1,0 +1,44 @@
+"""The kernel's recent profiles."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from dlprof_jupyter.errors import DlprofError
+
+if TYPE_CHECKING:
+    from dlprof_jupyter.profiles.profile import Profile
+
+DEFAULT_SIZE = 20
+
+
+@dataclass(eq=False)
+class Entry:
+    id: int
+    profile: "Profile"
+    prompt: int | None
+    cell: str | None
+
+
+class History:
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self._size = DEFAULT_SIZE
+        self._made = 0
+
+    def add(self, profile: "Profile", prompt: int | None = None, cell: str | None = None) -> None:
+        self._made += 1
+        self.entries.append(Entry(self._made, profile, prompt, cell))
+        self.resize(self._size)
+
+    def resize(self, size: int) -> None:
+        self._size = max(1, size)
+        del self.entries[: -self._size]
+
+    def get(self, entry_id: int) -> Entry:
+        for entry in self.entries:
+            if entry.id == entry_id:
+                return entry
+        raise DlprofError("That profile is no longer in the history.")
+
+    def named(self, name: str) -> "Profile | None":
+        return next((e.profile for e in reversed(self.entries) if e.profile.name == name), None)

@@ -1,0 +1,216 @@
+"""`%%dlprof`, `%dltune` and `%dldiff`. Each parses its arguments and calls the library."""
+
+import argparse
+import keyword
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import (
+    Magics,
+    line_cell_magic,
+    line_magic,
+    magics_class,
+    needs_local_scope,
+    no_var_expand,
+    output_can_be_silenced,
+)
+from IPython.core.magic_arguments import MagicArgumentParser
+from IPython.display import display
+
+import dlprof_jupyter as dl
+from dlprof_jupyter.errors import DlprofError
+from dlprof_jupyter.machine.cores import count_cores, processor_name
+from dlprof_jupyter.notebook.cells import CompiledCell, current_cell
+from dlprof_jupyter.notebook.session import session_of
+from dlprof_jupyter.notebook.thread_control import describe
+
+if TYPE_CHECKING:
+    from dlprof_jupyter.notebook.sliders import ThreadSliders
+
+UNSEEN_LINE = "# added by the panel"
+"""Marks a magic line that is not in the editor, and so must not shift line numbers."""
+
+_TUNE_USAGE = "Usage: %dltune [intra=N] [inter=N], or %dltune reset"
+_WORD = r"""(?:"[^"]*"|'[^']*'|[^\s"'])+"""
+# In line form the options end where the statement begins, and the statement may start with "-".
+_LEADING_OPTIONS = re.compile(
+    rf"(?:\s*(?:(?:-o|--output|--name|--save)\s+{_WORD}|(?:--[a-z]|-q\b)\S*)(?=\s|$))*"
+)
+
+
+def _profile_parser() -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = MagicArgumentParser("%%dlprof")
+    parser.allow_abbrev = False
+    parser.add_argument("-o", "--output", metavar="VAR", help="put the Profile in this variable")
+    parser.add_argument("--name", metavar="N", help="name the profile")
+    parser.add_argument("--full", action="store_true", help="record everything; do not sample")
+    parser.add_argument("--memory", action="store_true", help="add the peak and who allocated it")
+    parser.add_argument("--save", metavar="PATH", help="save the profile to this file")
+    parser.add_argument("-q", "--quiet", action="store_true", help="show no summary")
+    return parser
+
+
+@magics_class
+class DlprofMagics(Magics):
+    shell: Any
+
+    def __init__(self, shell: Any) -> None:
+        super().__init__(shell)
+        self._session = session_of(shell)
+        self._sliders: ThreadSliders | None = None
+
+    @no_var_expand
+    @needs_local_scope
+    @output_can_be_silenced
+    @line_cell_magic
+    def dlprof(self, line: str, cell: str | None = None, local_ns: Any = None) -> Any:
+        """Run a cell (`%%dlprof`) or one statement (`%dlprof STATEMENT`) once, and profile it."""
+        __tracebackhide__ = True
+        if cell is None:
+            leading = _LEADING_OPTIONS.match(line)
+            split = leading.end() if leading else 0
+            line, source = line[:split], line[split:].strip()
+        else:
+            source = cell
+        options = self._profile_options(self.shell.var_expand(line))
+        if not source.strip():
+            raise UsageError("%dlprof needs a statement to run; for a whole cell, use %%dlprof.")
+        code = CompiledCell(
+            self.shell, source, first_line=1 if cell is None or line == UNSEEN_LINE else 2
+        )
+        name = options.name or options.output or f"In [{current_cell(self.shell)[0]}]"
+        recording = dl.record(name, options.full, options.memory)
+        with _usage_errors():
+            recording.__enter__()
+        try:
+            value = code.run(self.shell.user_ns if local_ns is None else local_ns)
+        except BaseException as error:
+            recording.__exit__(type(error), error, None)
+            self._deliver(recording.profile, options, failing=True)
+            raise
+        recording.__exit__(None, None, None)
+        self._deliver(recording.profile, options, failing=False)
+        silenced = cell is None and self.shell.displayhook.semicolon_at_end_of_expression(source)
+        return None if silenced else value
+
+    dlprof.__doc__ = f"{dlprof.__doc__}\n\n{_profile_parser().format_help()}"
+
+    @line_magic
+    def dltune(self, line: str) -> None:
+        """Set threads (`%dltune intra=14 inter=2`), put them back (`%dltune reset`), or with no
+        arguments show the machine, the settings and sliders.
+        """
+        from dlprof_jupyter.tuning.threads import INTER_OP_REMINDER
+
+        control = self._session.threads
+        words = _words(re.sub(r"\s*=\s*", "=", line).replace(",", " "))
+        wanted = {} if words == ["reset"] else _thread_counts(words)
+        with _usage_errors(f" {_TUNE_USAGE}"):
+            settings = control.reset() if words == ["reset"] else control.apply(**wanted)
+        if not words:
+            cores = count_cores()
+            print(
+                f"{processor_name()}: {cores.usable} usable of {cores.physical} physical and "
+                f"{cores.logical} logical cores"
+            )
+        print(describe(settings))
+        for warning in settings.warnings:
+            print(f"Warning: {warning}")
+        if "inter" in wanted or not words:
+            print(INTER_OP_REMINDER)
+        if not words and hasattr(self.shell, "kernel"):
+            from dlprof_jupyter.notebook.sliders import ThreadSliders
+
+            self._sliders = self._sliders or ThreadSliders(control)
+            display(self._sliders.widget)
+
+    @line_magic
+    def dldiff(self, line: str) -> Any:
+        """`%dldiff A B` explains the time of B against the reference A.
+
+        Each is a variable, the name of a recent profile, or a file.
+        """
+        words = _words(line)
+        if len(words) != 2:
+            raise UsageError("Usage: %dldiff A B, where each is a variable, a name or a file.")
+        with _usage_errors():
+            return dl.compare(*map(self._find_profile, words))
+
+    def _profile_options(self, line: str) -> argparse.Namespace:
+        from dlprof_jupyter.profiles.writing import check_writable
+
+        options = _profile_parser().parse_args(_words(line))
+        variable = options.output
+        if variable is not None and (not variable.isidentifier() or keyword.iskeyword(variable)):
+            raise UsageError(f"-o needs a variable name, not {variable!r}.")
+        if options.save is not None:
+            with _usage_errors():
+                options.save = check_writable(options.save)
+        return options
+
+    def _deliver(self, profile: "dl.Profile", options: argparse.Namespace, failing: bool) -> None:
+        if options.output:
+            self.shell.user_ns[options.output] = profile
+        if not options.quiet:
+            display(profile)
+        try:
+            if options.save:
+                profile.save(options.save)
+        except DlprofError as error:
+            # The cell's own error must not be hidden behind this one.
+            if not failing:
+                raise UsageError(str(error)) from None
+            print(error, file=sys.stderr)
+
+    def _find_profile(self, word: str) -> "dl.Profile":
+        value = self.shell.user_ns.get(word)
+        if isinstance(value, dl.Profile):
+            return value
+        if (named := self._session.history.named(word)) is not None:
+            return named
+        if os.path.exists(os.path.expanduser(word)):
+            return dl.load(word)
+        if word in self.shell.user_ns:
+            raise UsageError(f"{word} is a {type(value).__name__}, not a Profile.")
+        raise UsageError(f"{word!r} is not a variable, the name of a recent profile, or a file.")
+
+
+def register(shell: Any) -> None:
+    shell.register_magics(DlprofMagics(shell))
+
+
+def _words(line: str) -> list[str]:
+    lexer = shlex.shlex(re.sub(r"(^|\s)#[^\"']*$", "", line), posix=True)
+    # Backslashes belong to Windows paths, and a # within a word to names such as "run#2".
+    lexer.whitespace_split, lexer.escape, lexer.commenters = True, "", ""
+    try:
+        return list(lexer)
+    except ValueError as error:
+        raise UsageError(f"Cannot read the arguments: {str(error).lower()}.") from None
+
+
+def _thread_counts(words: list[str]) -> dict[str, Any]:
+    wanted: dict[str, Any] = {}
+    for word in words:
+        key, equals, value = word.partition("=")
+        if key not in ("intra", "inter") or not equals:
+            raise UsageError(f"Unknown setting {word!r}. {_TUNE_USAGE}")
+        if key in wanted:
+            raise UsageError(f"{key} is given twice. {_TUNE_USAGE}")
+        wanted[key] = int(value) if re.fullmatch(r"-?[0-9]{1,9}", value) else value
+    return wanted
+
+
+@contextmanager
+def _usage_errors(advice: str = "") -> Iterator[None]:
+    """IPython shows these as one line, without a traceback, and still stops Run All."""
+    try:
+        yield
+    except DlprofError as error:
+        raise UsageError(f"{error}{advice}") from None

@@ -1,0 +1,33 @@
+"""What this package keeps for one IPython shell."""
+
+from typing import TYPE_CHECKING, Any
+
+from dlprof_jupyter.capture import observers
+from dlprof_jupyter.notebook.cells import current_cell
+from dlprof_jupyter.notebook.history import History
+from dlprof_jupyter.notebook.thread_control import ThreadControl
+
+if TYPE_CHECKING:
+    from dlprof_jupyter.profiles.profile import Profile
+
+
+class Session:
+    def __init__(self, shell: Any) -> None:
+        self.shell = shell
+        self.history = History()
+        self.threads = ThreadControl(shell)
+        observers.append(self._remember)
+        shell.events.register("post_run_cell", self._after_cell)
+
+    def _remember(self, profile: "Profile") -> None:
+        self.history.add(profile, *current_cell(self.shell))
+
+    def _after_cell(self, _: object) -> None:
+        self.threads.refresh()
+
+
+def session_of(shell: Any) -> Session:
+    if not hasattr(shell, "_dlprof_session"):
+        shell._dlprof_session = Session(shell)
+    session: Session = shell._dlprof_session
+    return session

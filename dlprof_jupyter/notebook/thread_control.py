@@ -1,0 +1,95 @@
+"""The one way in to the thread settings for the magic, its sliders and the panel."""
+
+import sys
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from dlprof_jupyter.machine.cores import count_cores
+
+if TYPE_CHECKING:
+    from dlprof_jupyter.tuning.threads import ThreadSettings
+
+
+class ThreadState(msgspec.Struct, frozen=True):
+    """`intra` and `inter` are None until the user has imported torch; we do not do it for them."""
+
+    intra: int | None
+    inter: int | None
+    usable_cores: int
+    slider_max: int
+    summary: str
+    warnings: list[str]
+
+
+class ThreadControl:
+    def __init__(self, shell: Any) -> None:
+        self.observers: list[Callable[[ThreadState], None]] = []
+        self._shell = shell
+        self._state: ThreadState | None = None
+
+    @property
+    def state(self) -> ThreadState:
+        return self._state or self._publish(None)
+
+    def refresh(self) -> None:
+        """Notice changes that the user's own code made."""
+        torch = sys.modules.get("torch")
+        if not hasattr(torch, "get_num_interop_threads") or torch is None or not _on_main_thread():
+            return
+        now = (torch.get_num_threads(), torch.get_num_interop_threads())
+        if now != (self.state.intra, self.state.inter):
+            self.apply()
+
+    def apply(self, intra: int | None = None, inter: int | None = None) -> "ThreadSettings":
+        from dlprof_jupyter.tuning.threads import apply_threads
+
+        settings = apply_threads(intra, inter)
+        self._publish(settings)
+        return settings
+
+    def reset(self) -> "ThreadSettings":
+        from dlprof_jupyter.tuning.threads import reset_threads
+
+        settings = reset_threads()
+        self._publish(settings)
+        return settings
+
+    def on_main_thread(self, action: Callable[[], object]) -> None:
+        """Thread counts are per thread, and comm messages may arrive on a subshell's thread."""
+        loop = getattr(getattr(self._shell, "kernel", None), "io_loop", None)
+        if _on_main_thread() or loop is None:
+            action()
+        else:
+            loop.add_callback(action)
+
+    def _publish(self, settings: "ThreadSettings | None") -> ThreadState:
+        cores = count_cores()
+        intra, inter = (settings.intra, settings.inter) if settings else (None, None)
+        state = ThreadState(
+            intra,
+            inter,
+            cores.usable,
+            max(2 * cores.usable, cores.logical, 4, intra or 0, inter or 0),
+            describe(settings) if settings else "torch is not imported yet.",
+            settings.warnings if settings else [],
+        )
+        # A subshell has thread counts of its own, which say nothing about the notebook's.
+        if settings is None or _on_main_thread():
+            self._state = state
+            for observer in list(self.observers):
+                observer(state)
+        return state
+
+
+def describe(settings: "ThreadSettings") -> str:
+    pools = ", ".join(f"{name} {threads}" for name, threads in settings.pools.items())
+    return f"In force: intra={settings.intra} inter={settings.inter}" + (
+        f" ({pools})" if pools else ""
+    )
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

@@ -1,0 +1,1 @@
+"""Settings that change how fast code runs."""

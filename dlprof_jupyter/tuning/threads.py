@@ -1,0 +1,131 @@
+"""Thread counts for torch, OpenMP and BLAS."""
+
+import operator
+import os
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+import threadpoolctl
+import torch
+
+from dlprof_jupyter.errors import ArgumentError, DlprofWarning
+from dlprof_jupyter.machine.cores import count_cores
+
+# OpenMP ends the process when it cannot create a thread, so a typing slip must not get there.
+MOST_THREADS = max(1024, 2 * (os.cpu_count() or 1))
+
+INTER_OP_REMINDER = "Eager PyTorch does not use the inter-op pool; only forked TorchScript does."
+
+
+@dataclass(frozen=True)
+class ThreadSettings:
+    """What is in force, read back from the libraries."""
+
+    intra: int
+    inter: int
+    pools: dict[str, int]
+    """Threads of each OpenMP and BLAS library that is loaded."""
+    usable_cores: int
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass
+class _Originals:
+    intra: int | None = None
+    inter: int | None = None
+    pools: dict[str, int] = field(default_factory=dict)
+
+
+_originals = _Originals()
+
+
+def set_threads(intra: int | None = None, inter: int | None = None) -> ThreadSettings:
+    """Set the threads within one operator, and the size of torch's inter-op pool.
+
+    None leaves a value alone. Returns what is really in force. Like `torch.set_num_threads`, it
+    applies to the calling thread and to threads started later.
+    """
+    settings = apply_threads(intra, inter)
+    if intra is not None or inter is not None:
+        for message in settings.warnings:
+            warnings.warn(message, DlprofWarning, stacklevel=2)
+    return settings
+
+
+def apply_threads(intra: Any = None, inter: Any = None) -> ThreadSettings:
+    """`set_threads` for callers that show the warnings themselves."""
+    intra, inter = checked_count("intra", intra), checked_count("inter", inter)
+    if intra is not None:
+        # This also makes torch initialise the thread now, rather than over our setting later.
+        before = torch.get_num_threads()
+        _originals.intra = _originals.intra or before
+        for pool in _pools():
+            _originals.pools.setdefault(pool.filepath, pool.num_threads)
+            pool.set_num_threads(intra)
+        torch.set_num_threads(intra)
+    return _in_force(_resize_inter_op_pool(inter))
+
+
+def reset_threads() -> ThreadSettings:
+    """Put back what was in force before the first change."""
+    if _originals.intra is not None:
+        for pool in _pools():
+            if pool.filepath in _originals.pools:
+                pool.set_num_threads(_originals.pools[pool.filepath])
+        torch.set_num_threads(_originals.intra)
+    _originals.intra, _originals.pools = None, {}
+    return _in_force(_resize_inter_op_pool(_originals.inter))
+
+
+def checked_count(name: str, value: Any) -> int | None:
+    if value is None:
+        return None
+    try:
+        count = 0 if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        count = 0
+    if not 1 <= count <= MOST_THREADS:
+        raise ArgumentError(
+            f"{name} must be a whole number from 1 to {MOST_THREADS}, not {value!r}."
+        )
+    return count
+
+
+def _pools() -> list[Any]:
+    return list(threadpoolctl.ThreadpoolController().lib_controllers)
+
+
+def _resize_inter_op_pool(wanted: int | None) -> list[str]:
+    current = torch.get_num_interop_threads()
+    # Setting it, even to its present size, would use up the one change that torch allows.
+    if wanted is None or wanted == current:
+        return []
+    try:
+        torch.set_num_interop_threads(wanted)
+    except RuntimeError:
+        return [
+            f"Inter-op threads stay at {current}: PyTorch fixes that pool once per process. "
+            f"For {wanted}, restart the kernel and set it first."
+        ]
+    _originals.inter = current
+    return []
+
+
+def _in_force(refusals: list[str]) -> ThreadSettings:
+    cores = count_cores()
+    intra, inter = torch.get_num_threads(), torch.get_num_interop_threads()
+    messages = [
+        f"{count} {kind} threads exceed {cores.limit}. Threads that share a core slow each other."
+        for kind, count in (("intra-op", intra), ("inter-op", inter if _originals.inter else 0))
+        if count > cores.usable
+    ]
+    pools: dict[str, int] = {}
+    for pool in _pools():
+        label = "OpenMP" if pool.user_api == "openmp" else f"BLAS ({pool.internal_api})"
+        if pools.get(label, pool.num_threads) != pool.num_threads:
+            label = f"{label} {os.path.basename(pool.filepath)}"
+        pools[label] = pool.num_threads
+    return ThreadSettings(
+        intra, inter, dict(sorted(pools.items())), cores.usable, messages + refusals
+    )

@@ -1,0 +1,79 @@
+"""What a view is made of. The panel and the HTML report draw these with the same code."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from dlprof_jupyter.views.units import is_known
+
+Cell = tuple[float | str | None, str]
+"""What to sort by, and what to show."""
+
+
+class Text(Struct, tag="text"):
+    text: str
+    tone: Literal["verdict", "note", "warning"] = "note"
+
+
+class Figure(Struct):
+    label: str
+    value: str
+    hint: str = ""
+
+
+class Figures(Struct, tag="figures"):
+    title: str
+    figures: list[Figure]
+
+
+class Chart(Struct, tag="chart"):
+    title: str
+    caption: str
+    plot: Any
+    """A Bokeh figure, until `encoded` turns it into JSON."""
+    legend: list[tuple[str, str]] = []
+    full_width: bool = False
+
+
+class Column(Struct):
+    title: str
+    numeric: bool = True
+    essential: bool = False
+    """Keeps its own column in a narrow panel."""
+
+
+class Row(Struct, omit_defaults=True):
+    cells: list[Cell]
+    children: "list[Row]" = []
+
+
+class Table(Struct, tag="table"):
+    title: str
+    caption: str
+    columns: list[Column]
+    rows: list[Row]
+
+
+class Choice(Struct, tag="choice"):
+    """Asks for the view again with another value of `ViewOptions.choice`."""
+
+    label: str
+    options: list[tuple[int, str]]
+    selected: int
+
+
+Block = Text | Figures | Chart | Table | Choice
+
+
+class ViewOptions(Struct, frozen=True):
+    dark: bool = False
+    choice: int | None = None
+
+
+def text_cell(text: Any) -> Cell:
+    return (text, text) if isinstance(text, str) else (None, "")
+
+
+def number_cell(value: Any, show: Callable[[Any], str]) -> Cell:
+    return float(value) if is_known(value) else None, show(value)

@@ -1,0 +1,81 @@
+"""A comparison in words."""
+
+from typing import Any
+
+import pandas as pd
+
+from dlprof_jupyter.analysis.comparison import Comparison
+from dlprof_jupyter.views.blocks import Figure
+from dlprof_jupyter.views.headlines import shortened
+from dlprof_jupyter.views.units import count, duration, percent
+
+BASES = {"step": "per step", "run": "in all", "library": "in oneDNN and MKL"}
+LEVEL_TITLES = {
+    "phase": "Phases",
+    "module": "Modules",
+    "operator": "Operators",
+    "primitive": "oneDNN and MKL",
+    "kernel": "GPU kernels",
+}
+
+
+def verdict(comparison: Comparison) -> str:
+    a, b, difference = comparison.a_ms, comparison.b_ms, comparison.difference_ms
+    names = shortened(comparison.b_name), shortened(comparison.a_name)
+    if difference == 0:
+        return f"{names[0]} and {names[1]} both take {duration(a)} {BASES[comparison.basis]}."
+    sentence = (
+        f"{names[0]} takes {duration(b)} {BASES[comparison.basis]}, "
+        f"{percent(abs(difference), a)} {'more' if difference > 0 else 'less'} than {names[1]}"
+    )
+    table = comparison.table
+    level = "primitive" if comparison.basis == "library" else "operator"
+    rows = table[(table["level"] == level) & (table["difference_ms"] * difference > 0)]
+    if rows.empty:
+        return f"{sentence}."
+    top = next(rows.itertuples())
+    change = duration(top.difference_ms, signed=True)
+    return f"{sentence}; the largest part is {shortened(row_name(top))}, {change}."
+
+
+def key_figures(comparison: Comparison) -> list[Figure]:
+    sides = (
+        ("Reference", comparison.a_name, comparison.a_ms, comparison.a_median_ms),
+        ("Compared", comparison.b_name, comparison.b_ms, comparison.b_median_ms),
+    )
+    return [
+        Figure(
+            f"{role}: {shortened(name)}",
+            duration(ms),
+            BASES[comparison.basis] + (f", median step {duration(median)}" if median else ""),
+        )
+        for role, name, ms, median in sides
+    ]
+
+
+def changed_settings(comparison: Comparison) -> list[str]:
+    return [
+        f"{str(row.setting).replace('_threads', '-op threads')}: "
+        f"{shortened(row.a)} → {shortened(row.b)}"
+        for row in comparison.settings.itertuples()
+    ]
+
+
+def levels(comparison: Comparison) -> list[tuple[str, pd.DataFrame]]:
+    table = comparison.table
+    found = [(title, table[table["level"] == level]) for level, title in LEVEL_TITLES.items()]
+    return [(title, rows) for title, rows in found if len(rows)]
+
+
+def row_name(row: Any) -> str:
+    if row.phase in ("", row.name):
+        return str(row.name)
+    return f"{row.name} ({row.phase.replace('_', ' ')})"
+
+
+def row_change(row: Any) -> str:
+    described = {
+        "calls": f"calls {count(row.a_calls)} → {count(row.b_calls)}",
+        "share": f"share {percent(row.a_share)} → {percent(row.b_share)}",
+    }
+    return ", ".join(described.get(change, change) for change in row.change.split(", "))

@@ -1,0 +1,196 @@
+"""A profile in words: its verdict, its figures and its caveats."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from dlprof_jupyter.analysis.step_times import main_steps
+from dlprof_jupyter.profiles.profile import Profile
+from dlprof_jupyter.views.blocks import Figure
+from dlprof_jupyter.views.units import count, counted, duration, percent, scaled
+
+_PHASE_SUBJECTS = {
+    "data": "Waiting for data",
+    "forward": "The forward pass",
+    "loss": "The loss",
+    "backward": "The backward pass",
+    "optimizer": "The optimizer",
+    "other": "Code outside the model",
+}
+_LIBRARIES = {"onednn": "oneDNN", "mkl": "MKL"}
+_LONGEST_NAME = 80
+
+
+def shortened(name: object, length: int = _LONGEST_NAME) -> str:
+    text = str(name)
+    return text if len(text) <= length else f"{text[: length - 1]}…"
+
+
+def operators_of(profile: Profile) -> pd.DataFrame:
+    """Without labels, whose self time is Python's."""
+    return profile.ops[profile.ops["kind"] == "op"]
+
+
+def primitive_names(primitives: pd.DataFrame) -> "pd.Series[str]":
+    direction = " " + primitives["direction"].str.replace("_", " ")
+    library = primitives["library"].replace(_LIBRARIES)
+    return library + " " + primitives["kind"] + direction.replace(" undef", "")
+
+
+def whole_ms(profile: Profile) -> float:
+    """What shares are shares of."""
+    return profile.primitives["total_ms"].sum() if profile.source == "log" else profile.wall_ms
+
+
+def basis(profile: Profile) -> str:
+    """How the operator-level figures came about."""
+    if not profile.stats.sampled:
+        return "measured"
+    return f"sampled, covering {percent(profile.stats.coverage)} of the time"
+
+
+def verdict(profile: Profile) -> str:
+    """One sentence. `profile` holds one rank."""
+    wall, operators = profile.wall_ms, operators_of(profile)
+    if profile.source == "log":
+        return _log_verdict(profile)
+    if len(profile.kernels):
+        name, ms = _largest(profile.kernels, "name", "total_ms")
+        return (
+            f"The GPU is busy for {percent(profile.stats.device_busy_ms, wall)} of "
+            f"{duration(wall)}; its costliest kernel is {shortened(name)} ({duration(ms)})."
+        )
+    if operators.empty:
+        found = "were recorded" if profile.stats.sampled else "ran"
+        return f"No PyTorch operators {found} in {duration(wall)}."
+    phase, phase_ms = _largest(profile.phases, "phase", "total_ms")
+    name, ms = _largest(operators, "name", "self_ms")
+    inside = operators["self_ms"].sum()
+    if phase == "other" and (profile.stats.compile_ms or 0) > phase_ms / 2:
+        opening = f"Compiling takes {percent(profile.stats.compile_ms, wall)} of {duration(wall)}"
+    elif phase == "other" and phase_ms > 0.99 * wall:
+        opening = f"Operators take {percent(inside, wall)} of {duration(wall)}"
+    else:
+        opening = f"{_PHASE_SUBJECTS[phase]} takes {percent(phase_ms, wall)} of {duration(wall)}"
+        if inside < wall / 2 and phase != "data" and (profile.stats.coverage or 1) > 0.9:
+            opening += f", and only {percent(inside, wall)} of the time is inside operators"
+    return f"{opening}; the costliest operator is {shortened(name)} ({percent(ms, wall)})."
+
+
+def _log_verdict(profile: Profile) -> str:
+    calls = profile.primitives
+    if calls.empty:
+        return "The log has no executed primitives, only their creation or graph partitions."
+    name, ms = _largest(calls.assign(name=primitive_names(calls)), "name", "total_ms")
+    whole, number = whole_ms(profile), counted(int(calls["calls"].sum()), "call")
+    return f"{shortened(name)} takes {percent(ms, whole)} of the {duration(whole)} in {number}."
+
+
+def _largest(table: pd.DataFrame, key: str, time: str) -> tuple[str, float]:
+    totals = table.groupby(key)[time].sum()
+    return str(totals.idxmax()), float(totals.max())
+
+
+def key_figures(profile: Profile) -> Iterator[Figure]:
+    stats, wall, threads = profile.stats, profile.wall_ms, profile.environment.intra_threads
+    if pd.notna(wall):
+        steps = len(main_steps(profile.steps))
+        yield Figure("Wall time", duration(wall), counted(steps, "step") if steps else "")
+    if stats.step_p50_ms is not None:
+        tail = f"p95 {duration(stats.step_p95_ms)}, p99 {duration(stats.step_p99_ms)}"
+        yield Figure("Median step", duration(stats.step_p50_ms), tail)
+    if stats.cpu_ms is not None and wall > 0:
+        cores = f"{stats.cpu_ms / wall:.1f} of {profile.environment.usable_cores}"
+        hint = f"CPU time {duration(stats.cpu_ms)}, {counted(threads or 0, 'thread')}"
+        yield Figure("Cores busy", cores, hint)
+    for library, ms in (("oneDNN", stats.onednn_ms), ("MKL", stats.mkl_ms)):
+        if ms is not None and len(profile.ops) + len(profile.primitives):
+            yield Figure(f"Inside {library}", percent(ms, whole_ms(profile)), duration(ms))
+    if stats.device_busy_ms is not None:
+        busy = stats.device_busy_ms
+        yield Figure("GPU busy", percent(busy, wall), duration(busy))
+    yield from _work(profile)
+    if stats.compile_ms:
+        yield Figure("Compiling", duration(stats.compile_ms), "in no step or module")
+    if stats.cache_misses:
+        hint = f"creation took {duration(stats.create_ms)}"
+        yield Figure("oneDNN cache misses", count(stats.cache_misses), hint)
+    if stats.page_faults is not None:
+        yield Figure("Page faults", count(stats.page_faults))
+    if stats.peak_bytes is not None:
+        yield Figure("Peak memory", scaled(stats.peak_bytes, "B"), "tensors, above the start")
+
+
+def _work(profile: Profile) -> Iterator[Figure]:
+    table = profile.primitives if profile.source == "log" else operators_of(profile)
+    known = table[table["flops"].notna()]
+    own = "total_ms" if profile.source == "log" else "self_ms"
+    if known["flops"].sum() > 0 and table[own].sum() > 0:
+        share = percent(min(1, known["total_ms"].sum() / table[own].sum()))
+        moved = scaled(known["bytes"].sum(min_count=1), "B")
+        hint = f"{moved} moved, in {share} of {'call' if own == 'total_ms' else 'operator'} time"
+        yield Figure("Work", scaled(known["flops"].sum(), "FLOP"), hint)
+
+
+def recording_note(profile: Profile) -> str | None:
+    """What was sampled, and what recording cost."""
+    stats, steps = profile.stats, profile.steps
+    if profile.source != "run" or (profile.ops.empty and not stats.sampled):
+        return None
+    if not stats.sampled:
+        text = "Measured: the whole run was recorded."
+    else:
+        part = percent(stats.recorded_share) + " of the run"
+        if steps["recorded"].any():
+            part = f"{steps['recorded'].sum():,} of {counted(len(steps), 'step')}"
+        text = (
+            f"Sampled: phases and steps are timed throughout; operators were recorded in {part} "
+            f"and scaled to {percent(stats.coverage)} of the time."
+        )
+    if stats.slowdown is not None and stats.slowdown < 1.005:
+        text += " Recording did not slow it noticeably."
+    elif stats.slowdown is not None:
+        amount = percent(stats.slowdown - 1)
+        slowed = "those steps" if stats.slowdown_measured else "what it recorded"
+        amount = amount if stats.slowdown_measured else f"an estimated {amount}"
+        text += f" Recording slowed {slowed} by {amount}."
+    if stats.paused_ms and stats.paused_ms > 0.01 * profile.wall_ms:
+        text += f" Pauses to read events ({duration(stats.paused_ms)}) are not in the wall time."
+    return text
+
+
+def caveats(profile: Profile) -> list[str]:
+    """`profile` holds all ranks."""
+    found = list(profile.notes)
+    if (rank := profile.stats.slowest_rank) is not None:
+        ranks = pd.concat(
+            [profile.ops["rank"], profile.primitives["rank"], profile.kernels["rank"]]
+        )
+        found.insert(
+            0, f"This is rank {rank}, the slowest of {ranks.nunique()}; the tables hold all."
+        )
+    for damage in profile.damaged:
+        lines = ", ".join(map(str, damage.lines[:10])) + (", …" if damage.count > 10 else "")
+        found.append(
+            f"{damage.file}: {counted(damage.count, 'damaged line')} not counted: {lines}."
+        )
+    return found
+
+
+def environment_figures(profile: Profile) -> Iterator[Figure]:
+    env = profile.environment
+    cores = f"{env.usable_cores} usable, {env.physical_cores} physical, {env.logical_cores} logical"
+    inter = f", {env.inter_threads} inter-op" if env.inter_threads else ""
+    described = {
+        "Processor": ", ".join(filter(None, (env.cpu, env.isa))),
+        "Cores": env.usable_cores and cores,
+        "GPU": env.device,
+        "Threads": env.intra_threads and f"{env.intra_threads} intra-op{inter}",
+        "Ranks": env.world_size and f"{env.world_size} {env.backend or ''}".strip(),
+        "torch": env.torch,
+        "oneDNN": env.onednn,
+        "MKL": env.mkl,
+        "Python": env.python,
+        **env.variables,
+    }
+    return (Figure(label, shortened(value, 200)) for label, value in described.items() if value)

@@ -1,0 +1,66 @@
+"""The Memory view: tensor memory over time, and who held it at the peak."""
+
+from collections.abc import Iterator
+
+from dlprof_jupyter.profiles.profile import Profile
+from dlprof_jupyter.views.blocks import (
+    Block,
+    Chart,
+    Column,
+    Row,
+    Table,
+    Text,
+    ViewOptions,
+    number_cell,
+    text_cell,
+)
+from dlprof_jupyter.views.charts import xy_chart
+from dlprof_jupyter.views.summary import holder_name
+from dlprof_jupyter.views.theme import ACCENT
+from dlprof_jupyter.views.units import count, percent, scaled
+
+_MOST_ROWS = 500
+
+
+def memory(profile: Profile, options: ViewOptions) -> Iterator[Block]:
+    peak = profile.stats.peak_bytes
+
+    def size(value: float) -> str:
+        return scaled(value, "B")
+
+    yield Text(
+        f"Tensors on {profile.stats.peak_device} peak at {size(peak or 0)} above the start.",
+        "verdict",
+    )
+    yield memory_chart(profile, options)
+    rows = [
+        Row(
+            [
+                text_cell(holder_name(row.op, row.module)),
+                number_cell(row.at_peak_bytes, size),
+                number_cell(row.at_peak_bytes, lambda held: percent(held, peak)),
+                number_cell(row.allocated_bytes, size),
+                number_cell(row.allocations, count),
+                text_cell(row.phase),
+            ]
+        )
+        for row in profile.memory.head(_MOST_ROWS).itertuples()
+    ]
+    columns = [
+        Column("Allocated by", numeric=False, essential=True),
+        Column("At peak", essential=True),
+        *map(Column, ("Share", "Allocated", "Allocations")),
+        Column("Phase", numeric=False),
+    ]
+    cut = f" The largest {_MOST_ROWS} are shown." if len(profile.memory) > _MOST_ROWS else ""
+    yield Table("Who allocated it", f"Measured.{cut}", columns, rows)
+
+
+def memory_chart(profile: Profile, options: ViewOptions) -> Chart:
+    curve = profile.memory_curve
+    divisor, unit = (1e6, "MB") if curve["bytes"].max() >= 1e6 else (1e3, "kB")
+    times, sizes = [0.0, *curve["time_ms"]], [0.0, *(curve["bytes"] / divisor)]
+    plot = xy_chart((0, max(times)), max(sizes), ("Time (ms)", f"Tensors ({unit})"), options.dark)
+    plot.varea_step(times, 0, sizes, step_mode="after", color=ACCENT, alpha=0.35)
+    plot.step(times, sizes, mode="after", color=ACCENT, line_width=1.5)
+    return Chart("Memory over time", "Measured.", plot, full_width=True)

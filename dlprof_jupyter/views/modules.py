@@ -1,0 +1,94 @@
+"""The Modules view: an icicle of the model, and its tree as a table."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from dlprof_jupyter.profiles.profile import Profile
+from dlprof_jupyter.views import headlines
+from dlprof_jupyter.views.blocks import (
+    Block,
+    Chart,
+    Column,
+    Row,
+    Table,
+    ViewOptions,
+    number_cell,
+    text_cell,
+)
+from dlprof_jupyter.views.charts import Box, box_chart
+from dlprof_jupyter.views.theme import colour_of
+from dlprof_jupyter.views.units import count, duration, percent
+
+_MOST_MODULES, _DEEPEST = 3000, 40
+
+
+def modules(profile: Profile, options: ViewOptions) -> Iterator[Block]:
+    children = _children(profile)
+
+    def rows(parent: str | None, depth: int) -> list[Row]:
+        return [
+            Row(
+                [
+                    text_cell(_own_name(module)),
+                    number_cell(module.ms, duration),
+                    number_cell(module.ms / (profile.wall_ms or 1), percent),
+                    number_cell(module.forward_ms, duration),
+                    number_cell(module.backward_ms, duration),
+                    number_cell(module.calls, count),
+                    text_cell(module.type),
+                ],
+                rows(module.path, depth + 1) if depth < _DEEPEST else [],
+            )
+            for module in children[parent]
+        ]
+
+    columns = [
+        Column("Module", numeric=False, essential=True),
+        Column("Time", essential=True),
+        *map(Column, ("Share", "Forward", "Backward", "Calls")),
+        Column("Type", numeric=False),
+    ]
+    caption = f"Times include submodules; {headlines.basis(profile)}."
+    if len(profile.modules) > _MOST_MODULES:
+        caption += f" The {_MOST_MODULES:,} costliest are shown."
+    yield modules_chart(profile, options)
+    yield Table("Module tree", caption, columns, rows(None, 0))
+
+
+def modules_chart(profile: Profile, options: ViewOptions) -> Chart:
+    children, boxes = _children(profile), []
+
+    def place(parent: str | None, phase: str, left: float, depth: int) -> float:
+        for module in children[parent]:
+            ms = getattr(module, f"{phase}_ms")
+            if ms > 0 and depth <= _DEEPEST:
+                detail = f"{module.type}, {phase}: {duration(ms)} ({percent(ms, profile.wall_ms)})"
+                name, colour = _own_name(module), colour_of(phase)
+                boxes.append(Box(left, left + ms, depth, name, colour, module.path, detail))
+                place(module.path, phase, left, depth + 1)
+                left += ms
+        return left
+
+    end = place(None, "backward", place(None, "forward", 0, 0), 0)
+    return Chart(
+        "Modules",
+        f"Click a box to zoom in, and again to zoom out; {headlines.basis(profile)}.",
+        box_chart(boxes, (0, end), "Time (ms)", options.dark),
+        [(phase, colour_of(phase)) for phase in ("forward", "backward")],
+        full_width=True,
+    )
+
+
+def _children(profile: Profile) -> dict[str | None, list[Any]]:
+    table = profile.modules.drop_duplicates("path")
+    table = table.assign(ms=table["forward_ms"] + table["backward_ms"])
+    children: dict[str | None, list[Any]] = defaultdict(list)
+    for module in table.nlargest(_MOST_MODULES, "ms").sort_index().itertuples():
+        children[module.parent if isinstance(module.parent, str) else None].append(module)
+    return children
+
+
+def _own_name(module: Any) -> str:
+    name = str(module.path).removeprefix(f"{module.parent}.")
+    return f"{name} {module.type}" if name.isdigit() else name

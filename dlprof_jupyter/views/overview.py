@@ -1,0 +1,81 @@
+"""The Overview: the verdict, the main figures, and one chart of each kind."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from bokeh.models import BasicTicker, ColumnDataSource
+
+from dlprof_jupyter.profiles.profile import Profile
+from dlprof_jupyter.views import headlines, rankings
+from dlprof_jupyter.views.blocks import Block, Chart, Figures, Text, ViewOptions
+from dlprof_jupyter.views.charts import add_tooltip, xy_chart
+from dlprof_jupyter.views.theme import ACCENT, ink
+from dlprof_jupyter.views.units import duration
+
+_BARS, _MOST_POINTS = 5, 600
+
+
+def overview(profile: Profile, options: ViewOptions) -> Iterator[Block]:
+    yield Text(headlines.verdict(profile), "verdict")
+    yield Figures("", list(headlines.key_figures(profile)))
+    if len(profile.ops):
+        yield rankings.phases_chart(profile, options)
+    if len(profile.steps) > 1:
+        yield steps_chart(profile, options)
+    if len(headlines.operators_of(profile)):
+        yield rankings.operators_chart(profile, options, _BARS)
+    if len(profile.primitives):
+        yield rankings.primitives_chart(profile, options, _BARS)
+    if len(profile.kernels):
+        yield rankings.kernels_chart(profile, options, _BARS)
+    if note := headlines.recording_note(profile):
+        yield Text(note)
+    if machine := list(headlines.environment_figures(profile)):
+        yield Figures("Machine", machine)
+
+
+def steps_chart(profile: Profile, options: ViewOptions) -> Chart:
+    steps = profile.steps
+    warm = steps["total_ms"][~steps["warmup"]]
+    # A slow warm-up step would flatten all the others, so it is pinned to the top edge.
+    top = min(steps["total_ms"].max(), 2 * warm.max()) if len(warm) else steps["total_ms"].max()
+    divisor, unit = (1000, "s") if top >= 5000 else (1, "ms")
+    span = (steps["step"].min(), steps["step"].max())
+    plot = xy_chart(span, top / divisor, ("Step", f"Time ({unit})"), options.dark)
+    plot.xaxis.ticker = BasicTicker(desired_num_ticks=4, min_interval=1)
+    colours = ink(options.dark)
+    groups = {
+        "timed only": (~steps["recorded"] & ~steps["warmup"], colours.muted, "circle", 3),
+        "recorded": (steps["recorded"] & ~steps["warmup"], ACCENT, "circle", 6),
+        "warm-up": (steps["warmup"], colours.text, "triangle", 8),
+    }
+    points = pd.concat(
+        _extremes(steps[chosen]).assign(role=role, colour=colour, marker=marker, size=size)
+        for role, (chosen, colour, marker, size) in groups.items()
+    )
+    source = ColumnDataSource(
+        {
+            "x": points["step"].tolist(),
+            "y": (points["total_ms"].clip(upper=top) / divisor).tolist(),
+            "title": [f"Step {row.step}: {duration(row.total_ms)}" for row in points.itertuples()],
+            "detail": [f"{row.kind}, {row.role}" for row in points.itertuples()],
+            **{name: points[name].tolist() for name in ("colour", "marker", "size")},
+        }
+    )
+    drawn = plot.scatter("x", "y", color="colour", marker="marker", size="size", source=source)
+    add_tooltip(plot, drawn)
+    caption = "Measured."
+    if len(points) < len(steps):
+        caption += " The fastest and slowest step of each stretch are drawn."
+    if steps["total_ms"].max() > top:
+        caption += f" Warm-up ({duration(steps['total_ms'].max())}) is off the scale."
+    legend = [(role, style[1]) for role, style in groups.items() if style[0].any()]
+    return Chart("Step time", caption, plot, legend)
+
+
+def _extremes(steps: pd.DataFrame) -> pd.DataFrame:
+    if len(steps) <= _MOST_POINTS:
+        return steps
+    times = steps["total_ms"].groupby(np.arange(len(steps)) * (_MOST_POINTS // 2) // len(steps))
+    return steps.loc[np.union1d(times.idxmin(), times.idxmax())]

@@ -1,0 +1,12 @@
+// Body of a Bokeh tap callback. Zooms to the box under the pointer, or out if there is none or it
+// already fills the chart. Arguments: plot, boxes, full.
+const { left, right, y } = boxes.data;
+const hit = Array.from(left).findIndex(
+  (from, index) =>
+    from <= cb_obj.x && cb_obj.x <= right[index] && Math.abs(y[index] - cb_obj.y) <= 0.5,
+);
+const { start, end } = plot.x_range;
+const zoomsIn = hit >= 0 && (left[hit] !== start || right[hit] !== end);
+plot.x_range.setv(
+  zoomsIn ? { start: left[hit], end: right[hit] } : { start: full[0], end: full[1] },
+);
