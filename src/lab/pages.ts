@@ -1,0 +1,67 @@
+import type { Block } from '../protocol';
+import { button, fill, h, keepingFocus, messageOf } from '../ui/dom';
+import { Page, type PageOptions } from '../ui/page';
+
+export type PageSource = () => Promise<[Block[], PageOptions]>;
+
+/** The scrolling body of the panel. Drawn pages are kept, so going back to a tab is instant. */
+export class PageStack {
+  readonly node = h('div', { class: 'dlprof-body', role: 'tabpanel', tabindex: 0 });
+  private readonly pages = new Map<string, Page>();
+  private current: string | HTMLElement | null = null;
+
+  showElement(element: HTMLElement): void {
+    if (this.current !== element) {
+      this.current = element;
+      fill(this.node, element);
+    }
+  }
+
+  /** Resolves to true if this call drew the page. */
+  async show(key: string, source: PageSource): Promise<boolean> {
+    if (this.current === key) {
+      return false;
+    }
+    this.current = key;
+    let page = this.pages.get(key);
+    const hadFocus = this.node.contains(document.activeElement);
+    if (!page) {
+      if (!hadFocus) {
+        fill(this.node, h('p', { class: 'dlprof-pending' }, 'Waiting for the kernel…'));
+      }
+      try {
+        const [blocks, options] = await source();
+        if (this.current !== key) {
+          return false;
+        }
+        page = this.pages.get(key) ?? new Page(blocks, options);
+      } catch (error) {
+        if (this.current === key) {
+          this.showFailure(error, key, source);
+        }
+        return false;
+      }
+      this.pages.set(key, page);
+    }
+    const { node } = page;
+    keepingFocus(this.node, () => fill(this.node, node));
+    this.node.scrollTop = 0;
+    await page.draw();
+    return true;
+  }
+
+  clear(): void {
+    this.pages.forEach((page) => page.dispose());
+    this.pages.clear();
+    this.current = typeof this.current === 'string' ? null : this.current;
+  }
+
+  private showFailure(error: unknown, key: string, source: PageSource): void {
+    const retry = () => {
+      this.current = null;
+      void this.show(key, source);
+    };
+    const warning = h('p', { class: 'dlprof-warning', role: 'alert' }, messageOf(error));
+    fill(this.node, warning, button('Try again', retry));
+  }
+}

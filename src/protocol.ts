@@ -1,0 +1,89 @@
+/** The messages between the panel and the kernel. `notebook/messages.py` is the other half. */
+
+export const PROTOCOL = 1;
+export const TARGET = 'dlprof-jupyter';
+
+/** What to sort by, and what to show. */
+export type Cell = [number | string | null, string];
+
+export interface Row {
+  cells: Cell[];
+  children?: Row[];
+}
+
+export interface Column {
+  title: string;
+  numeric: boolean;
+  essential: boolean;
+}
+
+export interface TableBlock {
+  type: 'table';
+  title: string;
+  caption: string;
+  columns: Column[];
+  rows: Row[];
+}
+
+export interface ChartBlock {
+  type: 'chart';
+  title: string;
+  caption: string;
+  plot: unknown;
+  legend: [name: string, colour: string][];
+  full_width: boolean;
+}
+
+export type Block =
+  | { type: 'text'; text: string; tone: 'verdict' | 'note' | 'warning' }
+  | { type: 'figures'; title: string; figures: { label: string; value: string; hint: string }[] }
+  | { type: 'choice'; label: string; options: [number, string][]; selected: number }
+  | ChartBlock
+  | TableBlock;
+
+export interface ProfileEntry {
+  id: number;
+  name: string;
+  prompt: number | null;
+  cell: string | null;
+  summary: string;
+  views: [id: string, title: string][];
+}
+
+export interface ThreadState {
+  intra: number | null;
+  inter: number | null;
+  usable_cores: number;
+  slider_max: number;
+  summary: string;
+  warnings: string[];
+}
+
+export interface KernelState {
+  threads: ThreadState;
+  profiles: ProfileEntry[];
+}
+
+export type ExportFormat = 'profile' | 'html' | 'csv' | 'chrome' | 'benchdnn';
+
+export interface ThreadChange {
+  intra?: number;
+  inter?: number;
+  reset?: boolean;
+}
+
+export type Request =
+  | { type: 'watch'; visible: boolean; dark: boolean; history_size: number }
+  | { type: 'bokeh'; known_version: string | null }
+  | { type: 'view'; profile: number; view: string; dark: boolean; choice: number | null }
+  | { type: 'compare'; a: number; b: number; dark: boolean }
+  | { type: 'export'; profile: number; format: ExportFormat }
+  | { type: 'rename'; profile: number; name: string }
+  | { type: 'open'; path: string }
+  | ({ type: 'threads' } & ThreadChange)
+  | { type: 'arm'; cell: string; armed: boolean };
+
+export type KernelMessage =
+  | ({ type: 'state' } & KernelState)
+  | { type: 'overview'; profile: number; dark: boolean; blocks: Block[] }
+  | { type: 'reply'; id: number; value?: unknown; error?: string };

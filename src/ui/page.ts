@@ -1,0 +1,98 @@
+import type { Block, ChartBlock } from '../protocol';
+import { type Bokeh, embed } from './bokeh';
+import { h, messageOf } from './dom';
+import { TreeTable } from './table';
+
+export interface PageOptions {
+  bokeh: Bokeh;
+  tableRows: number;
+  onChoice?: (choice: number) => void;
+}
+
+/** One view's blocks. Put `node` in the document, then call `draw` for the charts. */
+export class Page {
+  readonly node: HTMLElement;
+  private readonly charts: [ChartBlock, HTMLElement][] = [];
+  private drawing: Promise<(() => void)[]> | null = null;
+
+  constructor(
+    blocks: Block[],
+    private readonly options: PageOptions,
+  ) {
+    this.node = h('div', { class: 'dlprof-page' }, ...blocks.map((block) => this.element(block)));
+  }
+
+  async draw(): Promise<void> {
+    this.drawing ??= Promise.all(
+      this.charts.map(([chart, target]) =>
+        embed(this.options.bokeh, chart.plot, target).catch((error: unknown) => {
+          target.textContent = `This chart could not be drawn: ${messageOf(error)}`;
+          return () => undefined;
+        }),
+      ),
+    );
+    await this.drawing;
+    this.node.dataset.drawn = 'true';
+  }
+
+  dispose(): void {
+    this.node.remove();
+    void this.drawing?.then((charts) => charts.forEach((free) => free()));
+  }
+
+  private element(block: Block): HTMLElement {
+    switch (block.type) {
+      case 'text':
+        return h('p', { class: `dlprof-${block.tone} dlprof-wide` }, block.text);
+      case 'figures': {
+        const figures = block.figures.map(({ label, value, hint }) =>
+          h(
+            'div',
+            {},
+            h('dt', {}, label),
+            h('dd', {}, value),
+            hint && h('dd', { class: 'dlprof-note' }, hint),
+          ),
+        );
+        return h(
+          'section',
+          { class: 'dlprof-wide' },
+          block.title && h('h3', {}, block.title),
+          h('dl', { class: block.title ? 'dlprof-facts' : 'dlprof-figures' }, ...figures),
+        );
+      }
+      case 'choice': {
+        const select = h(
+          'select',
+          { 'data-key': 'choice', onchange: () => this.options.onChoice?.(Number(select.value)) },
+          ...block.options.map(([value, text]) =>
+            h('option', { value, selected: value === block.selected }, text),
+          ),
+        );
+        return h('label', { class: 'dlprof-choice dlprof-wide' }, block.label, select);
+      }
+      case 'table':
+        return new TreeTable(block, this.options.tableRows).node;
+      case 'chart':
+        return this.chart(block);
+    }
+  }
+
+  private chart(block: ChartBlock): HTMLElement {
+    const target = h('div', { role: 'img', 'aria-label': `Chart: ${block.title}` });
+    this.charts.push([block, target]);
+    const legend = block.legend.map(([name, colour]) => {
+      const swatch = h('i');
+      swatch.style.background = colour;
+      return h('span', {}, swatch, name);
+    });
+    return h(
+      'section',
+      { class: `dlprof-chart ${block.full_width ? 'dlprof-wide' : ''}` },
+      h('h3', {}, block.title),
+      h('p', { class: 'dlprof-note' }, block.caption),
+      legend.length > 0 && h('div', { class: 'dlprof-legend' }, ...legend),
+      target,
+    );
+  }
+}
