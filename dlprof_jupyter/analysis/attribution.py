@@ -38,6 +38,8 @@ class Attribution:
             if signature.phase == "backward" and is_outermost:
                 if event.link is not None:
                     event.module = self._creators.get(event.link)
+                    ends = (last for last in last_linked.values() if last.link == event.link)
+                    differentiable.update(last.top or last for last in ends)
                 elif signature.name.endswith("AccumulateGrad"):
                     # It has no sequence number, and runs straight after the node that feeds it.
                     event.module = last_node.get(event.thread)
@@ -64,9 +66,11 @@ class Attribution:
             event.module = parent.module
             event.top = parent.top or (parent if parent.signature.kind == OP else None)
             event.inside_cost = parent.inside_cost
+        if event.module and event.module.compiled:
+            return
         if signature.kind == MODULE:
             event.module = signature.module
-        elif signature.phase == "forward" and not (event.module and event.module.compiled):
+        elif signature.phase == "forward":
             number = signature.name.removeprefix(REGION_PREFIX).lstrip(": ").partition("/")[0]
             name = f"<compiled {number}>" if number else "<compiled>"
             event.module = (event.module or self._roots).child(name, "compiled", compiled=True)

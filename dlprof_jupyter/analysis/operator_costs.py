@@ -64,7 +64,7 @@ def _bytes(name: str, shapes: Shapes, dtypes: Sequence[str], written: float) -> 
     ]
     if not tensors:
         return nan
-    if name in ("copy_", "fill_", "zero_"):
+    if name in ("copy_", "fill_"):
         return float(sum(count * size for count, size in tensors))
     widest = max(tensors, key=lambda tensor: tensor[0])[1]
     return float(sum(count * size for count, size in tensors) + written * widest)
@@ -190,7 +190,7 @@ _LIGHT: dict[str, Formula] = {
     **dict.fromkeys(_ONE_FLOP.split(), _elementwise(1)),
     **dict.fromkeys(("addcdiv", "addcmul", "lerp"), _elementwise(3)),
     **dict.fromkeys(_NORMALISING.split(), _elementwise(5, tensors=1)),
-    **dict.fromkeys(("copy_", "fill_", "zero_"), _elementwise(0, tensors=1)),
+    **dict.fromkeys(("copy_", "fill_"), _elementwise(0, tensors=1)),
     **dict.fromkeys(("where", "masked_fill"), _elementwise(0)),
     "sum": _reduction,
 }

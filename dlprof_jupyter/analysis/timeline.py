@@ -32,8 +32,9 @@ class Timeline:
     def add_events(self, events: Iterable[Event], origin: int) -> None:
         for event in events:
             what = event.signature
+            detail = what.module.type if what.module else what.shapes_text
             self.add(
-                (what.name, what.kind, what.shapes_text, event.phase, event.thread, event.depth),
+                (what.name, what.kind, detail, event.phase, event.thread, event.depth),
                 event.start - origin,
                 event.end - event.start,
             )

@@ -1,8 +1,5 @@
 """Starts and stops torch's profiler together with the library log."""
 
-import os
-import sys
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -63,7 +60,7 @@ class Collector:
         self.running = False
         self._memory = memory
         self._session: Session | None = None
-        self._tracks_memory = False
+        self._tracks_memory = self._compiled = False
         self._marks: list[Mark] = []
         self._open: dict[OpenRange, None] = {}
         self._mark = Signature(_MARK)
@@ -73,8 +70,7 @@ class Collector:
 
     def start(self, track_memory: bool) -> None:
         self._tracks_memory = self._memory and track_memory
-        with _kineto_lines_dropped():
-            self._session = Session(self._tracks_memory)
+        self._session = Session(self._tracks_memory)
         self.log.start()
         self.running = True
 
@@ -107,6 +103,7 @@ class Collector:
     @contextmanager
     def compiling(self) -> Iterator[None]:
         """Compilation becomes one event, in place of its thousands on fake tensors."""
+        self._compiled = True
         handle = open_range(_COMPILE) if self.running else None
         torch_internals.set_recording_on_this_thread(False)
         try:
@@ -129,13 +126,12 @@ class Collector:
                 if handle is not None:
                     close_range(handle)
         finally:
-            with _kineto_lines_dropped():
-                if beside_busy_threads:
-                    # Let a thread that is writing an event finish before the storage goes.
-                    session.stop_collecting()
-                    time.sleep(0.002)
-                log = self.log.stop()
-                result = session.stop()
+            if beside_busy_threads:
+                # Let a thread that is writing an event finish before the storage goes.
+                session.stop_collecting()
+                time.sleep(0.002)
+            log = self.log.stop()
+            result = session.stop()
         events, device_events = self._reader.read(result, session.on_gpu)
         allocations = []
         if self._tracks_memory:
@@ -143,14 +139,15 @@ class Collector:
         marks, self._marks = self._marks, []
         mark_times = sorted(event.start for event in events if event.signature is self._mark)
         events = [event for event in events if event.signature is not self._mark]
+        if self._compiled:
+            events, self._compiled = _outside_compilation(events), False
         return Chunk(events, device_events, allocations, log, marks, mark_times)
 
     def drop_in_child(self) -> None:
         if self._session is not None:
             self.running = False
             self.log.drop()
-            with _kineto_lines_dropped():
-                self._session.stop_collecting()
+            self._session.stop_collecting()
 
     def _name(self, what: ModuleNode | str, resumed: bool) -> str:
         name = self._names.get((what, resumed))
@@ -163,23 +160,14 @@ class Collector:
         return name
 
 
-@contextmanager
-def _kineto_lines_dropped() -> Iterator[None]:
-    """Kineto reports each start and stop on descriptor 2 if it was first used without us."""
-    try:
-        real = os.dup(2)
-    except OSError:
-        yield
-        return
-    in_memory = sys.platform == "linux"
-    with open(os.memfd_create("dlprof"), "r+b") if in_memory else tempfile.TemporaryFile() as held:
-        os.dup2(held.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(real, 2)
-            os.close(real)
-            held.seek(0)
-            for line in held:
-                if not line.startswith((b"USDT:", b"STAGE:")) and b"profiler_kineto" not in line:
-                    os.write(2, line)
+def _outside_compilation(events: list[Event]) -> list[Event]:
+    """Parts of the compiler switch recording back on for their fake tensors."""
+    compilations = [event for event in events if event.signature.kind == COMPILE]
+    return [
+        event
+        for event in events
+        if not event.signature.name.endswith("(dynamo_timed)")
+        and not any(
+            c.start < event.start < c.end and c.thread == event.thread for c in compilations
+        )
+    ]

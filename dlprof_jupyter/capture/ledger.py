@@ -138,19 +138,20 @@ class Ledger:
             stratum.sample = sample
             self._pay(stratum)
 
-    def close(self) -> dict[str, float]:
+    def close(self, now: int) -> dict[str, float]:
         """Scale the last samples over what followed them. Returns each phase's time."""
         phases: Counter[str] = Counter()
         for stratum in self._strata.values():
             self._pay(stratum)
             phases[stratum.phase] += stratum.total_ns
-        measured = sum(phases.values())
+        # An interrupt can fall between the end of one span and the start of the next.
+        phases["other"] += now - sum(phases.values())
         refined = {
             phase: max(0.0, phases[phase] + self.tally.phases[phase].total)
             for phase in {*phases, *self.tally.phases}
         }
         # The events' clock and ours differ by a hair; the sum must not.
-        scale = measured / (sum(refined.values()) or 1)
+        scale = now / (sum(refined.values()) or 1)
         return {phase: ns * scale for phase, ns in refined.items()}
 
     def _pay(self, stratum: Stratum) -> None:

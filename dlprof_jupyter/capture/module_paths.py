@@ -1,15 +1,21 @@
 """Names modules as the user would: the variable that holds the model, then attribute names."""
 
+import inspect
 import sys
+import threading
 import weakref
 from types import FrameType
+from typing import Any
 
 from torch.nn import Module
 
 from dlprof_jupyter.analysis.events import ModuleNode
 from dlprof_jupyter.capture.torch_internals import is_compiled, type_name
 
-_LIBRARIES = ("torch", "dlprof_jupyter", "IPython", "ipykernel", "transformers", "accelerate")
+_LIBRARIES = {
+    *("torch", "dlprof_jupyter", "IPython", "ipykernel", "transformers", "accelerate"),
+    *("threading", "concurrent"),
+}
 _MOST_REMEMBERED = 100_000
 
 
@@ -18,6 +24,7 @@ class ModulePaths:
 
     def __init__(self) -> None:
         self.roots = ModuleNode("", "")
+        self._recording_thread = threading.get_ident()
         self._nodes: dict[
             tuple[ModuleNode | None, int], tuple[weakref.ref[Module], ModuleNode]
         ] = {}
@@ -58,7 +65,9 @@ class ModulePaths:
         return known[1] if known and known[1] else f"<{type_name(module)}>"
 
     def _root_name(self, module: Module) -> str:
-        name = base = _variable_path(module, sys._getframe()) or type_name(module)
+        stacks = (sys._getframe(), sys._current_frames().get(self._recording_thread))
+        paths = (_variable_path(module, frame) for frame in stacks)
+        name = base = next(filter(None, paths), type_name(module))
         for number in range(2, _MOST_REMEMBERED):
             holder = self._holders[name]() if name in self._holders else None
             if holder is None or holder is module:
@@ -83,13 +92,25 @@ def _variable_path(module: Module, frame: FrameType | None) -> str | None:
 def _user_modules(frame: FrameType | None) -> list[tuple[str, Module]]:
     scopes = []
     while frame is not None:
-        if not str(frame.f_globals.get("__name__")).startswith(_LIBRARIES):
-            scopes += [frame.f_locals, frame.f_globals]
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
+            scopes += [_locals_of(frame), frame.f_globals]
         frame = frame.f_back
     found: dict[int, tuple[str, Module]] = {}
     for scope in reversed(list({id(scope): scope for scope in scopes}.values())):
         for name, value in list(scope.items()):
             # Not isinstance, which would wake lazy proxies.
-            if issubclass(type(value), Module) and name != "self" and not name.startswith("_"):
+            if issubclass(type(value), Module) and name != "self" and str(name)[:1].isalpha():
                 found.setdefault(id(value), (name, value))
     return list(found.values())
+
+
+def _locals_of(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13, reading a function's locals leaves a snapshot that keeps them alive."""
+    code, snapshot = frame.f_code, frame.f_locals
+    copy = dict(snapshot)
+    # Three references are the frame's, ours and the argument: the user holds none from locals().
+    only_ours = isinstance(snapshot, dict) and sys.getrefcount(snapshot) <= 3
+    if only_ours and code.co_flags & inspect.CO_OPTIMIZED:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            snapshot.pop(name, None)
+    return copy

@@ -66,6 +66,8 @@ def tie_without_times(events: Sequence[Event], lines: Sequence[Timed]) -> list[E
             seen.add(call.direction)
             written = {"backward_data": "src", "backward_weights": "wei"}.get(call.direction, "dst")
             result = layouts.get(written)
+    for reorder in unplaced:
+        tied[reorder] = current
     return tied
 
 

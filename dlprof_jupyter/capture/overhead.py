@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from dlprof_jupyter.capture.library_log import LibraryLog
-from dlprof_jupyter.capture.torch_internals import Session, quieten_kineto
+from dlprof_jupyter.capture.torch_internals import Session
 
 _ROUNDS, _CALLS = 8, 40
 
@@ -20,7 +20,6 @@ class Overhead(NamedTuple):
 @functools.cache
 def measure_overhead() -> Overhead:
     """Also gets the profiler's slow first start out of the way."""
-    quieten_kineto()
     square = torch.ones(8, 8, dtype=torch.float32, device="cpu")
 
     def round_ns() -> int:

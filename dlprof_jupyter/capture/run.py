@@ -24,7 +24,7 @@ from dlprof_jupyter.capture.overhead import measure_overhead
 from dlprof_jupyter.capture.sampler import Sampler
 from dlprof_jupyter.capture.step_finder import StepFinder
 from dlprof_jupyter.capture.timer import Timer
-from dlprof_jupyter.capture.torch_internals import Patches, profiler_is_running
+from dlprof_jupyter.capture.torch_internals import Patches, never_compile, profiler_is_running
 from dlprof_jupyter.capture.tracker import Tracker
 from dlprof_jupyter.errors import DlprofError
 from dlprof_jupyter.machine.cores import count_cores, processor_name
@@ -33,6 +33,7 @@ from dlprof_jupyter.profiles.profile import Profile
 from dlprof_jupyter.profiles.tables import from_rows, stacked
 
 _TIMELINE_EVENTS, _TIMELINE_EVENTS_IN_FULL = 100_000, 1_000_000
+_INSTANT_NS = 2_000_000
 _SETTINGS = ("OMP_", "KMP_", "GOMP_", "MKL_", "ONEDNN_", "DNNL_", "MALLOC_", "LD_PRELOAD")
 
 _only_run = threading.Lock()
@@ -93,17 +94,19 @@ class Run:
         self, now: int, usage: dict[str, Any], failure: type[BaseException] | None
     ) -> Profile:
         ledger, log, compile_ns = self._ledger, self._collector.log, self.tracker.compile_ns
-        phases = ledger.close()
-        phases["other"] = phases.get("other", 0) + compile_ns
+        phases = ledger.close(now)
+        phases["other"] += compile_ns
         steps = self._steps.finish(self.tracker.last_pass_ended, failed=failure is not None)
         tables = tables_from(ledger.tally)
         tables["ops"] = _with_timed_labels(tables["ops"], self.tracker.labels)
         memory_stats, memory_tables = self._digest.memory.results()
         libraries = ledger.tally.libraries
         undisturbed = ledger.recorded_ns - ledger.overhead_ns
+        # If the budget ran out with the last step, only an instant after it went unrecorded.
+        sampled = ledger.unrecorded_ns > (_INSTANT_NS if steps["recorded"].all() else 0)
         stats = {
-            "sampled": ledger.unrecorded_ns > 0,
-            "coverage": min(1.0, ledger.covered_ns / now) if ledger.unrecorded_ns else 1.0,
+            "sampled": sampled,
+            "coverage": min(1.0, ledger.covered_ns / now) if sampled else 1.0,
             "recorded_share": ledger.recorded_ns / max(now, 1),
             "slowdown": ledger.recorded_ns / undisturbed if undisturbed > 0 else None,
             "compile_ms": compile_ns / NS_PER_MS,
@@ -122,7 +125,7 @@ class Run:
             wall_ms=(now + compile_ns) / NS_PER_MS,
             stats=Stats(**stats),
             environment=_environment(log.header, on_gpu=not tables["kernels"].empty),
-            notes=list(self._notes(failure)),
+            notes=list(self._notes(failure, sampled)),
             phases=phase_table(phases),
             steps=steps,
             events=self._digest.timeline.table(),
@@ -130,7 +133,7 @@ class Run:
             **memory_tables,
         )
 
-    def _notes(self, failure: type[BaseException] | None) -> Iterator[str]:
+    def _notes(self, failure: type[BaseException] | None, sampled: bool) -> Iterator[str]:
         sampler, digest = self._sampler, self._digest
         if failure is not None:
             yield f"The code stopped early with {failure.__name__}; this is what ran until then."
@@ -144,7 +147,7 @@ class Run:
             )
         if sampler.was_blocked:
             yield "Some windows were skipped because a thread was inside an operator."
-        if self._memory and sampler.whole_until is not None:
+        if self._memory and sampled and sampler.whole_until is not None:
             seconds = sampler.whole_until / 1e9
             yield f"Memory covers the first {seconds:.3g} s; add --full to cover the whole run."
         if self._memory and self.tracker.saw_other_threads:
@@ -191,6 +194,7 @@ def _tell_current_run(method: Callable[[Run], None]) -> None:
         method(_current)
 
 
+never_compile(_tell_current_run)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=partial(_tell_current_run, Run.before_fork),
@@ -238,5 +242,10 @@ def _environment(header: dict[str, Any], on_gpu: bool) -> Environment:
         mkl=header.get("mkl"),
         intra_threads=torch.get_num_threads(),
         inter_threads=torch.get_num_interop_threads(),
-        variables={name: text for name, text in os.environ.items() if name.startswith(_SETTINGS)},
+        variables={
+            name: text.encode(errors="replace").decode()
+            for name, text in os.environ.items()
+            # threadpoolctl sets this one on import; it has no bearing on speed.
+            if name.startswith(_SETTINGS) and name != "KMP_DUPLICATE_LIB_OK"
+        },
     )

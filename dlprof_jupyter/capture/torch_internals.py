@@ -1,7 +1,6 @@
 """Every private torch API that capture relies on."""
 
 import functools
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -19,6 +18,7 @@ from torch.autograd import profiler
 from dlprof_jupyter.analysis.events import LABEL, OP, DeviceEvent, Event, Signature
 from dlprof_jupyter.analysis.memory import Allocation
 from dlprof_jupyter.analysis.operator_costs import needs_values
+from dlprof_jupyter.capture.kineto_noise import kineto_lines_dropped
 from dlprof_jupyter.errors import DlprofError
 
 _C: Any = torch._C
@@ -120,8 +120,9 @@ class Session:
         experimental = _ExperimentalConfig(profile_all_threads=not memory)
         state = _C._profiler.ProfilerState.KINETO
         config = _C._profiler.ProfilerConfig(state, True, memory, False, False, False, experimental)
-        self._prepare(config, self._activities)
-        _C._autograd._enable_profiler(config, self._activities)
+        with kineto_lines_dropped():
+            self._prepare(config, self._activities)
+            _C._autograd._enable_profiler(config, self._activities)
         profiler._run_on_profiler_start()
 
     def wait_for_gpu(self) -> None:
@@ -130,22 +131,13 @@ class Session:
 
     def stop_collecting(self) -> None:
         """Take no new events. torch cannot undo this for a profiler that follows all threads."""
-        _C._autograd._toggle_collection_dynamic(False, {ProfilerActivity.CPU})
+        with kineto_lines_dropped():
+            _C._autograd._toggle_collection_dynamic(False, {ProfilerActivity.CPU})
 
     def stop(self) -> Any:
         profiler._run_on_profiler_stop()
-        return _C._autograd._disable_profiler()
-
-
-def quieten_kineto() -> None:
-    """Kineto reads its log level once, on first use."""
-    previous = os.environ.get("KINETO_LOG_LEVEL")
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    try:
-        Session(memory=False).stop()
-    finally:
-        if previous is None:
-            del os.environ["KINETO_LOG_LEVEL"]
+        with kineto_lines_dropped():
+            return _C._autograd._disable_profiler()
 
 
 class EventReader:
@@ -288,6 +280,11 @@ class Patches:
         if self.listener:
             self.listener.compile_ended()
             self._apply(patched=True)
+
+
+# A backward graph is compiled while Dynamo watches for frames; compiling these would deadlock.
+never_compile(Patches._compile_started)
+never_compile(Patches._compile_ended)
 
 
 def _module_call(patches: Patches, original: Any) -> Any:

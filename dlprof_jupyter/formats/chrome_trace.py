@@ -12,7 +12,11 @@ from dlprof_jupyter.profiles.profile import Profile
 from dlprof_jupyter.profiles.writing import replacing
 
 _CATEGORIES = {"op": "cpu_op", "label": "user_annotation", "copy": "gpu_memcpy"}
-_DETAILS = {"op": "shapes", "label": "shapes", "kernel": "operator", "copy": "operator"}
+_DETAILS = {
+    **dict.fromkeys(("op", "label"), "shapes"),
+    **dict.fromkeys(("kernel", "copy"), "operator"),
+    "module": "type",
+}
 
 
 def write_chrome_trace(profile: Profile, path: Path) -> list[Path]:

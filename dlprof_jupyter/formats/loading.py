@@ -118,7 +118,10 @@ def _files_in(folder: Path) -> tuple[list[Path], list[Path]]:
     for path in files:
         try:
             kinds[path] = _kind(next(iter(Content(path, lambda _: None))))
-        except BadContent:
+        except BadContent as cause:
+            # Damaged gzip data may well be a rank, and a missing rank would go unnoticed.
+            if path.suffix == ".gz":
+                raise BadContent(f"in {path.name}, {cause}") from None
             kinds[path] = "unknown"
     for wanted in ("trace", "log", "saved"):
         if found := [path for path in files if kinds[path] == wanted]:
@@ -143,8 +146,8 @@ def _read(path: Path, on_progress: Callable[[int], object], alone: bool) -> list
     if kind == "unknown" and b"\0" in start[:8192]:
         raise BadContent("it is a binary file, not a log, a trace or a saved profile")
     reader = LogReader()
+    reader.read(blocks)
     try:
-        reader.read(blocks)
         parts = list(reader.profiles(name).items())
     except BadContent:
         if content.cut_short:

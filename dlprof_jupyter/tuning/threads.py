@@ -15,6 +15,8 @@ from dlprof_jupyter.machine.cores import count_cores
 # OpenMP ends the process when it cannot create a thread, so a typing slip must not get there.
 MOST_THREADS = max(1024, 2 * (os.cpu_count() or 1))
 
+_BLAS_NAMES = {"openblas": "OpenBLAS", "mkl": "MKL", "blis": "BLIS"}
+
 INTER_OP_REMINDER = "Eager PyTorch does not use the inter-op pool; only forked TorchScript does."
 
 
@@ -122,7 +124,9 @@ def _in_force(refusals: list[str]) -> ThreadSettings:
     ]
     pools: dict[str, int] = {}
     for pool in _pools():
-        label = "OpenMP" if pool.user_api == "openmp" else f"BLAS ({pool.internal_api})"
+        label = (
+            "OpenMP" if pool.user_api == "openmp" else _BLAS_NAMES.get(pool.internal_api, "BLAS")
+        )
         if pools.get(label, pool.num_threads) != pool.num_threads:
             label = f"{label} {os.path.basename(pool.filepath)}"
         pools[label] = pool.num_threads

@@ -55,7 +55,7 @@ def build(profile: Profile, name: str, options: ViewOptions) -> list[Block]:
 
 
 def encoded(blocks: Iterable[Block]) -> Any:
-    """As plain JSON values."""
+    """As plain JSON values, numpy's numbers included."""
     from bokeh.embed import json_item
 
     ready = [
@@ -64,7 +64,7 @@ def encoded(blocks: Iterable[Block]) -> Any:
         else block
         for block in blocks
     ]
-    return msgspec.to_builtins(ready)
+    return msgspec.to_builtins(ready, enc_hook=lambda number: number.item())
 
 
 @cache

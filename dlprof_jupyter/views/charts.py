@@ -5,6 +5,7 @@ from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple
 
+from bokeh.core.properties import value
 from bokeh.models import (
     BasicTicker,
     BasicTickFormatter,
@@ -22,9 +23,9 @@ from bokeh.plotting import figure
 
 from dlprof_jupyter.views.theme import FONT, FONT_PIXELS, ink
 
-_BAR_PIXELS, _BOX_PIXELS, _AXIS_PIXELS = 32, 22, 72
+_BAR_PIXELS, _BOX_PIXELS, _AXIS_PIXELS = 35, 22, 72
 _LONGEST_NAME = 200
-_FONT: dict[str, Any] = {"text_font": FONT, "text_font_size": f"{FONT_PIXELS}px"}
+_FONT: dict[str, Any] = {"text_font": value(FONT), "text_font_size": f"{FONT_PIXELS}px"}
 
 
 class Bar(NamedTuple):
@@ -50,15 +51,17 @@ def bar_chart(bars: Sequence[Bar], dark: bool) -> figure:
     for row, bar in enumerate(bars):
         reached = 0.0
         for length, colour, tooltip in bar.segments:
-            parts.append((reached, reached + length, row + 0.74, colour, bar.name, tooltip))
+            parts.append((reached, reached + length, row + 0.68, colour, bar.name, tooltip))
             reached += length
     ends = [0.0, *(part[1] for part in parts)]
     low, high = min(ends), max(ends) if any(ends) else 1.0
     plot = _blank(max(1, len(bars)) * _BAR_PIXELS, Range1d(start=low, end=high), dark, axes=False)
     plot.y_range = Range1d(start=max(1, len(bars)), end=0)
+    # Text has a range of its own, because the bars' range stretches to leave room for the values.
+    plot.extra_x_ranges = {"text": Range1d(start=0, end=1)}
     names = _source(
-        ("left", "right", "y", "name", "beside"),
-        [(low, high, n + 0.3, bar.name[:_LONGEST_NAME], bar.value) for n, bar in enumerate(bars)],
+        ("left", "right", "y", "name", "value", "value_y"),
+        [(0, 1, n + 0.27, b.name[:_LONGEST_NAME], b.value, n + 0.7) for n, b in enumerate(bars)],
     )
     filled = _source(("left", "right", "y", "colour", "title", "detail"), parts)
     drawn = plot.hbar(
@@ -66,15 +69,16 @@ def bar_chart(bars: Sequence[Bar], dark: bool) -> figure:
     )
     plot.text(
         "right",
-        "y",
-        "beside",
+        "value_y",
+        "value",
         source=names,
+        x_range_name="text",
         text_align="right",
         text_baseline="middle",
         text_color=ink(dark).muted,
         **_FONT,
     )
-    _add_fitted_names(plot, names, dark, indent=0)
+    _add_fitted_names(plot, names, dark, bars=[low, high])
     add_tooltip(plot, drawn)
     return plot
 
@@ -103,12 +107,11 @@ def box_chart(
         right="right",
         height=0.88,
         fill_color="colour",
-        fill_alpha=0.55,
+        fill_alpha=0.45,
         line_color="colour",
-        line_width=0.5,
         source=source,
     )
-    _add_fitted_names(plot, source, dark, indent=4)
+    _add_fitted_names(plot, source, dark)
     add_tooltip(plot, drawn)
     zoom = BoxZoomTool(dimensions="width")
     plot.add_tools(
@@ -164,14 +167,14 @@ def _blank(height: int, x_range: Range1d, dark: bool, axes: bool = True) -> figu
     colours = ink(dark)
     for axis in plot.axis:
         for part in ("major_label", "axis_label"):
-            styles = {**_FONT, "text_font_size": "11px", "text_color": colours.muted}
-            axis.update(**{f"{part}_{name}": value for name, value in styles.items()})
+            styles = {"text_font": FONT, "text_font_size": "11px", "text_color": colours.muted}
+            axis.update(**{f"{part}_{name}": style for name, style in styles.items()})
         axis.update(
             axis_label_text_font_style="normal",
             axis_line_color=colours.rule,
             major_tick_line_color=colours.rule,
             minor_tick_line_color=None,
-            ticker=BasicTicker(desired_num_ticks=4),
+            ticker=BasicTicker(desired_num_ticks=3),
             formatter=BasicTickFormatter(use_scientific=False),
         )
     plot.grid.grid_line_color = colours.rule
@@ -183,24 +186,30 @@ def _source(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> ColumnData
     return ColumnDataSource(dict(data))
 
 
-def _add_fitted_names(plot: figure, boxes: ColumnDataSource, dark: bool, indent: int) -> None:
+def _add_fitted_names(
+    plot: figure, boxes: ColumnDataSource, dark: bool, bars: list[float] | None = None
+) -> None:
+    """`bars` is the span of a bar chart's bars."""
     labels = _source(("x", "y", "text"), [])
     plot.text(
         "x",
         "y",
         "text",
         source=labels,
-        x_offset=indent,
+        x_range_name="text" if bars else "default",
+        x_offset=0 if bars else 4,
         text_baseline="middle",
         text_color=ink(dark).text,
         **_FONT,
     )
+    span = plot.extra_x_ranges["text"] if bars else plot.x_range
+    font = f"{FONT_PIXELS}px {FONT}"
     fit = _script(
-        "fit_labels", plot=plot, boxes=boxes, labels=labels, font=f"{FONT_PIXELS}px {FONT}"
+        "fit_labels", plot=plot, range=span, boxes=boxes, labels=labels, font=font, bars=bars
     )
     plot.js_on_change("inner_width", fit)
-    plot.x_range.js_on_change("start", fit)
-    plot.x_range.js_on_change("end", fit)
+    span.js_on_change("start", fit)
+    span.js_on_change("end", fit)
 
 
 def _script(name: str, **arguments: Any) -> CustomJS:

@@ -152,6 +152,11 @@ def _row(name: str, group: list[_Item], whole: float, detail: str, children: lis
         known = [getattr(item, column) for item in group if is_known(getattr(item, where))]
         return sum(known) if known else nan
 
+    def speed(amount: str) -> float:
+        # A rate from a minor part of the row would be read as the rate of all of it.
+        typical = total("ms", amount) >= ms / 2
+        return giga_per_second(total(amount, amount), total("total_ms", amount)) if typical else nan
+
     ms, calls = total("ms", "ms"), total("calls", "calls")
     cells = [
         text_cell(headlines.shortened(name, _LONGEST_NAME)),
@@ -159,8 +164,8 @@ def _row(name: str, group: list[_Item], whole: float, detail: str, children: lis
         number_cell(ms / whole if whole else nan, percent),
         number_cell(calls, count),
         number_cell(ms / calls if calls else nan, duration),
-        number_cell(giga_per_second(total("flops", "flops"), total("total_ms", "flops")), rate),
-        number_cell(giga_per_second(total("bytes", "bytes"), total("total_ms", "bytes")), rate),
+        number_cell(speed("flops"), rate),
+        number_cell(speed("bytes"), rate),
         text_cell(detail),
     ]
     return Row(cells, children)

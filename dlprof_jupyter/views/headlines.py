@@ -151,7 +151,9 @@ def recording_note(profile: Profile) -> str | None:
         text += " Recording did not slow it noticeably."
     elif stats.slowdown is not None:
         amount = percent(stats.slowdown - 1)
-        slowed = "those steps" if stats.slowdown_measured else "what it recorded"
+        slowed = (
+            "those steps" if stats.slowdown_measured else "that part" if stats.sampled else "it"
+        )
         amount = amount if stats.slowdown_measured else f"an estimated {amount}"
         text += f" Recording slowed {slowed} by {amount}."
     if stats.paused_ms and stats.paused_ms > 0.01 * profile.wall_ms:

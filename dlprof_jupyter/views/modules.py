@@ -90,5 +90,9 @@ def _children(profile: Profile) -> dict[str | None, list[Any]]:
 
 
 def _own_name(module: Any) -> str:
-    name = str(module.path).removeprefix(f"{module.parent}.")
-    return f"{name} {module.type}" if name.isdigit() else name
+    return module_label(str(module.path).removeprefix(f"{module.parent}."), module.type)
+
+
+def module_label(name: str, type: str) -> str:
+    """A position in a Sequential says too little alone."""
+    return f"{name} {type}" if name.isdigit() else name

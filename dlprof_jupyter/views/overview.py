@@ -18,11 +18,11 @@ _BARS, _MOST_POINTS = 5, 600
 
 def overview(profile: Profile, options: ViewOptions) -> Iterator[Block]:
     yield Text(headlines.verdict(profile), "verdict")
-    yield Figures("", list(headlines.key_figures(profile)))
     if len(profile.ops):
         yield rankings.phases_chart(profile, options)
     if len(profile.steps) > 1:
         yield steps_chart(profile, options)
+    yield Figures("", list(headlines.key_figures(profile)))
     if len(headlines.operators_of(profile)):
         yield rankings.operators_chart(profile, options, _BARS)
     if len(profile.primitives):
@@ -43,7 +43,7 @@ def steps_chart(profile: Profile, options: ViewOptions) -> Chart:
     divisor, unit = (1000, "s") if top >= 5000 else (1, "ms")
     span = (steps["step"].min(), steps["step"].max())
     plot = xy_chart(span, top / divisor, ("Step", f"Time ({unit})"), options.dark)
-    plot.xaxis.ticker = BasicTicker(desired_num_ticks=4, min_interval=1)
+    plot.xaxis.ticker = BasicTicker(desired_num_ticks=3, min_interval=1)
     colours = ink(options.dark)
     groups = {
         "timed only": (~steps["recorded"] & ~steps["warmup"], colours.muted, "circle", 3),

@@ -11,6 +11,7 @@ from dlprof_jupyter.profiles.profile import Profile
 from dlprof_jupyter.views.blocks import Block, Chart, Choice, ViewOptions
 from dlprof_jupyter.views.charts import Box, box_chart
 from dlprof_jupyter.views.headlines import shortened
+from dlprof_jupyter.views.modules import module_label
 from dlprof_jupyter.views.rankings import plain_name
 from dlprof_jupyter.views.theme import HIGHLIGHT, colour_of, legend_of
 from dlprof_jupyter.views.units import duration
@@ -88,7 +89,9 @@ def _boxes(events: pd.DataFrame, origin: float) -> Iterator[Box]:
         for event in lane.itertuples():
             left = event.start_ms - origin
             detail = f", {shortened(event.detail, 160)}" if len(str(event.detail)) > 3 else ""
-            name = event.name.rpartition(".")[2] if event.kind == "module" else event.name
+            name = event.name
+            if event.kind == "module":
+                name = module_label(name.rpartition(".")[2], event.detail)
             yield Box(
                 round(left, 6),
                 round(left + event.total_ms, 6),

@@ -30,7 +30,7 @@ export async function loadBridge(kernel: Kernel.IKernelConnection): Promise<Refu
     return Number(protocol) === PROTOCOL ? null : { status: 'mismatch', detail: '' };
   }
   const detail = result?.evalue ?? 'The kernel gave no answer.';
-  if (detail === "No module named 'dlprof_jupyter'") {
+  if (/^No module named 'dlprof_jupyter'$|'dlprof_jupyter' is not a package/.test(detail)) {
     return { status: 'missing', detail };
   }
   const otherLayout = /No module named 'dlprof_jupyter\.|no attribute 'connect'/.test(detail);

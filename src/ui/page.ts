@@ -9,6 +9,9 @@ export interface PageOptions {
   onChoice?: (choice: number) => void;
 }
 
+/** Keeps a number on the same line as its unit. */
+const unbroken = (text: string) => text.replace(/(\d) /g, '$1\u00a0');
+
 /** One view's blocks. Put `node` in the document, then call `draw` for the charts. */
 export class Page {
   readonly node: HTMLElement;
@@ -51,7 +54,7 @@ export class Page {
             {},
             h('dt', {}, label),
             h('dd', {}, value),
-            hint && h('dd', { class: 'dlprof-note' }, hint),
+            hint && h('dd', { class: 'dlprof-note' }, unbroken(hint)),
           ),
         );
         return h(

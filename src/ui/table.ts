@@ -105,11 +105,14 @@ export class TreeTable {
     // A row that is listed only for what it holds starts open.
     const open = this.toggled.has(row) === matched;
     const name = row.cells[0][1];
+    // Long names may break after each separator, rather than in the middle of a word.
+    const parts = name.split(/(?<=::|[_.])/).flatMap((part) => [part, h('wbr')]);
     const key = `${parentKey}/${name}`;
     const toggle = () => this.update(() => this.toggled.delete(row) || this.toggled.add(row));
+    const control = { type: 'button', class: 'dlprof-plain', onclick: toggle, 'data-key': key };
     const label = row.children
-      ? button(name, toggle, { class: 'dlprof-plain', 'aria-expanded': open, 'data-key': key })
-      : h('span', {}, name);
+      ? h('button', { ...control, 'aria-label': name, 'aria-expanded': open }, ...parts)
+      : h('span', {}, ...parts);
     const first = h('td', { class: 'dlprof-name' }, label, this.extras(row));
     first.style.setProperty('--depth', String(depth));
     const others = row.cells

@@ -14,7 +14,7 @@ const DRAG_MS = 600;
 class Slider {
   readonly node: HTMLElement;
   private readonly input: HTMLInputElement;
-  private readonly readout = h('output');
+  private readonly readout = h('b', { 'aria-hidden': true });
   private readonly mark = h('span', { class: 'dlprof-mark', 'aria-hidden': true });
   private timer: number | undefined;
   /** Whether the handle shows the user's wish rather than the kernel's state. */
@@ -23,7 +23,7 @@ class Slider {
   constructor(label: string, settleMs: number, onChange: (value: number) => void) {
     const commitAfter = (ms: number) => {
       this.held = true;
-      this.readout.value = this.input.value;
+      this.readout.textContent = this.input.value;
       window.clearTimeout(this.timer);
       const commit = () => {
         this.held = false;
@@ -37,7 +37,8 @@ class Slider {
       step: 1,
       'aria-label': label,
       // Intra-op follows a drag that pauses; inter-op waits for the release.
-      oninput: () => (settleMs ? (this.readout.value = this.input.value) : commitAfter(DRAG_MS)),
+      oninput: () =>
+        settleMs ? (this.readout.textContent = this.input.value) : commitAfter(DRAG_MS),
       onchange: () => commitAfter(settleMs),
     });
     this.node = h(
@@ -56,7 +57,7 @@ class Slider {
     this.mark.style.setProperty('--at', String((state.usable_cores - 1) / (+this.input.max - 1)));
     if (!this.held) {
       this.input.value = String(value ?? state.usable_cores);
-      this.readout.value = value === null ? '–' : String(value);
+      this.readout.textContent = value === null ? '–' : String(value);
     }
     this.input.setAttribute('aria-valuetext', `${this.input.value}, with ${cores} usable`);
     this.node.classList.toggle('dlprof-over', this.input.valueAsNumber > state.usable_cores);

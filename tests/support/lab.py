@@ -33,6 +33,9 @@ def kernel_environment():
     # ipykernel stops forwarding the output of subprocesses when it sees pytest's variable.
     environment = {name: text for name, text in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
     environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), environment["PATH"]])
+    environment["PYTHONPATH"] = str(Path(__file__).parents[1])
+    # The same thread counts on every machine.
+    environment["OMP_NUM_THREADS"] = "2"
     return environment
 
 
@@ -222,3 +225,11 @@ class Lab:
         pattern = re.compile(rf'"type":"{kind}"'.encode())
         frames = (frame if isinstance(frame, bytes) else frame.encode() for frame in self.sent)
         return sum(bool(pattern.search(frame)) for frame in frames)
+
+
+SETUP = """%load_ext dlprof_jupyter
+import time, torch
+from support.models import Trainer
+trainer = Trainer()"""
+PROFILE = "%%dlprof -q --memory\ntrainer.train(4)"
+READ_THREADS = "print(torch.get_num_threads(), torch.get_num_interop_threads())"

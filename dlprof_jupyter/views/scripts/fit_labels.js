@@ -1,28 +1,33 @@
 // Body of a Bokeh callback. Writes each visible box's name into `labels`, shortened to the pixels
-// that the box has now. Arguments: plot, boxes, labels, font.
-const { start, end } = plot.x_range;
+// that the box has now. Arguments: plot, range, boxes, labels, font, and for a bar chart, `bars`.
 let width;
 try {
   width = plot.inner_width;
 } catch {
   return; // Not laid out yet.
 }
-const perUnit = width / (end - start);
 const context = document.createElement('canvas').getContext('2d');
 context.font = font;
 const measure = (text) => context.measureText(text).width;
+const { left, right, y, name, value } = boxes.data;
+
+if (bars) {
+  // The longest bar ends where the column of values begins.
+  const share = Math.max(0.2, 1 - (Math.max(0, ...value.map(measure)) + 8) / width);
+  plot.x_range.end = bars[0] + (bars[1] - bars[0]) / share;
+}
+
+const { start, end } = range;
 const fitted = { x: [], y: [], text: [] };
-const { left, right, y, name, beside } = boxes.data;
 for (let index = 0; index < left.length; index++) {
   const from = Math.max(left[index], start);
-  const taken = beside ? measure(beside[index]) : 0;
-  const room = (Math.min(right[index], end) - from) * perUnit - taken - 8;
-  if (room < 22) continue;
+  const room = ((Math.min(right[index], end) - from) * width) / (end - start) - (bars ? 0 : 7);
   const whole = name[index];
+  if (room < 8 || (room < 48 && measure(whole) > room)) continue;
   let text = whole;
   // Names differ at both ends, so the middle goes.
   for (let kept = Math.min(whole.length, Math.floor(room / 4)); measure(text) > room; kept--) {
-    const head = Math.ceil(kept / 2);
+    const head = Math.ceil(kept * 0.6);
     text = whole.slice(0, head) + '…' + whole.slice(whole.length - (kept - head));
   }
   fitted.x.push(from);

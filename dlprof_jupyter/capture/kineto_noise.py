@@ -1,0 +1,29 @@
+"""Keeps Kineto's own messages out of the user's output."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def kineto_lines_dropped() -> Iterator[None]:
+    """Kineto reports each start and stop on descriptor 2, whatever the log level is by then."""
+    try:
+        real = os.dup(2)
+    except OSError:
+        yield
+        return
+    in_memory = sys.platform == "linux"
+    with open(os.memfd_create("dlprof"), "r+b") if in_memory else tempfile.TemporaryFile() as held:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(real, 2)
+            os.close(real)
+            held.seek(0)
+            for line in held:
+                if not line.startswith((b"USDT:", b"STAGE:")) and b"profiler_kineto" not in line:
+                    os.write(2, line)

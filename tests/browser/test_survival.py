@@ -1,0 +1,116 @@
+"""All of these run under a base URL prefix."""
+
+from playwright.sync_api import expect
+
+from support.lab import PROFILE, SETUP
+
+QUICK = "%load_ext dlprof_jupyter\n%dlprof -q --name {} pass"
+
+
+def shown(lab, within=None):
+    return (within or lab.panel).get_by_label("Profile", exact=True).locator("option:checked")
+
+
+def test_a_reload_restores_the_layout_and_the_profiles(lab):
+    lab.open([SETUP, PROFILE])
+    lab.run(0)
+    lab.run(1)
+    lab.command("docmanager:save")
+    with lab.page.expect_request(lambda request: "dlprof-main:profiler" in str(request.post_data)):
+        lab.panel.get_by_role("button", name="Open in the main area").click()
+    lab.page.wait_for_timeout(2000)
+    lab.page.reload()
+    lab.wait_for_lab()
+    for explorer in (lab.panel, lab.page.locator("#dlprof-main")):
+        lab.wait_until_drawn(explorer)
+        expect(shown(lab, explorer)).to_have_text("In [2]")
+
+
+def test_a_restart_and_a_death(lab):
+    lab.open([QUICK.format("one")])
+    lab.run(0)
+    lab.wait_until_drawn()
+    lab.on_notebook("await panel.sessionContext.restartKernel();")
+    expect(lab.panel).to_contain_text("No profile yet")
+    lab.run(0)
+    lab.wait_until_drawn()
+
+    lab.on_notebook(
+        """const code = 'import os; os._exit(1)';
+        panel.sessionContext.session.kernel.requestExecute({code}).done.catch(() => 0);"""
+    )
+    lab.page.locator(".jp-Dialog").get_by_role("button", name="Ok").click()
+    expect(lab.panel).to_contain_text("No profile yet")
+    lab.run(0)
+    expect(shown(lab)).to_have_text("one")
+
+    lab.on_notebook("await panel.sessionContext.shutdown();")
+    expect(lab.panel).to_contain_text("No kernel")
+
+
+def test_switching_between_kernels_that_can_and_cannot(lab):
+    lab.open([QUICK.format("back")], kernel="other-language")
+    expect(lab.panel).to_contain_text("Not a Python kernel")
+    assert not any("dlprof_jupyter" in str(frame) for frame in lab.sent)
+    for kernel, message in [
+        ("without", "does not have dlprof-jupyter"),
+        ("other-version", "another version of dlprof-jupyter"),
+        ("python3", "No profile yet"),
+    ]:
+        lab.on_notebook(f"await panel.sessionContext.changeKernel({{name: '{kernel}'}});")
+        expect(lab.panel).to_contain_text(message)
+    lab.run(0)
+    expect(shown(lab)).to_have_text("back")
+
+
+def test_the_panel_follows_the_active_notebook(lab):
+    first = lab.open([QUICK.format("first")])
+    lab.run(0)
+    lab.slider("Intra").fill("1")
+    lab.open([QUICK.format("second")])
+    expect(lab.panel).to_contain_text("No profile yet")
+    lab.run(0)
+    expect(shown(lab)).to_have_text("second")
+    expect(lab.slider("Intra")).to_have_value("2")
+    lab.command("docmanager:open", path=first)
+    expect(shown(lab)).to_have_text("first")
+    expect(lab.slider("Intra")).to_have_value("1")
+    for _ in range(2):
+        lab.on_notebook("await panel.context.save(); panel.dispose();")
+        lab.page.wait_for_timeout(300)
+    expect(lab.panel).to_contain_text("No notebook")
+
+
+def test_a_busy_kernel_whose_cell_then_fails(lab):
+    wait = "import os, time\nwhile not os.path.exists('free'): time.sleep(0.05)\n1 / 0"
+    lab.open([QUICK.format("early"), wait], panel=False)
+    lab.run(0)
+    lab.run(1, wait=False)
+    lab.command("dlprof-jupyter:show-panel")
+    expect(lab.panel).to_contain_text("The kernel is busy")
+    (lab.server.root / "free").touch()
+    lab.wait_until_drawn()
+    expect(shown(lab)).to_have_text("early")
+
+
+def test_the_users_own_bokeh_of_another_version(lab):
+    own_plot = """from bokeh.embed import components
+from bokeh.plotting import figure
+from IPython.display import HTML
+from dlprof_jupyter.views.catalogue import bokeh_script
+import bokeh
+plot = figure(height=120)
+plot.line([0, 1], [0, 1])
+script, div = components(plot)
+page = f"<script>{bokeh_script()}</script>{div}{script}"
+HTML(page.replace(bokeh.__version__, "3.0.99"))"""
+    lab.open([SETUP, own_plot, PROFILE], panel=False)
+    lab.run(0)
+    lab.run(1)
+    expect(lab.cell(1).locator("canvas").first).to_be_visible()
+    lab.command("dlprof-jupyter:show-panel")
+    lab.run(2)
+    lab.wait_until_drawn()
+    expect(lab.panel.locator("canvas").first).to_be_visible()
+    theirs = "[Bokeh.version, Bokeh.documents.length, Object.keys(Bokeh).some(k => /^\\d/.test(k))]"
+    assert lab.page.evaluate(theirs) == ["3.0.99", 1, False]
