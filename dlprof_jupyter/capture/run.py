@@ -146,7 +146,7 @@ class Run:
                 "Mark steps with r.step() in dl.record(), or use --full."
             )
         if sampler.was_blocked:
-            yield "Some windows were skipped because a thread was inside an operator."
+            yield "Recording was held up at times, because a thread was inside an operator."
         if self._memory and sampled and sampler.whole_until is not None:
             seconds = sampler.whole_until / 1e9
             yield f"Memory covers the first {seconds:.3g} s; add --full to cover the whole run."

@@ -72,6 +72,11 @@ class SafePoints:
         return package in _NEVER_CALL_TORCH and not calls_target and self.outside_operators(frame)
 
 
+def is_importing(frame: FrameType | None) -> bool:
+    """An import takes time and memory, but makes few events."""
+    return any(caller.f_code.co_name == "_find_and_load" for caller in _stack(frame))
+
+
 def position_of(frame: FrameType) -> Hashable:
     return frame.f_code, frame.f_lasti
 

@@ -11,7 +11,12 @@ from dlprof_jupyter.capture.clock import Clock
 from dlprof_jupyter.capture.collector import Collector
 from dlprof_jupyter.capture.digest import Digest
 from dlprof_jupyter.capture.ledger import Ledger
-from dlprof_jupyter.capture.safe_points import SafePoints, interrupts_deferred, position_of
+from dlprof_jupyter.capture.safe_points import (
+    SafePoints,
+    interrupts_deferred,
+    is_importing,
+    position_of,
+)
 from dlprof_jupyter.capture.step_finder import StepFinder
 
 _MS = 1_000_000
@@ -27,7 +32,9 @@ _DUTY = 0.007
 # With no step in sight for this long, the timer takes over.
 _PATIENCE_NS = 150 * _MS
 # Where stopping would cut an operator short, it waits for this much time and growth in memory.
-_CROWDED_NS, _CROWDED_BYTES = 400 * _MS, 16 << 20
+# Another thread may never leave its operators; our own soon does, unless it loops inside one.
+_LIMITS_BESIDE_THREADS = (400 * _MS, 16 << 20)
+_LIMITS_INSIDE_OPERATOR = (3000 * _MS, 128 << 20)
 
 
 class Sampler:
@@ -119,7 +126,7 @@ class Sampler:
             if self.safe_points.may_restart():
                 self._open(now)
             else:
-                self._rest(now)
+                self._wait_for_safe_point(now)
 
     def finish(self, now: int) -> None:
         with self._clock.paused(now):
@@ -155,13 +162,12 @@ class Sampler:
                     self._window_events, self._window_began_paused = 0, self._clock.paused_ns
                 wanted = self._whole_may_go_on() if record is None else record
                 safe = self.safe_points.outside_operators(frame) and self.safe_points.may_restart()
-                self.was_blocked |= wanted and not safe
-                if wanted and safe:
-                    self._open(now)
-                elif running:
+                if not wanted:
                     self._rest(now)
+                elif safe:
+                    self._open(now)
                 else:
-                    self._next_window = self._earliest_window = now + 10 * _MS
+                    self._wait_for_safe_point(now)
             except Exception as error:
                 # A fault of ours must not end the user's run.
                 self.failure = error
@@ -173,10 +179,12 @@ class Sampler:
         # Other threads run on while the events are read, and a full profile must miss nothing.
         if self._full and self._digest.saw_other_threads:
             return False
-        if self.safe_points.outside_operators(frame) and not self.safe_points.busy_threads():
+        outside = self.safe_points.outside_operators(frame)
+        if outside and not self.safe_points.busy_threads():
             return True
+        ns, size = _LIMITS_BESIDE_THREADS if outside else _LIMITS_INSIDE_OPERATOR
         grown = self._process.memory_info().rss - self._opened_rss
-        return forced and now - self._opened > _CROWDED_NS and grown > _CROWDED_BYTES
+        return forced and now - self._opened > ns and grown > size and not is_importing(frame)
 
     def _open(self, now: int) -> None:
         self._opened, self._opened_rss = now, self._process.memory_info().rss
@@ -203,15 +211,23 @@ class Sampler:
                 self._chunk_steps
             )
 
+    def _wait_for_safe_point(self, now: int) -> None:
+        self.was_blocked |= self._ledger.recording
+        self._stop_ledger(now)
+        self._next_window = self._earliest_window = now + 2 * _MS
+
+    def _stop_ledger(self, now: int) -> None:
+        self._ledger.set_recording(False, now)
+        self._ledger.settle()
+        self._steps.recorded = False
+
     def _rest(self, now: int) -> None:
         """Windows come at least once per 40% of growth in the run, and as often as is cheap."""
         cost = self._clock.paused_ns - self._window_began_paused + self._clock.now() - now
         if self.whole_until is None:
             self.whole_until = now
-            cost = cost * _WINDOW_EVENTS // max(self._events, 1)
-        self._ledger.set_recording(False, now)
-        self._ledger.settle()
-        self._steps.recorded = False
+            cost = cost * _WINDOW_EVENTS // max(self._events, _WINDOW_EVENTS)
+        self._stop_ledger(now)
         self._earliest_window = now + 5 * cost
         gap = max(min(0.4 * now, max(cost / _DUTY, 1000 * _MS)), 2 * cost)
         self._next_window = math.inf if self.failure else now + gap

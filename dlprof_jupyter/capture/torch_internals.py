@@ -24,8 +24,8 @@ from dlprof_jupyter.errors import DlprofError
 _C: Any = torch._C
 _dynamo: Any = torch._dynamo
 
-# torch.profiler leaves these out of its tables too.
 _HIDDEN = {
+    # torch.profiler leaves these out of its tables too.
     "[memory]",
     "[OutOfMemory]",
     "profiler::_record_function_enter",
@@ -34,6 +34,10 @@ _HIDDEN = {
     "aten::is_leaf",
     "aten::output_nr",
     "aten::_version",
+    # Dynamo's own ranges around a compilation, which is reported apart.
+    "dynamo",
+    "entire_frame_compile",
+    "entire_backward_compile",
 }
 # Python code in these parts of torch never runs inside a range that C++ holds open.
 _PLAIN_TORCH = (

@@ -37,7 +37,10 @@ class _Summary(NamedTuple):
 @cache
 def templates() -> Environment:
     loader = PackageLoader("dlprof_jupyter.views")
-    return Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    # Bokeh's JSON defines each model where it first appears, so the order of keys must stay.
+    environment.policies["json.dumps_kwargs"] = {"sort_keys": False}
+    return environment
 
 
 def as_html(subject: Profile | Comparison) -> str:

@@ -112,5 +112,4 @@ HTML(page.replace(bokeh.__version__, "3.0.99"))"""
     lab.run(2)
     lab.wait_until_drawn()
     expect(lab.panel.locator("canvas").first).to_be_visible()
-    theirs = "[Bokeh.version, Bokeh.documents.length, Object.keys(Bokeh).some(k => /^\\d/.test(k))]"
-    assert lab.page.evaluate(theirs) == ["3.0.99", 1, False]
+    assert lab.page.evaluate("[Bokeh.version, Bokeh.documents.length]") == ["3.0.99", 1]

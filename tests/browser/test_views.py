@@ -126,7 +126,7 @@ def test_open_with_reads_files_in_a_kernel_of_its_own(lab):
     (folder / "notes.txt").write_text("nothing here")
     dl.load(folder / "trace.json").save(folder / "saved.dlprof")
     lab.start()
-    viewer = lab.page.locator(".jp-Document:not(.lm-mod-hidden) .dlprof")
+    viewer = lab.page.locator(".jp-Document .dlprof").last
 
     lab.command("filebrowser:go-to-path", path="some runs")
     lab.page.locator(".jp-DirListing-item", has_text="a log.txt").click(button="right")

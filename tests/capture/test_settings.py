@@ -57,7 +57,7 @@ def test_a_pool_of_threads_that_already_existed():
 
 def test_windows_survive_a_thread_that_is_always_inside_an_operator(monkeypatch):
     monkeypatch.setattr(sampler, "WHOLE_EVENTS", 1000)
-    monkeypatch.setattr(sampler, "_CROWDED_BYTES", -1 << 40)
+    monkeypatch.setattr(sampler, "_LIMITS_BESIDE_THREADS", (100_000_000, -1 << 40))
     stop, square, trainer = threading.Event(), torch.ones(200, 200), Trainer()
 
     def churn():

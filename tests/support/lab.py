@@ -14,7 +14,7 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
-expect.set_options(timeout=45_000)
+expect.set_options(timeout=20_000)
 
 QUIET_LAB = {
     "@jupyterlab/apputils-extension:notification": {"fetchNews": "false", "checkForUpdates": False},
@@ -142,7 +142,8 @@ class Lab:
         self.page.on("websocket", lambda ws: ws.on("framesent", lambda f: self.sent.append(f)))
 
     def _note_console(self, message):
-        if message.type == "error":
+        # Lab's own debugger complains whenever a notebook or kernel goes away under it.
+        if message.type == "error" and "debugger" not in message.text.lower():
             self.errors.append(f"{message.text} at {message.location['url']}")
 
     def _note_request(self, request):
