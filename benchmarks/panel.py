@@ -21,7 +21,7 @@ ready = []
 observers.append(lambda profile: ready.append(time.time() * 1000))"""
 CASES = {
     "ResNet-50, 5 steps": ("resnet50", "--memory", 5, 3),
-    "tiny MLP, a million events": ("tiny_mlp", "--full", 1230, 1),
+    "tiny MLP, a million events": ("tiny_mlp", "--full", 1230, 2),
 }
 # Resolves to the time at which a page other than the present one has been painted.
 NEXT_PAGE = """window.nextPage = () => new Promise(resolve => {

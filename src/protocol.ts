@@ -64,6 +64,13 @@ export interface KernelState {
   profiles: ProfileEntry[];
 }
 
+export interface BokehReply {
+  version: string;
+  /** Null if the panel said that it has this version. */
+  script: string | null;
+  rehearsal: unknown[];
+}
+
 export type ExportFormat = 'profile' | 'html' | 'csv' | 'chrome' | 'benchdnn';
 
 export interface ThreadChange {

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from math import isnan, nan
+from operator import itemgetter
 from typing import Any
 
 import pandas as pd
@@ -26,11 +27,9 @@ def tables_from(tally: Tally, rank: int | None = None) -> dict[str, Any]:
     tables = {}
     for name, (build, longest_first) in builders.items():
         rows = [{**row, "calls": round(row["calls"]), "rank": rank} for row in build(tally)]
-        tables[name] = from_rows(name, rows)
         if longest_first:
-            tables[name] = tables[name].sort_values(
-                longest_first, ascending=False, kind="stable", ignore_index=True
-            )
+            rows.sort(key=itemgetter(longest_first), reverse=True)
+        tables[name] = from_rows(name, rows)
     return tables
 
 

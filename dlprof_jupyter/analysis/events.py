@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -74,6 +75,7 @@ class Signature:
             self.phase = phase_of_name(self.name)
 
 
+@lru_cache(maxsize=4096)
 def phase_of_name(name: str) -> str | None:
     if name.startswith("aten::"):
         return "loss" if _LOSS_OP.match(name) and "backward" not in name else None

@@ -166,7 +166,7 @@ def _outside_compilation(events: list[Event]) -> list[Event]:
     return [
         event
         for event in events
-        if not event.signature.name.endswith("(dynamo_timed)")
+        if not torch_internals.is_compiler_bookkeeping(event.signature)
         and not any(
             c.start < event.start < c.end and c.thread == event.thread for c in compilations
         )

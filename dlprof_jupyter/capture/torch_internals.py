@@ -1,6 +1,7 @@
 """Every private torch API that capture relies on."""
 
 import functools
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -24,8 +25,8 @@ from dlprof_jupyter.errors import DlprofError
 _C: Any = torch._C
 _dynamo: Any = torch._dynamo
 
+# torch.profiler leaves these out of its tables too.
 _HIDDEN = {
-    # torch.profiler leaves these out of its tables too.
     "[memory]",
     "[OutOfMemory]",
     "profiler::_record_function_enter",
@@ -34,11 +35,10 @@ _HIDDEN = {
     "aten::is_leaf",
     "aten::output_nr",
     "aten::_version",
-    # Dynamo's own ranges around a compilation, which is reported apart.
-    "dynamo",
-    "entire_frame_compile",
-    "entire_backward_compile",
 }
+# Dynamo's own ranges around a compilation, which is reported apart.
+_COMPILER_LABEL = re.compile(r"\w+_data: .*compile_id=")
+_COMPILER_RANGE = re.compile(r"(dynamo|gc|entire_\w+_compile|.*\(dynamo_timed\))$")
 # Python code in these parts of torch never runs inside a range that C++ holds open.
 _PLAIN_TORCH = (
     "torch.nn.",
@@ -56,6 +56,12 @@ _PLAIN_TORCH = (
 
 def profiler_is_running() -> bool:
     return bool(profiler._is_profiler_enabled or _C._autograd._profiler_enabled())
+
+
+def is_compiler_bookkeeping(signature: Signature) -> bool:
+    return bool(
+        (_COMPILER_RANGE if signature.kind == OP else _COMPILER_LABEL).match(signature.name)
+    )
 
 
 def may_hold_a_range(frame: FrameType) -> bool:
@@ -224,7 +230,7 @@ class Listener(Protocol):
     def backward_entered(self) -> Any: ...
     def loader_entered(self) -> Any: ...
     def left(self, token: Any) -> None: ...
-    def label_entering(self, label: Any, optimizer: int | None) -> None: ...
+    def label_entering(self, label: Any, name: str, optimizer: int | None) -> None: ...
     def label_left(self, label: Any) -> None: ...
     def compile_started(self) -> None: ...
     def compile_ended(self) -> None: ...
@@ -328,10 +334,11 @@ _loader_start = functools.partial(_announcing, "loader_entered")
 def _label_enter(patches: Patches, original: Any) -> Any:
     def wrapper(label: Any) -> Any:
         if listener := patches.listener:
-            optimizer = None
-            if str(label.name).startswith("Optimizer.step#"):
-                optimizer = id(sys._getframe(1).f_locals.get("self"))
-            listener.label_entering(label, optimizer)
+            name = str(label.name)
+            if name.startswith("Optimizer.step#"):
+                listener.label_entering(label, name, id(sys._getframe(1).f_locals.get("self")))
+            elif not _COMPILER_LABEL.match(name):
+                listener.label_entering(label, name, None)
         return original(label)
 
     return wrapper

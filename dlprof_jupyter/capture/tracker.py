@@ -128,8 +128,7 @@ class Tracker:
         if entered.phase is not None:
             self._leave_span(entered)
 
-    def label_entering(self, label: Any, optimizer: int | None) -> None:
-        name = str(label.name)
+    def label_entering(self, label: Any, name: str, optimizer: int | None) -> None:
         entered = self._open_labels[id(label)] = _Entered(optimizer=optimizer)
         if (phase := phase_of_name(name)) in ("data", "optimizer") and phase:
             self._enter_span(entered, phase, name)

@@ -34,10 +34,10 @@ _TIMESTAMP = re.compile(rb"_verbose,(?:v\d+,)?(\d{6,}\.\d+),")
 _LEADING_TIME = re.compile(rb"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[.,\d]*")
 _NEXT_RECORD = re.compile(r"\r|\[(?:default|rank)\d+\]:$")
 _PLAIN_TIMES = re.compile(rb"(?:[0-9]{1,18}+(?:\.[0-9]{0,18}+)?+(?:e-0?[0-9]{1,2})?+\r?,)*+")
-_MKL_TIME = re.compile(
-    rb"^[^\n)]*\) ([0-9]{1,18}\.[0-9]{1,9})(ns|us|ms|s) CNR[^\n_]*$", re.MULTILINE
-)
-_MKL_UNITS = {unit.encode(): factor for unit, factor in MS_PER_UNIT.items()}
+_MKL_TIMES = {
+    re.compile(rb"\) ([0-9]{1,18}+\.[0-9]{1,9}+)%s CNR" % unit.encode()): factor
+    for unit, factor in sorted(MS_PER_UNIT.items(), key=lambda pair: pair[0] not in ("us", "ms"))
+}
 
 
 class _Key(NamedTuple):
@@ -254,11 +254,11 @@ def _fits(line: bytes, volatile: _Volatile, timed: Timed) -> bool:
         sized = (
             timed.call.kind.startswith(("gemm", "gemv", "dot")) and "strided" not in timed.call.kind
         )
-        return sized and not volatile.end and bool(_MKL_TIME.match(line.rpartition(b",")[2]))
+        return sized and not volatile.end and _mkl_ms([line.rpartition(b",")[2]]) is not None
     if timed.start_ms is not None and stamp is None:
         return False
     same_columns = (stamp.span(1) if stamp else (0, 0)) == volatile[1:]
-    return same_columns and bool(_PLAIN_TIMES.fullmatch(line.rpartition(b",")[2] + b","))
+    return same_columns and _onednn_ms([line.rpartition(b",")[2]]) is not None
 
 
 def _totals(gathered: dict[_Key, list[bytes]]) -> dict[_Key, tuple[int, float]] | None:
@@ -267,16 +267,26 @@ def _totals(gathered: dict[_Key, list[bytes]]) -> dict[_Key, tuple[int, float]] 
     for key, times in gathered.items():
         if not times:
             continue
-        if key.call.library == "mkl":
-            found = _MKL_TIME.findall(b"\n".join(times))
-            if len(found) != len(times):
-                return None
-            totals[key] = len(times), sum([float(n) * _MKL_UNITS[unit] for n, unit in found])
-        elif _PLAIN_TIMES.fullmatch(b",".join(times) + b","):
-            totals[key] = len(times), sum(map(float, times))
-        else:
+        ms = _mkl_ms(times) if key.call.library == "mkl" else _onednn_ms(times)
+        if ms is None:
             return None
+        totals[key] = len(times), ms
     return totals
+
+
+def _onednn_ms(tails: list[bytes]) -> float | None:
+    return sum(map(float, tails)) if _PLAIN_TIMES.fullmatch(b",".join(tails) + b",") else None
+
+
+def _mkl_ms(tails: list[bytes]) -> float | None:
+    text, found, ms = b"".join(tails), 0, 0.0
+    # An underscore would be the marker of a second record on the same line.
+    for pattern, factor in () if b"_" in text else _MKL_TIMES.items():
+        times = pattern.findall(text)
+        found, ms = found + len(times), ms + factor * sum(map(float, times))
+        if found == len(tails):
+            return ms
+    return None
 
 
 def _library_totals(tally: Tally) -> dict[str, Any]:

@@ -83,7 +83,7 @@ class Bridge:
                 self._threads.refresh()
                 self._broadcast()
             case messages.Bokeh():
-                return _bokeh(request.known_version)
+                return _bokeh(request.known_version, panel.dark)
             case messages.View():
                 return _view(
                     history.get(request.profile), request.view, request.dark, request.choice
@@ -161,13 +161,17 @@ def _describe(entry: Entry) -> dict[str, Any]:
     }
 
 
-def _bokeh(known_version: str | None) -> dict[str, str | None]:
+def _bokeh(known_version: str | None, dark: bool) -> dict[str, Any]:
     import bokeh
 
-    from dlprof_jupyter.views import catalogue, overview  # noqa: F401  (slow; done while idle)
+    from dlprof_jupyter.views import catalogue, charts, summary
 
-    is_new = bokeh.__version__ != known_version
-    return {"version": bokeh.__version__, "script": catalogue.bokeh_script() if is_new else None}
+    summary.templates().get_template("summary.html")
+    return {
+        "version": bokeh.__version__,
+        "script": catalogue.bokeh_script() if bokeh.__version__ != known_version else None,
+        "rehearsal": [drawing.as_item() for drawing in charts.rehearsal(dark)],
+    }
 
 
 def _view(entry: Entry, view: str, dark: bool, choice: int | None) -> Any:

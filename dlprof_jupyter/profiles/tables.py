@@ -1,8 +1,10 @@
 """The columns of every table, and their types."""
 
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 PHASES = ("data", "forward", "loss", "backward", "optimizer", "other")
@@ -120,12 +122,9 @@ _BLANK: dict[str, Any] = {COUNT: 0, FLAG: False}
 def from_columns(table: str, columns: Mapping[str, Any]) -> pd.DataFrame:
     """A table with every column of its schema; columns that are not given are unknown."""
     length = max(map(len, columns.values()), default=0)
-    return pd.DataFrame(
-        {
-            name: _column(columns[name], dtype) if name in columns else _blank(length, dtype)
-            for name, dtype in SCHEMAS[table].items()
-        }
-    )
+    if not length:
+        return _empty(table).copy()
+    return _built(table, columns, length)
 
 
 def from_rows(table: str, rows: Iterable[Mapping[str, Any]] = ()) -> pd.DataFrame:
@@ -142,15 +141,38 @@ def stacked(table: str, parts: list[pd.DataFrame]) -> pd.DataFrame:
     return from_columns(table, {name: whole[name] for name in whole.columns})
 
 
-def _blank(length: int, dtype: str) -> "pd.Series[Any]":
-    return _column([_BLANK.get(dtype)], dtype).repeat(length).reset_index(drop=True)
+@cache
+def _empty(table: str) -> pd.DataFrame:
+    return _built(table, {}, 0)
 
 
-def _column(values: Any, dtype: str) -> "pd.Series[Any]":
-    if dtype != REPEATED_TEXT:
-        return pd.Series(values, dtype=dtype).reset_index(drop=True)
-    # One canonical form, so that equal content gives equal tables.
-    text = pd.Categorical(values).remove_unused_categories()
-    names = pd.Index(text.categories, dtype=object)
-    text = pd.Categorical.from_codes(text.codes, categories=names)
-    return pd.Series(text.reorder_categories(names.sort_values()))
+def _built(table: str, columns: Mapping[str, Any], length: int) -> pd.DataFrame:
+    index = pd.RangeIndex(length)
+    series = {}
+    for name, dtype in SCHEMAS[table].items():
+        values = columns[name] if name in columns else _blank(dtype, length)
+        values = values.array if isinstance(values, pd.Series) else values
+        if dtype == REPEATED_TEXT:
+            series[name] = pd.Series(_canonical(values), index)
+        else:
+            series[name] = pd.Series(values, index, dtype)
+    return pd.DataFrame(series, copy=False)
+
+
+def _blank(dtype: str, length: int) -> Any:
+    if dtype == OPTIONAL_COUNT:
+        return pd.arrays.IntegerArray(np.zeros(length, COUNT), np.ones(length, FLAG))
+    return [_BLANK.get(dtype)] * length
+
+
+def _canonical(values: Any) -> pd.Categorical:
+    """Only the names in use, sorted, so that equal content gives equal tables."""
+    text = pd.Categorical(values)
+    names = text.categories.tolist()
+    in_use = np.flatnonzero(np.bincount(text.codes.astype(np.intp) + 1, minlength=1)[1:])
+    order = sorted(in_use, key=names.__getitem__)
+    # The extra last entry is where the code of a missing value, -1, leads.
+    recoded = np.full(len(names) + 1, -1)
+    recoded[order] = np.arange(len(order))
+    categories = pd.Index([names[code] for code in order], dtype=object)
+    return pd.Categorical.from_codes(recoded[text.codes], categories)

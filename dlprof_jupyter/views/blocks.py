@@ -31,7 +31,7 @@ class Chart(Struct, tag="chart"):
     title: str
     caption: str
     plot: Any
-    """A Bokeh figure, until `encoded` turns it into JSON."""
+    """A `Drawing`, until `encoded` turns it into JSON."""
     legend: list[tuple[str, str]] = []
     full_width: bool = False
 

@@ -56,10 +56,8 @@ def build(profile: Profile, name: str, options: ViewOptions) -> list[Block]:
 
 def encoded(blocks: Iterable[Block]) -> Any:
     """As plain JSON values, numpy's numbers included."""
-    from bokeh.embed import json_item
-
     ready = [
-        msgspec.structs.replace(block, plot=json_item(block.plot))
+        msgspec.structs.replace(block, plot=block.plot.as_item())
         if isinstance(block, Chart)
         else block
         for block in blocks

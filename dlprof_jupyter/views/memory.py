@@ -14,9 +14,8 @@ from dlprof_jupyter.views.blocks import (
     number_cell,
     text_cell,
 )
-from dlprof_jupyter.views.charts import xy_chart
+from dlprof_jupyter.views.charts import area_chart
 from dlprof_jupyter.views.summary import holder_name
-from dlprof_jupyter.views.theme import ACCENT
 from dlprof_jupyter.views.units import count, percent, scaled
 
 _MOST_ROWS = 500
@@ -59,8 +58,6 @@ def memory(profile: Profile, options: ViewOptions) -> Iterator[Block]:
 def memory_chart(profile: Profile, options: ViewOptions) -> Chart:
     curve = profile.memory_curve
     divisor, unit = (1e6, "MB") if curve["bytes"].max() >= 1e6 else (1e3, "kB")
-    times, sizes = [0.0, *curve["time_ms"]], [0.0, *(curve["bytes"] / divisor)]
-    plot = xy_chart((0, max(times)), max(sizes), ("Time (ms)", f"Tensors ({unit})"), options.dark)
-    plot.varea_step(times, 0, sizes, step_mode="after", color=ACCENT, alpha=0.35)
-    plot.step(times, sizes, mode="after", color=ACCENT, line_width=1.5)
+    levels = [(0.0, 0.0), *zip(curve["time_ms"], curve["bytes"] / divisor, strict=True)]
+    plot = area_chart(levels, ("Time (ms)", f"Tensors ({unit})"), options.dark)
     return Chart("Memory over time", "Measured.", plot, full_width=True)

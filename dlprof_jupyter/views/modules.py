@@ -74,7 +74,7 @@ def modules_chart(profile: Profile, options: ViewOptions) -> Chart:
     return Chart(
         "Modules",
         f"Click a box to zoom in, and again to zoom out; {headlines.basis(profile)}.",
-        box_chart(boxes, (0, end), "Time (ms)", options.dark),
+        box_chart(boxes, end, options.dark),
         [(phase, colour_of(phase)) for phase in ("forward", "backward")],
         full_width=True,
     )

@@ -1,15 +1,15 @@
 """The Overview: the verdict, the main figures, and one chart of each kind."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from bokeh.models import BasicTicker, ColumnDataSource
 
 from dlprof_jupyter.profiles.profile import Profile
 from dlprof_jupyter.views import headlines, rankings
 from dlprof_jupyter.views.blocks import Block, Chart, Figures, Text, ViewOptions
-from dlprof_jupyter.views.charts import add_tooltip, xy_chart
+from dlprof_jupyter.views.charts import Point, point_chart
 from dlprof_jupyter.views.theme import ACCENT, ink
 from dlprof_jupyter.views.units import duration
 
@@ -41,30 +41,20 @@ def steps_chart(profile: Profile, options: ViewOptions) -> Chart:
     # A slow warm-up step would flatten all the others, so it is pinned to the top edge.
     top = min(steps["total_ms"].max(), 2 * warm.max()) if len(warm) else steps["total_ms"].max()
     divisor, unit = (1000, "s") if top >= 5000 else (1, "ms")
-    span = (steps["step"].min(), steps["step"].max())
-    plot = xy_chart(span, top / divisor, ("Step", f"Time ({unit})"), options.dark)
-    plot.xaxis.ticker = BasicTicker(desired_num_ticks=3, min_interval=1)
     colours = ink(options.dark)
     groups = {
         "timed only": (~steps["recorded"] & ~steps["warmup"], colours.muted, "circle", 3),
         "recorded": (steps["recorded"] & ~steps["warmup"], ACCENT, "circle", 6),
         "warm-up": (steps["warmup"], colours.text, "triangle", 8),
     }
-    points = pd.concat(
-        _extremes(steps[chosen]).assign(role=role, colour=colour, marker=marker, size=size)
-        for role, (chosen, colour, marker, size) in groups.items()
-    )
-    source = ColumnDataSource(
-        {
-            "x": points["step"].tolist(),
-            "y": (points["total_ms"].clip(upper=top) / divisor).tolist(),
-            "title": [f"Step {row.step}: {duration(row.total_ms)}" for row in points.itertuples()],
-            "detail": [f"{row.kind}, {row.role}" for row in points.itertuples()],
-            **{name: points[name].tolist() for name in ("colour", "marker", "size")},
-        }
-    )
-    drawn = plot.scatter("x", "y", color="colour", marker="marker", size="size", source=source)
-    add_tooltip(plot, drawn)
+    step: Any
+    points = []
+    for role, (chosen, colour, marker, size) in groups.items():
+        for step in _extremes(steps[chosen]).itertuples():
+            height, title = min(step.total_ms, top) / divisor, f"Step {step.step}"
+            detail = f"{duration(step.total_ms)}, {step.kind}, {role}"
+            points.append(Point(step.step, height, colour, marker, size, title, detail))
+    plot = point_chart(points, ("Step", f"Time ({unit})"), options.dark)
     caption = "Measured."
     if len(points) < len(steps):
         caption += " The fastest and slowest step of each stretch are drawn."

@@ -32,7 +32,7 @@ def plot(profile: Profile, kind: str) -> figure:
             f"This profile has nothing for a {kind} plot. It can draw: {', '.join(available)}."
         )
     chart = _KINDS[kind][0](shown, ViewOptions())
-    drawn: figure = chart.plot
+    drawn: figure = chart.plot.as_figure()
     drawn.title = chart.title
     drawn.update(background_fill_color="white", border_fill_color="white", min_border=8)
     drawn.height = (drawn.height or 0) + 40

@@ -52,7 +52,7 @@ def timeline_chart(profile: Profile, options: ViewOptions) -> Chart:
     legend = legend_of(shown["phase"].unique())
     if shown["kind"].isin(_LIBRARY_KINDS).any():
         legend.append(("oneDNN or MKL", HIGHLIGHT))
-    plot = box_chart(list(_boxes(shown, start)), (0, end - start), "Time (ms)", options.dark)
+    plot = box_chart(list(_boxes(shown, start)), end - start, options.dark)
     return Chart(title, caption, plot, legend, full_width=True)
 
 

@@ -1,8 +1,15 @@
 import type { ISessionContext } from '@jupyterlab/apputils';
 import type { Kernel } from '@jupyterlab/services';
 import { Signal } from '@lumino/signaling';
-import type { Block, KernelMessage, KernelState, Request, ThreadChange } from '../protocol';
-import { type Bokeh, evaluateBokeh } from '../ui/bokeh';
+import type {
+  Block,
+  BokehReply,
+  KernelMessage,
+  KernelState,
+  Request,
+  ThreadChange,
+} from '../protocol';
+import { type Bokeh, evaluateBokeh, rehearse } from '../ui/bokeh';
 import { Channel, loadBridge, type Reply } from './channel';
 import type { Preferences } from './preferences';
 
@@ -118,8 +125,12 @@ export class KernelLink {
     const known = loadedBokeh;
     this.bokehLoading ??= this.request({ type: 'bokeh', known_version: known?.version ?? null })
       .then((reply) => {
-        const { version, script } = reply.value as { version: string; script: string | null };
-        loadedBokeh = known && !script ? known : { version, bokeh: evaluateBokeh(script ?? '') };
+        const { version, script, rehearsal } = reply.value as BokehReply;
+        if (known && script === null) {
+          return known.bokeh;
+        }
+        loadedBokeh = { version, bokeh: evaluateBokeh(script ?? '') };
+        void rehearse(loadedBokeh.bokeh, rehearsal);
         return loadedBokeh.bokeh;
       })
       .catch((error: unknown) => {

@@ -33,3 +33,16 @@ export async function embed(bokeh: Bokeh, item: unknown, target: HTMLElement) {
     }
   };
 }
+
+/** Draws charts out of sight and throws them away, so that the first real ones come quickly. */
+export async function rehearse(bokeh: Bokeh, items: unknown[]): Promise<void> {
+  const stage = document.createElement('div');
+  stage.style.cssText = 'position:fixed;top:0;left:-400px;width:240px';
+  document.body.append(stage);
+  try {
+    const charts = await Promise.all(items.map((item) => embed(bokeh, item, stage)));
+    charts.forEach((free) => free());
+  } finally {
+    stage.remove();
+  }
+}

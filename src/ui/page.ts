@@ -30,6 +30,7 @@ export class Page {
       this.charts.map(([chart, target]) =>
         embed(this.options.bokeh, chart.plot, target).catch((error: unknown) => {
           target.textContent = `This chart could not be drawn: ${messageOf(error)}`;
+          console.error(error);
           return () => undefined;
         }),
       ),

@@ -2,12 +2,13 @@ import json
 import math
 
 import pytest
+from bokeh.core.serialization import Deserializer
 from bokeh.core.validation import check_integrity
 from bokeh.plotting import figure
 
 import dlprof_jupyter as dl
 from dlprof_jupyter.views import catalogue, units
-from dlprof_jupyter.views.blocks import Table, ViewOptions
+from dlprof_jupyter.views.blocks import Chart, Table, ViewOptions
 
 from support.files import LOG, trace
 
@@ -88,3 +89,20 @@ def test_operators_drill_down_to_library_calls(profile):
     assert shapes.cells[0][1] == "[10], [8, 4096], [4096, 10] forward"
     assert (call.cells[0][1], call.cells[-1][1]) == ("MKL gemm forward m10n8k4096", "SGEMM")
     assert call.cells[5][0] == pytest.approx(4 * 2 * 10 * 8 * 4096 / call.cells[1][0] / 1e6)
+
+
+@pytest.mark.parametrize("view", ["overview", "modules", "memory"])
+def test_the_quick_json_describes_the_same_figure(profile, view):
+    def properties(plot):
+        named = (model for model in plot.references() if model.name in drawing.content)
+        return {m.name: {key: getattr(m, key) for key in drawing.content[m.name]} for m in named}
+
+    for block in catalogue.build(profile, view, ViewOptions()):
+        if isinstance(block, Chart):
+            drawing = block.plot
+            item = json.loads(json.dumps(catalogue.encoded([block])[0]["plot"]))
+            (decoded,) = Deserializer().deserialize(item["doc"]["roots"])
+            assert properties(decoded).keys() == drawing.content.keys()
+            assert json.dumps(properties(decoded), sort_keys=True, default=float) == json.dumps(
+                properties(drawing.as_figure()), sort_keys=True, default=float
+            )

@@ -1,5 +1,5 @@
 // Body of a Bokeh callback. Writes each visible box's name into `labels`, shortened to the pixels
-// that the box has now. Arguments: plot, range, boxes, labels, font, and for a bar chart, `bars`.
+// that the box has now. Arguments: plot, range, boxes, labels, font, and `bars` or null.
 let width;
 try {
   width = plot.inner_width;
@@ -14,7 +14,8 @@ const { left, right, y, name, value } = boxes.data;
 if (bars) {
   // The longest bar ends where the column of values begins.
   const share = Math.max(0.2, 1 - (Math.max(0, ...value.map(measure)) + 8) / width);
-  plot.x_range.end = bars[0] + (bars[1] - bars[0]) / share;
+  const low = plot.x_range.start;
+  plot.x_range.end = low + (Math.max(0, ...bars.data.right) - low || 1) / share;
 }
 
 const { start, end } = range;
