@@ -92,7 +92,7 @@ def latency() -> None:
 
 def overhead() -> None:
     """Whole runs differ by more than the target here, so the cost is also added up from parts."""
-    for name in ("tiny_mlp", "inception"):
+    for name in ("tiny_mlp", "dlrm"):
         workload = warmed(name)
         steps = steps_lasting(workload, LOOP_SECONDS)
         seconds: dict[str, list[float]] = {"none": [], "default": []}
@@ -117,14 +117,14 @@ def overhead() -> None:
 
 def timing_cost(workload: Workload) -> float:
     """Unrecorded steps, with the patches in place and taken out by turns."""
-    batch = max(1, steps_lasting(workload, 0.02))
+    batch = max(1, steps_lasting(workload, 0.1))
     ratios = []
     with dl.record() as recording:
         patches, sampler = recording._run._patches, recording._run._sampler
         while sampler.whole_until is None:
             workload.step()
         sampler.failure = RuntimeError("no more windows")
-        deadline = time.perf_counter() + 30
+        deadline = time.perf_counter() + 20
         while time.perf_counter() < deadline:
             seconds = {True: 0.0, False: 0.0}
             for patched in (True, False, False, True):

@@ -15,6 +15,8 @@ from dlprof_jupyter.analysis.tally import Tally
 # through the model is all operators; a gap or a fetch may hold a checkpoint or a wait.
 _STRETCH = {"data": 1.25, "other": 1.25}
 _STRETCH_OF_A_PASS = 4.0
+# A piece shorter than this is the tail of its span, not a stretch that stands for the rest.
+_SHORTEST_PIECE_NS = 5_000_000
 
 
 @dataclass(eq=False, slots=True)
@@ -36,6 +38,8 @@ class Stratum:
     sample: Sample | None = None
     owed_spans: int = 0
     owed_ns: int = 0
+    stall_ns: int = 0
+    """How long the owed time is known to have been spent in one single call."""
     total_ns: int = 0
 
 
@@ -98,13 +102,13 @@ class Ledger:
             self.unrecorded_ns += ns
         stratum.seen = True
 
-    def set_recording(self, recording: bool, now: int) -> None:
+    def set_recording(self, recording: bool, now: int, stall_ns: int = 0) -> None:
         """Inside a span, this cuts it into pieces."""
         whole = self._current
         if whole is not None and recording != self.recording:
             if not whole.by_time:
                 whole = self._strata.setdefault(whole, Stratum(whole.phase, by_time=True))
-            self._current = whole
+            self._current, whole.stall_ns = whole, max(whole.stall_ns, stall_ns)
             self.end(now)
             self.recording = recording
             self._current, self._since = whole, now
@@ -135,8 +139,12 @@ class Ledger:
             self.tally.absorb(sample.tally)
             self.covered_ns += sample.ns
             self.overhead_ns += min(sample.overhead_ns, sample.ns * 2 / 3)
-            stratum.sample = sample
-            self._pay(stratum)
+            if stratum.by_time and sample.ns < stratum.stall_ns / 4:
+                # What followed a long wait says nothing about the wait.
+                stratum.owed_spans = stratum.owed_ns = stratum.stall_ns = 0
+            if not stratum.by_time or sample.ns >= _SHORTEST_PIECE_NS:
+                stratum.sample = sample
+                self._pay(stratum)
 
     def close(self, now: int) -> dict[str, float]:
         """Scale the last samples over what followed them. Returns each phase's time."""
@@ -169,4 +177,4 @@ class Ledger:
             time_weight = min(time_weight, count_weight * stretch)
         self.tally.absorb(sample.tally, count_weight, time_weight, again=True)
         self.covered_ns += sample.ns * time_weight
-        stratum.owed_spans = stratum.owed_ns = 0
+        stratum.owed_spans = stratum.owed_ns = stratum.stall_ns = 0

@@ -44,7 +44,7 @@ class ModulePaths:
                 name,
                 type_name(module),
                 compiled=is_compiled(module),
-                has_parameters=next(module.parameters(), None) is not None,
+                has_parameters=next(Module.parameters(module), None) is not None,
             )
             known = self._nodes[key] = self._latest[id(module)] = (weakref.ref(module), node)
         return known[1]
@@ -65,6 +65,11 @@ class ModulePaths:
         return known[1] if known and known[1] else f"<{type_name(module)}>"
 
     def _root_name(self, module: Module) -> str:
+        # A module made anew for each call, as in nn.MSELoss()(a, b), is not worth a search.
+        earlier = self._holders.get(type_name(module))
+        if earlier is not None and earlier() is None and not module._modules:
+            self._holders[type_name(module)] = weakref.ref(module)
+            return type_name(module)
         stacks = (sys._getframe(), sys._current_frames().get(self._recording_thread))
         paths = (_variable_path(module, frame) for frame in stacks)
         name = base = next(filter(None, paths), type_name(module))
@@ -101,7 +106,7 @@ def _user_modules(frame: FrameType | None) -> list[tuple[str, Module]]:
             # Not isinstance, which would wake lazy proxies.
             if issubclass(type(value), Module) and name != "self" and str(name)[:1].isalpha():
                 found.setdefault(id(value), (name, value))
-    return list(found.values())
+    return [(name, value) for name, value in found.values() if "_modules" in vars(value)]
 
 
 def _locals_of(frame: FrameType) -> dict[str, Any]:

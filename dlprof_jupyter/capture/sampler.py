@@ -28,7 +28,7 @@ _FIRST_STEPS, _OVERDRAFT = 3, 5
 _CHUNK_EVENTS = 15_000
 _WINDOW_EVENTS = 2_000
 # The share of a long run that reading its windows may take.
-_DUTY = 0.007
+_DUTY = 0.004
 # With no step in sight for this long, the timer takes over.
 _PATIENCE_NS = 150 * _MS
 # Where stopping would cut an operator short, it waits for this much time and growth in memory.
@@ -54,6 +54,8 @@ class Sampler:
         self.whole_until: int | None = None
         self.failure: Exception | None = None
         self.was_blocked = False
+        self.shared = False
+        """Whether more than one thread runs models."""
         self.safe_points = SafePoints()
         self._full, self._clock, self._ledger = full, clock, ledger
         self._steps, self._collector, self._digest = steps, collector, digest
@@ -176,11 +178,10 @@ class Sampler:
     def _may_stop(self, now: int, frame: FrameType | None, forced: bool) -> bool:
         if self._collector.follows_one_thread and threading.get_ident() != self._owner:
             return False
-        # Other threads run on while the events are read, and a full profile must miss nothing.
-        if self._full and self._digest.saw_other_threads:
-            return False
         outside = self.safe_points.outside_operators(frame)
-        if outside and not self.safe_points.busy_threads():
+        # Even a thread that is idle now would run unseen while the events are read.
+        shared = self.whole_until is None and (self.shared or self._digest.saw_other_threads)
+        if outside and not shared and not self.safe_points.busy_threads():
             return True
         ns, size = _LIMITS_BESIDE_THREADS if outside else _LIMITS_INSIDE_OPERATOR
         grown = self._process.memory_info().rss - self._opened_rss
@@ -190,7 +191,8 @@ class Sampler:
         self._opened, self._opened_rss = now, self._process.memory_info().rss
         self._chunk_steps = self._ledger.unsampled_ns = 0
         self._collector.start(track_memory=self.whole_until is None)
-        self._ledger.set_recording(True, now)
+        # The timer is answered between two calls, so lateness is the length of the last one.
+        self._ledger.set_recording(True, now, stall_ns=max(0, now - self.due))
         if self._ledger.span is not None:
             self._collector.mark(self._ledger.span, self.driver, now)
         self._collector.resume_ranges()
@@ -222,12 +224,12 @@ class Sampler:
         self._steps.recorded = False
 
     def _rest(self, now: int) -> None:
-        """Windows come at least once per 40% of growth in the run, and as often as is cheap."""
+        """Windows come at least once per 60% of growth in the run, and as often as is cheap."""
         cost = self._clock.paused_ns - self._window_began_paused + self._clock.now() - now
         if self.whole_until is None:
             self.whole_until = now
             cost = cost * _WINDOW_EVENTS // max(self._events, _WINDOW_EVENTS)
         self._stop_ledger(now)
         self._earliest_window = now + 5 * cost
-        gap = max(min(0.4 * now, max(cost / _DUTY, 1000 * _MS)), 2 * cost)
+        gap = max(min(0.6 * now, max(cost / _DUTY, 1000 * _MS)), 2 * cost)
         self._next_window = math.inf if self.failure else now + gap

@@ -13,7 +13,7 @@ from dlprof_jupyter.capture.torch_internals import never_compile
 # Only ever simulated: no real signal is sent, so no system call is interrupted.
 _SIGNAL: int = getattr(signal, "SIGURG", signal.SIGTERM)
 _RETRY_SECONDS, _LONGEST_SLEEP_SECONDS = 0.01, 0.15
-_UNANSWERED_LIMIT = 30
+_UNANSWERED_LIMIT = 8
 
 
 class Timer:
@@ -44,7 +44,9 @@ class Timer:
         wait = _RETRY_SECONDS
         while not self._stopped.wait(wait):
             remaining = (self._sampler.due - self._clock.now()) / 1e9
-            wait = min(max(remaining, _RETRY_SECONDS), _LONGEST_SLEEP_SECONDS)
+            # An unanswered signal stays pending, and each wake-up takes a core from the operator.
+            retry = _RETRY_SECONDS * (1 + self._unanswered)
+            wait = min(max(remaining, retry), _LONGEST_SLEEP_SECONDS)
             if remaining > 0:
                 continue
             if self._on_main:

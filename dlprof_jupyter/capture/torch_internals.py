@@ -337,7 +337,7 @@ def _label_enter(patches: Patches, original: Any) -> Any:
             name = str(label.name)
             if name.startswith("Optimizer.step#"):
                 listener.label_entering(label, name, id(sys._getframe(1).f_locals.get("self")))
-            elif not _COMPILER_LABEL.match(name):
+            elif "compile_id=" not in name:
                 listener.label_entering(label, name, None)
         return original(label)
 

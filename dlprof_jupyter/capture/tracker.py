@@ -200,6 +200,7 @@ class Tracker:
         if threading.get_ident() == self._driver_id:
             return True
         current = threading.current_thread()
+        self._sampler.shared |= self._driver_id is not None
         if current is not self._owner:
             self.saw_other_threads = True
             taken = self._driver_id is not None and self._driver.is_alive()

@@ -7,7 +7,7 @@ import re
 import shlex
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
@@ -86,16 +86,15 @@ class DlprofMagics(Magics):
         )
         name = options.name or options.output or f"In [{current_cell(self.shell)[0]}]"
         recording = dl.record(name, options.full, options.memory)
+        running, failing = ExitStack(), True
         with _usage_errors():
-            recording.__enter__()
+            running.enter_context(recording)
         try:
-            value = code.run(self.shell.user_ns if local_ns is None else local_ns)
-        except BaseException as error:
-            recording.__exit__(type(error), error, None)
-            self._deliver(recording.profile, options, failing=True)
-            raise
-        recording.__exit__(None, None, None)
-        self._deliver(recording.profile, options, failing=False)
+            with running:
+                value = code.run(self.shell.user_ns if local_ns is None else local_ns)
+            failing = False
+        finally:
+            self._deliver(recording.profile, options, failing)
         silenced = cell is None and self.shell.displayhook.semicolon_at_end_of_expression(source)
         return None if silenced else value
 

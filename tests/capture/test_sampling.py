@@ -70,6 +70,18 @@ def test_an_evaluation_after_the_budget_gets_its_own_sample(small_budget):
     assert calls(r.profile, "aten::sum") >= 499
 
 
+def test_a_stall_does_not_multiply_what_follows_it(small_budget):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
+    with dl.record() as r:
+        for _ in range(2):
+            train(model, 500)
+            time.sleep(1)
+            BATCH.cos()
+    assert calls(r.profile, "aten::cos") <= 2
+    assert phase_ms(r.profile)["other"] >= 2000
+    assert r.profile.ops["self_ms"].sum() <= r.profile.wall_ms - 1900
+
+
 def test_code_without_steps_is_bounded(small_budget):
     with dl.record() as r:
         for _ in range(1_000_000):
