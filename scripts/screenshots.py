@@ -39,13 +39,15 @@ def main() -> None:
         server = LabServer(Path(home))
         try:
             lab = Lab(launch_chromium(playwright), server, viewport=(1400, 860))
-            lab.open([setup, "%%dlprof --memory\ntrain_one_epoch()", "%dltune intra=1"])
+            cells = [setup, "%%dlprof --memory\ntrain_one_epoch()", "%dltune intra=1"]
+            lab.open(cells, name="training.ipynb")
             lab.command("application:toggle-left-area")
             lab.run(0)
             lab.panel.screenshot(path=OUT / "empty.png")
             lab.run(1)
             lab.wait_until_drawn()
-            lab.on_notebook("await panel.content.scrollToItem(1, 'start');")
+            lab.cell(0).locator(".jp-InputCollapser").click()
+            lab.select(1)
             lab.page.wait_for_timeout(1000)
             lab.page.screenshot(path=OUT / "lab.png")
             lab.run(2)

@@ -68,7 +68,9 @@ def may_hold_a_range(frame: FrameType) -> bool:
     module = frame.f_globals.get("__name__") or ""
     if module == "torch.autograd" or module.startswith("torch."):
         return not module.startswith(_PLAIN_TORCH)
-    return frame.f_code.co_name == "__torch_dispatch__"
+    # From torch 2.14, no frame of torch's stands above the static forward of an autograd Function.
+    name, arguments = frame.f_code.co_name, frame.f_code.co_varnames
+    return name == "__torch_dispatch__" or (name == "forward" and arguments[:1] != ("self",))
 
 
 def set_library_verbosity(onednn: int, mkl: int) -> None:

@@ -41,7 +41,7 @@ class Bridge:
         self._panels: list[_Panel] = []
         self._described: dict[Entry, dict[str, Any]] = {}
         self._threads.observers.append(lambda _: self._broadcast())
-        session.shell.events.register("post_run_cell", self._after_cell)
+        session.on_news.append(self._send_news)
         comm.get_comm_manager().register_target(messages.TARGET, self._opened)
 
     def _opened(self, channel: Any, _: object) -> None:
@@ -109,7 +109,7 @@ class Bridge:
                 self._arming.arm(request.cell, request.armed)
         return None
 
-    def _after_cell(self, _: object) -> None:
+    def _send_news(self) -> None:
         entries = self._history.entries
         if entries and entries[-1] not in self._described:
             self._broadcast(newest=entries[-1])

@@ -156,6 +156,7 @@ class DlprofMagics(Magics):
     def _deliver(self, profile: "dl.Profile", options: argparse.Namespace, failing: bool) -> None:
         if options.output:
             self.shell.user_ns[options.output] = profile
+        self._session.announce()
         if not options.quiet:
             display(profile)
         try:

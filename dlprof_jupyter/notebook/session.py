@@ -1,5 +1,6 @@
 """What this package keeps for one IPython shell."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from dlprof_jupyter.capture import observers
@@ -16,13 +17,20 @@ class Session:
         self.shell = shell
         self.history = History()
         self.threads = ThreadControl(shell)
+        self.on_news: list[Callable[[], None]] = []
+        """Called where a new profile may be shown: after a cell, and before a summary."""
         observers.append(self._remember)
         shell.events.register("post_run_cell", self._after_cell)
+
+    def announce(self) -> None:
+        for listener in self.on_news:
+            listener()
 
     def _remember(self, profile: "Profile") -> None:
         self.history.add(profile, *current_cell(self.shell))
 
     def _after_cell(self, _: object) -> None:
+        self.announce()
         self.threads.refresh()
 
 

@@ -71,7 +71,8 @@ def verdict(profile: Profile) -> str:
     elif phase == "other" and phase_ms > 0.99 * wall:
         opening = f"Operators take {percent(inside, wall)} of {duration(wall)}"
     else:
-        opening = f"{_PHASE_SUBJECTS.get(phase, phase)} takes {percent(phase_ms, wall)} of {duration(wall)}"
+        subject = _PHASE_SUBJECTS.get(phase, phase)
+        opening = f"{subject} takes {percent(phase_ms, wall)} of {duration(wall)}"
         if inside < wall / 2 and phase != "data" and (profile.stats.coverage or 1) > 0.9:
             opening += f", and only {percent(inside, wall)} of the time is inside operators"
     return f"{opening}; the costliest operator is {shortened(name)} ({percent(ms, wall)})."

@@ -160,8 +160,8 @@ class Lab:
         self.page.evaluate("jupyterapp.restored")
         expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
 
-    def open(self, cells, kernel="python3", panel=True):
-        name = f"{secrets.token_hex(4)}.ipynb"
+    def open(self, cells, kernel="python3", panel=True, name=None):
+        name = name or f"{secrets.token_hex(4)}.ipynb"
         self.server.write_notebook(name, cells, kernel)
         if self.page.url == "about:blank":
             self.start(name)
