@@ -82,10 +82,13 @@ def test_the_panel_follows_the_active_notebook(lab):
 
 
 def test_a_busy_kernel_whose_cell_then_fails(lab):
-    wait = "import os, time\nwhile not os.path.exists('free'): time.sleep(0.05)\n1 / 0"
+    wait = """import os, time; print('started', flush=True)
+while not os.path.exists('free'): time.sleep(0.05)
+1 / 0"""
     lab.open([QUICK.format("early"), wait], panel=False)
     lab.run(0)
     lab.run(1, wait=False)
+    expect(lab.cell(1).locator(".jp-OutputArea")).to_contain_text("started")
     lab.command("dlprof-jupyter:show-panel")
     expect(lab.panel).to_contain_text("The kernel is busy")
     (lab.server.root / "free").touch()

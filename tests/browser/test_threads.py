@@ -42,12 +42,15 @@ def test_sliders_and_the_magic_stay_in_step(lab, subshells):
 
 
 def test_a_change_during_a_cell_is_pending_and_a_rerun_shows_its_effect(lab):
-    wait = "import os\nwhile not os.path.exists('go-on'): time.sleep(0.05)\n" + READ_THREADS
+    wait = f"""import os; print('started', flush=True)
+while not os.path.exists('go-on'): time.sleep(0.05)
+{READ_THREADS}"""
     lab.open([SETUP, PROFILE, wait])
     lab.run(0)
     lab.run(1)
     lab.wait_until_drawn()
     lab.run(2, wait=False)
+    expect(lab.cell(2).locator(".jp-OutputArea")).to_contain_text("started")
     lab.slider("Intra").fill("1")
     expect(lab.panel.get_by_text("Pending")).to_be_visible()
     expect(lab.panel).to_contain_text("intra=2")

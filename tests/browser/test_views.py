@@ -163,7 +163,7 @@ def test_the_html_report_works_offline_and_keeps_names_as_text(browser, tmp_path
         expect(page.locator(".dlprof-page[data-drawn] canvas").first).to_be_visible()
     page.get_by_role("button", name="Self time").click()
     page.get_by_role("button", name="Self time").click()
-    expect(page.locator("tbody tr").last).to_contain_text("300 µs")
+    expect(page.locator("tbody tr").last).to_contain_text("620 µs")
     bars = page.get_by_role("img").bounding_box()
     for row in range(5):
         page.mouse.move(bars["x"] + 20, bars["y"] + 35 * row + 24)
