@@ -207,7 +207,10 @@ class Lab:
         self.select(index)
         verb = "await" if wait else "void"
         self.on_notebook(f"{verb} jupyterapp.commands.execute('notebook:run-cell');")
-        return self.cell(index).locator(".jp-OutputArea").inner_text().strip() if wait else None
+        # From the model, because Lab renders output a moment after the cell has ended.
+        outputs = self.on_notebook(f"return panel.model.cells.get({index}).outputs.toJSON();")
+        texts = (one.get("text") or one.get("data", {}).get("text/plain", "") for one in outputs)
+        return "".join("".join(text) for text in texts).strip()
 
     def slider(self, kind):
         return self.panel.get_by_label(f"{kind}-op threads")
