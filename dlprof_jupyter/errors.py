@@ -15,3 +15,11 @@ class ArgumentError(DlprofError, ValueError):
 
 class BadContent(DlprofError):
     """Why a file cannot be read. `load` adds the file's name."""
+
+
+class TrialError(DlprofError):
+    """Code failed in a worker process. The user's own process is as it was."""
+
+
+class WorkerLost(TrialError):
+    """A worker process crashed, was killed or ran out of time, and is gone."""

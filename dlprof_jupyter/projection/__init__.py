@@ -1,0 +1,1 @@
+"""How fast the code could be here: replay, roofline, fusion and step-time prediction."""

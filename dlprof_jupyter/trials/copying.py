@@ -1,0 +1,176 @@
+"""Copies a step with everything it uses, as one graph of objects, for a worker to run."""
+
+import inspect
+import io
+import os
+import pickle
+import random
+import sys
+import sysconfig
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+from dlprof_jupyter.errors import ArgumentError, TrialError
+
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Small enough to pass to a worker; the objects themselves are in a file."""
+
+    path: str
+    threads: int
+
+    def restore(self) -> tuple[Any, ...]:
+        """In a worker: a new copy of the objects, under the caller's settings and random state."""
+        torch.set_num_threads(self.threads)
+        try:
+            objects, settings, gradients = torch.load(self.path, weights_only=False)
+        except Exception as error:
+            raise TrialError(f"The copy of the step could not be loaded: {error!r}") from error
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+        _apply(settings)
+        return tuple(objects)
+
+
+@contextmanager
+def snapshot_of(step: Any, *others: Any) -> Iterator[Snapshot]:
+    """Objects that were shared stay shared in the copy, and so does the memory of views."""
+    if not callable(step):
+        raise ArgumentError(f"step must be a function that runs one step, not {_type_of(step)}.")
+    with ExitStack() as stack:
+        _copy_by_value(step, stack)
+        try:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="dlprof-"))
+            path = os.path.join(folder, "step.pt")
+            with open(path, "wb") as file, warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                _Pickler.gradients = gradients = []
+                content = ((step, *others), _settings(), gradients)
+                torch.save(content, file, pickle_module=_pickling(), pickle_protocol=4)
+        except Exception as error:
+            raise TrialError(_why_not(step, others, error)) from error
+        finally:
+            _Pickler.gradients = []
+        yield Snapshot(path, torch.get_num_threads())
+
+
+def names_used_by(step: Any) -> dict[str, Any]:
+    """The globals and closure variables that a step reads itself."""
+    function = _function_of(step)
+    if function is None:
+        return {}
+    names = dict(cloudpickle.cloudpickle._function_getstate(function)[1]["__globals__"])
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):
+            names[name] = cell.cell_contents
+    return names
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    gradients: list[Any] = []  # noqa: RUF012
+    """Pickling a parameter drops its gradient, so they are collected on the way and saved last."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.nn.Parameter) and value.grad is not None:
+            self.gradients.append((value, value.grad))
+        if inspect.isfunction(value) and hasattr(value, "_torchdynamo_orig_callable"):
+            raise pickle.PicklingError(
+                "a function wrapped by torch.compile cannot be copied; pass the plain function"
+            )
+        return super().reducer_override(value)
+
+
+def _pickling() -> ModuleType:
+    """torch.save keeps shared storage shared, and takes its pickler from a module."""
+    module = ModuleType("pickling")
+    vars(module).update(vars(pickle), __name__="pickling", Pickler=_Pickler)
+    return module
+
+
+def _function_of(step: Any) -> Any:
+    while isinstance(step, partial):
+        step = step.func
+    function = getattr(step, "__func__", step)
+    return function if inspect.isfunction(function) else None
+
+
+def _copy_by_value(step: Any, stack: ExitStack) -> None:
+    """Importing the step's module again would build a second model, unlinked from the copy."""
+    function = _function_of(step)
+    module = sys.modules.get(getattr(function, "__module__", None) or "")
+    source = getattr(module, "__file__", None)
+    if module is None or not source or source.startswith(_LIBRARIES):
+        return
+    is_ours = module.__name__.partition(".")[0] == __name__.partition(".")[0]
+    if not is_ours and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+        cloudpickle.register_pickle_by_value(module)
+        stack.callback(cloudpickle.unregister_pickle_by_value, module)
+
+
+def _settings() -> dict[str, Any]:
+    return {
+        "random": (random.getstate(), np.random.get_state(), torch.get_rng_state()),
+        "grad": torch.is_grad_enabled(),
+        "dtype": torch.get_default_dtype(),
+        "onednn": torch.backends.mkldnn.enabled,
+        "precision": torch.backends.mkldnn.matmul.fp32_precision,  # type: ignore[attr-defined]
+        "autocast": (torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")),
+    }
+
+
+def _apply(settings: dict[str, Any]) -> None:
+    for restore, state in zip(
+        (random.setstate, np.random.set_state, torch.set_rng_state), settings["random"], strict=True
+    ):
+        restore(state)  # type: ignore[operator]
+    torch.set_grad_enabled(settings["grad"])
+    torch.set_default_dtype(settings["dtype"])
+    torch.backends.mkldnn.enabled = settings["onednn"]
+    torch.backends.mkldnn.matmul.fp32_precision = settings["precision"]  # type: ignore[attr-defined]
+    torch.set_autocast_enabled("cpu", settings["autocast"][0])
+    torch.set_autocast_dtype("cpu", settings["autocast"][1])
+
+
+def _why_not(step: Any, others: tuple[Any, ...], error: Exception) -> str:
+    failure = error if isinstance(error, OSError) else error.__context__
+    if isinstance(failure, OSError):
+        return f"The step could not be copied to {tempfile.gettempdir()}: {failure}."
+    suspects = {f"`{name}`": value for name, value in names_used_by(step).items()}
+    suspects |= {f"argument {place}": value for place, value in enumerate(others, 2)}
+    for name, value in suspects.items():
+        if not _can_be_copied(value):
+            return (
+                f"The step cannot be copied to a worker process, because it uses {name} "
+                f"({_type_of(value)}): {error}. Take iterators, open files and loggers out of "
+                "the step; for data, fetch one batch beforehand."
+            )
+    return f"The step cannot be copied to a worker process: {error}."
+
+
+def _can_be_copied(value: Any) -> bool:
+    class Probe(_Pickler):
+        def persistent_id(self, value: Any) -> Any:
+            return 0 if isinstance(value, torch.Tensor) else None
+
+    try:
+        Probe(io.BytesIO()).dump(value)
+    except Exception:
+        return False
+    return True
+
+
+def _type_of(value: Any) -> str:
+    return f"a {type(value).__name__}"

@@ -1,0 +1,59 @@
+"""The one way that long operations report progress, and keep to their budget."""
+
+import math
+import numbers
+import sys
+import time
+from typing import Any
+
+from tqdm import tqdm
+
+from dlprof_jupyter.errors import ArgumentError
+
+
+class Deadline:
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self._started = time.monotonic()
+
+    @property
+    def used(self) -> float:
+        return time.monotonic() - self._started
+
+    @property
+    def left(self) -> float:
+        return max(0.0, self.seconds - self.used)
+
+    def share(self, fraction: float) -> "Deadline":
+        """That part of what is left, from now."""
+        return Deadline(self.left * fraction)
+
+
+def checked_budget(value: Any) -> float:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not 0 < float(value) < math.inf:
+        raise ArgumentError(f"budget must be a positive number of seconds, not {value!r}.")
+    return float(value)
+
+
+def announce(message: str) -> None:
+    print(message, file=_stream(), flush=True)
+
+
+def progress_bar(title: str, total: float) -> Any:
+    """A text bar, which appears only if there is a wait and leaves nothing behind."""
+    return tqdm(
+        total=total,
+        desc=title,
+        file=_stream(),
+        leave=False,
+        delay=0.5,
+        miniters=0,
+        mininterval=0.3,
+        bar_format="{desc} {percentage:3.0f}%|{bar:20}| {elapsed}{postfix}",
+    )
+
+
+def _stream() -> Any:
+    # A notebook paints the error stream red; in a shell, output may be piped.
+    return sys.stdout if "ipykernel" in sys.modules else sys.stderr

@@ -1,0 +1,68 @@
+"""The worker's end: reads calls from the standard input, and answers on the standard output."""
+
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from typing import IO, Any
+
+from dlprof_jupyter.errors import DlprofError
+
+kept: dict[str, Any] = {}
+"""Where functions leave things for later calls to the same worker."""
+
+_replies: IO[bytes] | None = None
+
+
+def report(value: Any) -> None:
+    """Tell the caller about progress. Outside a worker this does nothing."""
+    _reply("progress", value)
+
+
+def serve() -> None:
+    global _replies
+    requests = sys.stdin.buffer
+    _replies = os.fdopen(os.dup(1), "wb")
+    # The user's code may print, or wait for input.
+    os.dup2(2, 1)
+    sys.stdin = open(os.devnull)  # noqa: SIM115
+    cpus = pickle.load(requests)
+    if cpus and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, cpus)
+    calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(requests, calls), daemon=True).start()
+    while True:
+        try:
+            function, arguments = calls.get()
+            _reply("value", function(*arguments))
+        except BaseException as error:
+            text = str(error) if isinstance(error, DlprofError) else _described(error)
+            _reply("error", (text, traceback.format_exc()))
+
+
+def _described(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".rstrip(": ")
+
+
+def _listen(requests: IO[bytes], calls: "queue.SimpleQueue[Any]") -> None:
+    try:
+        while True:
+            calls.put(pickle.load(requests))
+    except EOFError:
+        pass
+    except Exception:
+        traceback.print_exc()
+    # The caller is gone, perhaps killed: nothing may be left running.
+    with suppress(OSError, AttributeError):
+        os.killpg(0, signal.SIGKILL)
+    os._exit(1)
+
+
+def _reply(kind: str, value: Any) -> None:
+    if _replies is not None:
+        _replies.write(pickle.dumps((kind, value)))
+        _replies.flush()

@@ -1,0 +1,116 @@
+"""The one A/B timer: warmed up, interleaved, and with an interval that survives stopping early."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from scipy.special import stdtrit
+
+from dlprof_jupyter.trials.progress import Deadline
+
+Timer = Callable[[], float]
+"""Runs one block of steps, and returns milliseconds per step (or any cost: lower is better)."""
+
+# The rounds after which a duel may stop. Each look gets an equal share of the risk.
+_LOOKS = (4, 6, 9, 14, 20, 30, 45)
+_RISK = 0.05
+_FEWEST_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Speedup:
+    """The baseline's time over the candidate's, with a 95% interval."""
+
+    ratio: float
+    low: float
+    high: float
+    baseline_ms: float
+    candidate_ms: float
+    rounds: int
+
+    @property
+    def wins(self) -> bool:
+        return self.low > 1
+
+    @property
+    def loses(self) -> bool:
+        return self.high < 1
+
+    def __str__(self) -> str:
+        figures = f"{self.ratio:.2f}× ({self.low:.2f} to {self.high:.2f})"
+        return figures if self.wins or self.loses else f"no clear difference: {figures}"
+
+
+def duel(
+    baseline: Timer,
+    candidate: Timer,
+    deadline: Deadline,
+    *,
+    precision: float | None = None,
+    risk: float = _RISK,
+) -> Speedup:
+    """Alternate two warmed-up timers until one clearly wins, they are within 1%, or time is up.
+
+    With `precision` (0.03 for 3%), go on until the interval is that narrow on each side instead.
+    Three rounds are always run. Divide `risk` by the number of duels that could give a winner.
+    """
+    pairs: list[tuple[float, float]] = []
+    while True:
+        if len(pairs) % 2:
+            second = candidate()
+            pairs.append((baseline(), second))
+        else:
+            pairs.append((baseline(), candidate()))
+        is_last = len(pairs) == _LOOKS[-1] or (len(pairs) >= _FEWEST_ROUNDS and not deadline.left)
+        if is_last or len(pairs) in _LOOKS:
+            # A stop for precision or time does not depend on who leads, so it costs no risk.
+            result = speedup_of(pairs, risk if precision else risk / len(_LOOKS))
+            is_narrow = result.high / result.ratio <= 1 + (precision or 0.01)
+            if is_last or is_narrow or (not precision and (result.wins or result.loses)):
+                return result
+
+
+def speedup_of(pairs: Sequence[tuple[float, float]], risk: float = _RISK) -> Speedup:
+    """From (baseline, candidate) times taken side by side."""
+    centre, margin = trimmed_mean([math.log(a / b) for a, b in pairs], risk)
+    baseline_ms = statistics.median(a for a, _ in pairs)
+    ratio, low, high = (math.exp(min(centre + side * margin, 700)) for side in (0, -1, 1))
+    return Speedup(ratio, low, high, baseline_ms, baseline_ms / ratio, len(pairs))
+
+
+def trimmed_mean(values: Sequence[float], risk: float = _RISK) -> tuple[float, float]:
+    """The 20% trimmed mean and its margin (Tukey and McLaughlin): a stall moves neither."""
+    ordered, count = sorted(values), len(values)
+    cut = count // 5
+    middle = ordered[cut : count - cut]
+    if len(middle) < 2:
+        return middle[0], math.inf
+    winsorised = [middle[0]] * cut + middle + [middle[-1]] * cut
+    variance = statistics.variance(winsorised) * (count - 1) / (len(middle) * (len(middle) - 1))
+    quantile = float(stdtrit(len(middle) - 1, 1 - risk / 2))
+    return statistics.fmean(middle), quantile * math.sqrt(variance)
+
+
+def step_times(step: Callable[[], object], seconds: float, fewest: int = 1) -> list[float]:
+    """Milliseconds of each call, calling for about `seconds`."""
+    times: list[float] = []
+    started = now = time.perf_counter()
+    while len(times) < fewest or now - started < seconds:
+        before = time.perf_counter()
+        step()
+        now = time.perf_counter()
+        times.append(1e3 * (now - before))
+    return times
+
+
+def block_ms(step: Callable[[], object], seconds: float = 0.1) -> float:
+    """One block for a `Timer`. Short steps drop their first fifth, which finds the caches cold."""
+    times = step_times(step, seconds)
+    return statistics.fmean(times[len(times) // 5 :])
+
+
+def warm_up(step: Callable[[], object]) -> None:
+    """The first steps create primitives and optimizer state, and grow the heap."""
+    step_times(step, 0.2, fewest=2)

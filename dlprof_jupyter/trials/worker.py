@@ -1,0 +1,169 @@
+"""A fresh Python process that runs our functions. Whatever happens in it, the caller lives."""
+
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from types import TracebackType
+from typing import IO, Any, TypeVar
+
+import psutil
+
+from dlprof_jupyter.errors import TrialError, WorkerLost
+
+T = TypeVar("T")
+
+_SHOWN_OUTPUT = 600
+# Run with -c, because `multiprocessing` would run the user's main script again and a fork would
+# hang in OpenMP. The path is set first, so that the worker imports what the caller would.
+_START = (
+    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
+    "from dlprof_jupyter.trials.serving import serve; serve()"
+)
+
+
+class Worker:
+    """`environment` adds variables (None removes one), and `cpus` pins the process.
+
+    The affinity mask and memory policy are otherwise the caller's. Use it in a `with` block.
+    """
+
+    def __init__(
+        self,
+        environment: Mapping[str, str | None] | None = None,
+        cpus: Iterable[int] | None = None,
+    ) -> None:
+        variables = {**os.environ, "KINETO_LOG_LEVEL": "6", **(environment or {})}
+        self._replies: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+        try:
+            self._output = tempfile.TemporaryFile()  # noqa: SIM115
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _START],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._output,
+                env={name: value for name, value in variables.items() if value is not None},
+                # An interrupt meant for the kernel is ours to pass on.
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise WorkerLost(f"A worker process could not be started: {error}") from error
+        threading.Thread(target=self._listen, args=(self._process.stdout,), daemon=True).start()
+        self._send([os.path.abspath(entry) for entry in sys.path])
+        self._send(None if cpus is None else sorted(cpus))
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def call(
+        self,
+        function: Callable[..., T],
+        *arguments: Any,
+        timeout: float | None = None,
+        on_progress: Callable[[Any], object] | None = None,
+    ) -> T:
+        """Run a module-level function there. `on_progress` gets what it gives `serving.report`."""
+        self.start(function, *arguments)
+        value: T = self.result(timeout, on_progress)
+        return value
+
+    def start(self, function: Callable[..., Any], *arguments: Any) -> None:
+        """The first half of `call`, for running several workers at once."""
+        self._send((function, arguments))
+
+    def result(
+        self, timeout: float | None = None, on_progress: Callable[[Any], object] | None = None
+    ) -> Any:
+        try:
+            kind, value = self._wait(timeout, on_progress)
+        except BaseException:
+            # Its answer would otherwise be taken for that of the next call.
+            self.close()
+            raise
+        if kind == "error":
+            raise TrialError(value[0]) from _Elsewhere(value[1])
+        return value
+
+    def resident_bytes(self) -> int:
+        return int(psutil.Process(self._process.pid).memory_info().rss)
+
+    def close(self) -> None:
+        """End the worker and whatever it started, such as DataLoader workers or compilers."""
+        process = self._process
+        if self._output.closed:
+            return
+        with suppress(OSError):
+            if hasattr(os, "killpg"):
+                os.killpg(process.pid, signal.SIGKILL)
+        process.kill()
+        process.wait()
+        self._output.close()
+        with suppress(OSError):
+            assert process.stdin is not None
+            process.stdin.close()
+
+    def __enter__(self) -> "Worker":
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def _send(self, message: Any) -> None:
+        if self._output.closed:
+            raise WorkerLost("The worker process has ended.")
+        content = pickle.dumps(message)
+        # A dead worker is reported by the next wait, with its last output.
+        with suppress(OSError):
+            assert self._process.stdin is not None
+            self._process.stdin.write(content)
+            self._process.stdin.flush()
+
+    def _listen(self, replies: IO[bytes]) -> None:
+        with replies, suppress(Exception):
+            while True:
+                self._replies.put(pickle.load(replies))
+        self._replies.put(("ended", None))
+
+    def _wait(
+        self, timeout: float | None, on_progress: Callable[[Any], object] | None
+    ) -> tuple[str, Any]:
+        started = time.monotonic()
+        while timeout is None or time.monotonic() - started < timeout:
+            try:
+                kind, value = self._replies.get(timeout=0.2)
+            except queue.Empty:
+                # A child of the worker may hold the pipe open after it has died.
+                kind, value = "waiting" if self.alive else "ended", None
+            if kind == "ended":
+                raise WorkerLost(self._cause_of_death())
+            if kind in ("value", "error"):
+                return kind, value
+            if kind == "progress" and on_progress is not None:
+                on_progress(value)
+        raise WorkerLost(f"The worker process was stopped after {timeout:.3g} s without an answer.")
+
+    def _cause_of_death(self) -> str:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(2)
+        code = self._process.returncode
+        cause = f"ended with status {code}"
+        if code is not None and code < 0:
+            cause = f"was ended by signal {-code} ({signal.strsignal(-code)})"
+            cause += ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
+        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - _SHOWN_OUTPUT))
+        output = self._output.read().decode(errors="replace").strip()
+        return f"The worker process {cause}." + (f" Its last output: {output}" if output else "")
+
+
+class _Elsewhere(Exception):
+    """Carries the worker's traceback as the cause of a TrialError."""

@@ -1,0 +1,65 @@
+import operator
+import os
+import signal
+import time
+
+import psutil
+import pytest
+import torch
+
+from dlprof_jupyter.errors import ArgumentError, TrialError, WorkerLost
+from dlprof_jupyter.trials import serving
+from dlprof_jupyter.trials.copying import snapshot_of
+from dlprof_jupyter.trials.worker import Worker
+
+
+def test_a_worker_answers_reports_and_outlives_errors_and_prints():
+    with Worker({"DLPROF_PROBE": "set"}) as worker:
+        assert worker.call(os.getenv, "DLPROF_PROBE") == "set"
+        assert worker.call(print, "not an answer") is None
+        with pytest.raises(TrialError, match="ZeroDivisionError"):
+            worker.call(operator.truediv, 1, 0)
+        seen = []
+        worker.call(serving.report, 7, on_progress=seen.append)
+        assert seen == [7]
+        pid = worker.call(os.getpid)
+    assert not psutil.pid_exists(pid)
+
+
+def test_a_crash_and_a_hang_are_named():
+    with Worker() as worker, pytest.raises(WorkerLost, match="Segmentation fault"):
+        worker.call(signal.raise_signal, signal.SIGSEGV)
+    with Worker() as worker:
+        with pytest.raises(WorkerLost, match="without an answer"):
+            worker.call(time.sleep, 60, timeout=0.3)
+        assert not worker.alive
+
+
+def test_the_copy_keeps_links_views_gradients_and_the_random_state():
+    model = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.Adam(model.parameters())
+    data = torch.randn(8, 4)
+    view = data[2:]
+
+    def step():
+        view.add_(torch.rand(1))
+        model(data).sum().backward()
+        optimizer.step()
+        return model(data).detach()
+
+    step()
+    with snapshot_of(step, model) as snapshot:
+        expected = step()
+        copied_step, copied_model = snapshot.restore()
+        assert torch.equal(copied_step(), expected)
+    assert copied_model is not model
+    assert torch.equal(copied_model.weight, model.weight)
+    assert not os.path.exists(snapshot.path)
+
+
+def test_what_cannot_be_copied_is_named():
+    batches = (torch.ones(1) for _ in range(3))
+    with pytest.raises(TrialError, match=r"`batches` \(a generator\)"):
+        snapshot_of(lambda: next(batches)).__enter__()
+    with pytest.raises(ArgumentError, match="not a Tensor"):
+        snapshot_of(torch.ones(1)).__enter__()
