@@ -18,9 +18,16 @@ __all__ = ["DlprofError", "Profile", "compare", "load", "record", "set_threads"]
 _HOMES = {
     "Profile": "profiles.profile",
     "compare": "analysis.comparison",
+    "graph_width": "tuning.graph_width",
     "load": "formats.loading",
+    "optimize": "tuning.remedies.optimizing",
+    "plan_sharding": "tuning.scale_out.sharding",
+    "predict": "projection.predicting",
     "record": "capture.recording",
+    "scale": "tuning.scale_out.scaling",
     "set_threads": "tuning.threads",
+    "simulate": "projection.simulator.simulating",
+    "tune": "tuning.search.tuning",
 }
 
 

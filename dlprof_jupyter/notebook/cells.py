@@ -1,12 +1,24 @@
 """Runs the body of a magic as IPython would run a cell."""
 
 import ast
+import dis
 import inspect
+from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
+
+_AS_STEP = """
+def make(_statements_, _value_, _exec_, _eval_, _globals_):
+    def cell():
+        if _statements_ is None:
+            return ({names})
+        _exec_(_statements_, _globals_())
+        return _value_ and _eval_(_value_, _globals_())
+    return cell
+"""
 
 
 class CompiledCell:
@@ -31,7 +43,7 @@ class CompiledCell:
             one and one.co_flags & inspect.CO_COROUTINE for one in (self._statements, self._value)
         ):
             raise UsageError(
-                "%%dlprof cannot run top-level await. In an ordinary cell, write "
+                "A magic cannot run top-level await. In an ordinary cell, write "
                 "`with dlprof_jupyter.record() as r:` around the awaiting code instead."
             )
 
@@ -40,6 +52,34 @@ class CompiledCell:
         __tracebackhide__ = True
         exec(self._statements, self._shell.user_global_ns, local_ns)
         return self._value and eval(self._value, self._shell.user_global_ns, local_ns)
+
+    def as_step(self) -> Callable[[], Any]:
+        """The cell as a function of the variables it reads, to be copied to a worker."""
+        statements, value, user_ns = self._statements, self._value, self._shell.user_ns
+        read = _names_read(statements) | _names_read(value)
+        if "get_ipython" in read:
+            raise UsageError("A cell that runs in a worker process cannot hold magics or ! lines.")
+
+        # Naming them as globals makes the copy share one namespace with the notebook's functions.
+        names = "".join(f"{name}, " for name in sorted(read & user_ns.keys()))
+        scope: dict[str, Any] = {}
+        exec(_AS_STEP.format(names=names), user_ns, scope)
+        step: Callable[[], Any] = scope["make"](statements, value, exec, eval, globals)
+        return step
+
+
+def _names_read(code: CodeType | None) -> set[str]:
+    """Leaves out what the cell assigns before reading, such as an earlier run's iterator."""
+    read: set[str] = set()
+    assigned: set[str] = set()
+    for instruction in dis.get_instructions(code) if code else ():
+        if instruction.opname == "STORE_NAME":
+            assigned.add(instruction.argval)
+        elif instruction.opname in ("LOAD_NAME", "LOAD_GLOBAL"):
+            read |= {instruction.argval} - assigned
+        elif isinstance(instruction.argval, CodeType):
+            read |= _names_read(instruction.argval) - assigned
+    return read
 
 
 def _cell_number(shell: InteractiveShell) -> int:

@@ -1,14 +1,12 @@
-"""`%%dlprof`, `%dltune` and `%dldiff`. Each parses its arguments and calls the library."""
+"""`%%dlprof` and `%dldiff`. Each parses its arguments and calls the library."""
 
 import argparse
 import keyword
 import os
 import re
-import shlex
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from contextlib import ExitStack
+from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import (
@@ -25,18 +23,11 @@ from IPython.display import display
 
 import dlprof_jupyter as dl
 from dlprof_jupyter.errors import DlprofError
-from dlprof_jupyter.machine.cores import count_cores, processor_name
+from dlprof_jupyter.notebook.arguments import UNSEEN_LINE, usage_errors, words_of
 from dlprof_jupyter.notebook.cells import CompiledCell, current_cell
 from dlprof_jupyter.notebook.session import session_of
-from dlprof_jupyter.notebook.thread_control import describe
+from dlprof_jupyter.notebook.tune_magic import TuneMagic
 
-if TYPE_CHECKING:
-    from dlprof_jupyter.notebook.sliders import ThreadSliders
-
-UNSEEN_LINE = "# added by the panel"
-"""Marks a magic line that is not in the editor, and so must not shift line numbers."""
-
-_TUNE_USAGE = "Usage: %dltune [intra=N] [inter=N], or %dltune reset"
 _WORD = r"""(?:"[^"]*"|'[^']*'|[^\s"'])+"""
 # In line form the options end where the statement begins, and the statement may start with "-".
 _LEADING_OPTIONS = re.compile(
@@ -63,7 +54,6 @@ class DlprofMagics(Magics):
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
         self._session = session_of(shell)
-        self._sliders: ThreadSliders | None = None
 
     @no_var_expand
     @needs_local_scope
@@ -87,7 +77,7 @@ class DlprofMagics(Magics):
         name = options.name or options.output or f"In [{current_cell(self.shell)[0]}]"
         recording = dl.record(name, options.full, options.memory)
         running, failing = ExitStack(), True
-        with _usage_errors():
+        with usage_errors():
             running.enter_context(recording)
         try:
             with running:
@@ -101,55 +91,26 @@ class DlprofMagics(Magics):
     dlprof.__doc__ = f"{dlprof.__doc__}\n\n{_profile_parser().format_help()}"
 
     @line_magic
-    def dltune(self, line: str) -> None:
-        """Set threads (`%dltune intra=14 inter=2`), put them back (`%dltune reset`), or with no
-        arguments show the machine, the settings and sliders.
-        """
-        from dlprof_jupyter.tuning.threads import INTER_OP_REMINDER
-
-        control = self._session.threads
-        words = _words(re.sub(r"\s*=\s*", "=", line).replace(",", " "))
-        wanted = {} if words == ["reset"] else _thread_counts(words)
-        with _usage_errors(f" {_TUNE_USAGE}"):
-            settings = control.reset() if words == ["reset"] else control.apply(**wanted)
-        if not words:
-            cores = count_cores()
-            print(
-                f"{processor_name()}: {cores.usable} usable of {cores.physical} physical and "
-                f"{cores.logical} logical cores"
-            )
-        print(describe(settings))
-        for warning in settings.warnings:
-            print(f"Warning: {warning}")
-        if "inter" in wanted or not words:
-            print(INTER_OP_REMINDER)
-        if not words and hasattr(self.shell, "kernel"):
-            from dlprof_jupyter.notebook.sliders import ThreadSliders
-
-            self._sliders = self._sliders or ThreadSliders(control)
-            display(self._sliders.widget)
-
-    @line_magic
     def dldiff(self, line: str) -> Any:
         """`%dldiff A B` explains the time of B against the reference A.
 
         Each is a variable, the name of a recent profile, or a file.
         """
-        words = _words(line)
+        words = words_of(line)
         if len(words) != 2:
             raise UsageError("Usage: %dldiff A B, where each is a variable, a name or a file.")
-        with _usage_errors():
+        with usage_errors():
             return dl.compare(*map(self._find_profile, words))
 
     def _profile_options(self, line: str) -> argparse.Namespace:
         from dlprof_jupyter.profiles.writing import check_writable
 
-        options = _profile_parser().parse_args(_words(line))
+        options = _profile_parser().parse_args(words_of(line))
         variable = options.output
         if variable is not None and (not variable.isidentifier() or keyword.iskeyword(variable)):
             raise UsageError(f"-o needs a variable name, not {variable!r}.")
         if options.save is not None:
-            with _usage_errors():
+            with usage_errors():
                 options.save = check_writable(options.save)
         return options
 
@@ -182,35 +143,4 @@ class DlprofMagics(Magics):
 
 
 def register(shell: Any) -> None:
-    shell.register_magics(DlprofMagics(shell))
-
-
-def _words(line: str) -> list[str]:
-    lexer = shlex.shlex(re.sub(r"(^|\s)#[^\"']*$", "", line), posix=True)
-    # Backslashes belong to Windows paths, and a # within a word to names such as "run#2".
-    lexer.whitespace_split, lexer.escape, lexer.commenters = True, "", ""
-    try:
-        return list(lexer)
-    except ValueError as error:
-        raise UsageError(f"Cannot read the arguments: {str(error).lower()}.") from None
-
-
-def _thread_counts(words: list[str]) -> dict[str, Any]:
-    wanted: dict[str, Any] = {}
-    for word in words:
-        key, equals, value = word.partition("=")
-        if key not in ("intra", "inter") or not equals:
-            raise UsageError(f"Unknown setting {word!r}. {_TUNE_USAGE}")
-        if key in wanted:
-            raise UsageError(f"{key} is given twice. {_TUNE_USAGE}")
-        wanted[key] = int(value) if re.fullmatch(r"-?[0-9]{1,9}", value) else value
-    return wanted
-
-
-@contextmanager
-def _usage_errors(advice: str = "") -> Iterator[None]:
-    """IPython shows these as one line, without a traceback, and still stops Run All."""
-    try:
-        yield
-    except DlprofError as error:
-        raise UsageError(f"{error}{advice}") from None
+    shell.register_magics(DlprofMagics(shell), TuneMagic(shell))
