@@ -25,7 +25,7 @@ def count_cores(root: Path = Path("/")) -> Cores:
     if hasattr(os, "sched_getaffinity"):
         allowed = _physical_cores_among(os.sched_getaffinity(0), root)
         limits.append((allowed, f"the CPU affinity mask of {_cores(allowed, 'physical ')}"))
-    if (quota := _cgroup_quota(root)) is not None:
+    if (quota := cgroup_quota(root)) is not None:
         # A fraction of a core cannot keep another thread running without throttling.
         limits.append((max(1, math.floor(quota)), f"the cgroup CPU quota of {_cores(quota)}"))
     usable, limit = min(limits, key=lambda pair: pair[0])
@@ -33,7 +33,7 @@ def count_cores(root: Path = Path("/")) -> Cores:
 
 
 def processor_name() -> str | None:
-    for line in _read(Path("/proc/cpuinfo")).splitlines():
+    for line in read_text(Path("/proc/cpuinfo")).splitlines():
         if line.startswith("model name"):
             return line.partition(":")[2].strip()
     return platform.processor() or platform.machine() or None
@@ -45,14 +45,14 @@ def _cores(count: float, adjective: str = "") -> str:
 
 def _physical_cores_among(cpus: set[int], root: Path) -> int:
     folder = root / "sys/devices/system/cpu"
-    return len({_read(folder / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})
+    return len({read_text(folder / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})
 
 
-def _cgroup_quota(root: Path) -> float | None:
+def cgroup_quota(root: Path) -> float | None:
     """The tightest quota, in cores, on this process's cgroup or any above it (v1 and v2)."""
     mount = root / "sys/fs/cgroup"
     quotas = []
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read_text(root / "proc/self/cgroup").splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")
         if controllers and "cpu" not in controllers.split(","):
             continue
@@ -63,16 +63,16 @@ def _cgroup_quota(root: Path) -> float | None:
 
 
 def _quota_in(folder: Path) -> float | None:
-    fields = _read(folder / "cpu.max").split() or [
-        _read(folder / "cpu.cfs_quota_us"),
-        _read(folder / "cpu.cfs_period_us"),
+    fields = read_text(folder / "cpu.max").split() or [
+        read_text(folder / "cpu.cfs_quota_us"),
+        read_text(folder / "cpu.cfs_period_us"),
     ]
     if len(fields) == 2 and all(field.isdigit() and int(field) for field in fields):
         return int(fields[0]) / int(fields[1])
     return None
 
 
-def _read(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         return path.read_text(errors="replace").strip()
     except OSError:
