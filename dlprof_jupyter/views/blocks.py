@@ -63,7 +63,32 @@ class Choice(Struct, tag="choice"):
     selected: int
 
 
-Block = Text | Figures | Chart | Table | Choice
+class Heading(Struct, tag="heading"):
+    text: str
+
+
+class Code(Struct, tag="code"):
+    """Shown with a Copy button."""
+
+    code: str
+
+
+class Link(Struct, tag="link"):
+    """Goes to another tab. It is left out where there is no such tab."""
+
+    label: str
+    view: str
+    choice: int | None = None
+
+
+class Action(Struct, tag="action"):
+    """A button that asks the kernel to do something to the profile on show."""
+
+    label: str
+    action: str
+
+
+Block = Text | Figures | Chart | Table | Choice | Heading | Code | Link | Action
 
 
 class ViewOptions(Struct, frozen=True):

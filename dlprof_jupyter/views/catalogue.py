@@ -1,4 +1,4 @@
-"""The views of a profile. One entry here adds a tab to the panel and to the HTML report."""
+"""The views of profiles and of reports. One entry here adds a tab."""
 
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from dlprof_jupyter import reports
 from dlprof_jupyter.errors import ArgumentError
-from dlprof_jupyter.profiles.profile import Profile, slowest_rank_of
+from dlprof_jupyter.profiles.profile import Profile, slowest_rank_of, tables_of
 from dlprof_jupyter.views.blocks import Block, Chart, Text, ViewOptions
 from dlprof_jupyter.views.headlines import caveats
 
@@ -17,19 +18,32 @@ class View(NamedTuple):
     title: str
     builder: str
     """`module.function` in this package; named, so that listing the tabs imports no Bokeh."""
-    needs: str | None = None
-    """The table that must have rows."""
+    needs: tuple[str, ...] = ()
+    """Tables, one of which must have rows."""
+    all_ranks: bool = False
+    """Whether the builder gets the whole profile, rather than its slowest rank."""
 
 
 VIEWS = {
     "overview": View("Overview", "overview.overview"),
-    "operators": View("Operators", "drilldowns.operators", "ops"),
-    "primitives": View("Primitives", "drilldowns.primitives", "primitives"),
-    "kernels": View("Kernels", "drilldowns.kernels", "kernels"),
-    "modules": View("Modules", "modules.modules", "modules"),
-    "timeline": View("Timeline", "timeline.timeline", "events"),
-    "memory": View("Memory", "memory.memory", "memory"),
+    "findings": View("Findings", "findings.findings", all_ranks=True),
+    "operators": View("Operators", "drilldowns.operators", ("ops",)),
+    "primitives": View("Primitives", "drilldowns.primitives", ("primitives",)),
+    "kernels": View("Kernels", "drilldowns.kernels", ("kernels",)),
+    "modules": View("Modules", "modules.modules", ("modules",)),
+    "timeline": View("Timeline", "timeline.timeline", ("events",)),
+    "memory": View("Memory", "memory.memory", ("memory",)),
+    "ranks": View("Ranks", "ranks.ranks", all_ranks=True),
+    "projection": View("Projection", "projection.projection", ("ops", "primitives"), True),
 }
+REPORT_VIEWS = {
+    "tuning": View("Tuning", "tuning.tuning"),
+    "schedule": View("Schedule", "schedule.schedule"),
+    "optimization": View("Optimization", "optimization.optimization"),
+    "scale": View("Scale", "scale.scale"),
+    "simulation": View("Simulation", "simulation.simulation"),
+}
+"""By the kind of report that each shows."""
 
 
 def views_of(profile: Profile) -> list[tuple[str, str]]:
@@ -38,20 +52,38 @@ def views_of(profile: Profile) -> list[tuple[str, str]]:
     return [
         (name, view.title)
         for name, view in VIEWS.items()
-        if view.needs is None or len(getattr(shown, view.needs))
+        if not view.needs or any(len(getattr(shown, table)) for table in view.needs)
+        if name != "ranks" or _has_several_ranks(profile)
     ]
 
 
 def build(profile: Profile, name: str, options: ViewOptions) -> list[Block]:
     if name not in dict(views_of(profile)):
         raise ArgumentError(f"This profile has no {name} view.")
-    module, _, function = VIEWS[name].builder.partition(".")
-    builder: Callable[[Profile, ViewOptions], Iterable[Block]]
-    builder = getattr(import_module(f"{__package__}.{module}"), function)
-    blocks = list(builder(slowest_rank_of(profile), options))
+    view = VIEWS[name]
+    blocks = _built(view, profile if view.all_ranks else slowest_rank_of(profile), options)
     if name == "overview":
         blocks[1:1] = [Text(caveat, "warning") for caveat in caveats(profile)]
     return blocks
+
+
+def build_report(kind: str, options: ViewOptions) -> list[Block]:
+    """The view of the newest report of that kind."""
+    if kind not in REPORT_VIEWS or kind not in reports.latest:
+        raise ArgumentError(f"There is no {kind} report.")
+    return _built(REPORT_VIEWS[kind], reports.latest[kind], options)
+
+
+def _built(view: View, subject: Any, options: ViewOptions) -> list[Block]:
+    module, _, function = view.builder.partition(".")
+    builder: Callable[[Any, ViewOptions], Iterable[Block]]
+    builder = getattr(import_module(f"{__package__}.{module}"), function)
+    return list(builder(subject, options))
+
+
+def _has_several_ranks(profile: Profile) -> bool:
+    tables = tables_of(profile).values()
+    return any(table["rank"].nunique() > 1 for table in tables if "rank" in table)
 
 
 def encoded(blocks: Iterable[Block]) -> Any:

@@ -11,7 +11,7 @@ from dlprof_jupyter.formats.csv_tables import write_csv
 from dlprof_jupyter.profiles.profile import Profile
 from dlprof_jupyter.profiles.writing import check_writable, replacing
 from dlprof_jupyter.views import catalogue
-from dlprof_jupyter.views.blocks import Choice, ViewOptions
+from dlprof_jupyter.views.blocks import Action, Choice, ViewOptions
 from dlprof_jupyter.views.summary import as_html, templates
 
 _SUFFIXES = {
@@ -45,9 +45,11 @@ def _write_report(profile: Profile, path: Path) -> list[Path]:
         raise DlprofError("The report's script is not built. In the checkout, run: npm run build")
     views = []
     for name, title in catalogue.views_of(profile):
+        if name == "projection" and profile.projection is None:
+            continue
         blocks = catalogue.build(profile, name, ViewOptions())
-        # With no kernel behind the page, nothing can answer a choice.
-        fixed = [block for block in blocks if not isinstance(block, Choice)]
+        # With no kernel behind the page, nothing can answer a choice or an action.
+        fixed = [block for block in blocks if not isinstance(block, Choice | Action)]
         views.append({"id": name, "title": title, "blocks": catalogue.encoded(fixed)})
     page = templates().get_template("report.html")
     text = page.render(

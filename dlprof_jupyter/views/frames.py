@@ -1,5 +1,6 @@
 """The empty figures that every chart is drawn in."""
 
+from functools import cache, partial
 from importlib.resources import files
 from typing import Any
 
@@ -10,16 +11,19 @@ from bokeh.models import (
     BoxZoomTool,
     ColumnDataSource,
     CustomJS,
+    FactorRange,
     HoverTool,
+    LogTicker,
     PanTool,
     Range1d,
     ResetTool,
     ZoomInTool,
     ZoomOutTool,
 )
-from bokeh.models.glyphs import HBar, Scatter, Step, Text, VAreaStep
+from bokeh.models.glyphs import HBar, MultiLine, Patches, Rect, Scatter, Step, Text, VAreaStep
 from bokeh.plotting import figure
 
+from dlprof_jupyter.views.drawing import Frame
 from dlprof_jupyter.views.theme import ACCENT, FONT, FONT_PIXELS, ink
 
 # Bokeh escapes a field's value unless it is marked {safe}.
@@ -62,10 +66,26 @@ def boxes_frame(dark: bool) -> figure:
 def points_frame(dark: bool) -> figure:
     plot = _blank(dark)
     plot.xaxis.ticker = BasicTicker(desired_num_ticks=3, min_interval=1)
-    marks = Scatter(
-        x="x", y="y", fill_color="colour", line_color=None, marker="marker", size="size"
-    )
-    _add_tooltip(plot, plot.add_glyph(ColumnDataSource(name="marks"), marks))
+    _add_points(plot)
+    return plot
+
+
+@cache
+def lines_frame(log_x: bool, log_y: bool) -> Frame:
+    """Cached, because a frame's serialised form is looked up by its identity."""
+    return partial(_lines_frame, log_x, log_y)
+
+
+def heat_frame(dark: bool) -> figure:
+    plot = _blank(dark, x_range=FactorRange(name="x"), y_range=FactorRange(name="y"))
+    plot.grid.visible = False
+    plot.axis.axis_line_color = plot.axis.major_tick_line_color = None
+    cells = ColumnDataSource(name="marks")
+    colours: dict[str, Any] = {"fill_color": ACCENT, "line_color": ink(dark).rule}
+    tiles = Rect(x="column", y="row", width=0.97, height=0.92, fill_alpha="strength", **colours)
+    _add_tooltip(plot, plot.add_glyph(cells, tiles))
+    texts = _text("column", "row", "text", text_align="center", text_color=ink(dark).text)
+    plot.add_glyph(cells, texts)
     return plot
 
 
@@ -77,7 +97,30 @@ def area_frame(dark: bool) -> figure:
     return plot
 
 
-def _blank(dark: bool, axes: bool = True) -> figure:
+def _lines_frame(log_x: bool, log_y: bool, dark: bool) -> figure:
+    scales = ["log" if log else "linear" for log in (log_x, log_y)]
+    plot = _blank(dark, x_axis_type=scales[0], y_axis_type=scales[1])
+    plot.xaxis.ticker = BasicTicker(name="x ticks", desired_num_ticks=4)
+    for axis, log in ((plot.xaxis, log_x), (plot.yaxis, log_y)):
+        if log:
+            axis.ticker = LogTicker(desired_num_ticks=4)
+    band = Patches(xs="xs", ys="ys", fill_color="colour", fill_alpha=0.18, line_color=None)
+    plot.add_glyph(ColumnDataSource(name="bands"), band)
+    for dash in ("solid", "dashed"):
+        line = MultiLine(xs="xs", ys="ys", line_color="colour", line_width=2, line_dash=value(dash))
+        plot.add_glyph(ColumnDataSource(name=dash), line)
+    _add_points(plot)
+    return plot
+
+
+def _add_points(plot: figure) -> None:
+    marks = Scatter(
+        x="x", y="y", fill_color="colour", line_color=None, marker="marker", size="size"
+    )
+    _add_tooltip(plot, plot.add_glyph(ColumnDataSource(name="marks"), marks))
+
+
+def _blank(dark: bool, axes: bool = True, **overrides: Any) -> figure:
     settings: dict[str, Any] = {
         "name": "plot",
         "sizing_mode": "stretch_width",
@@ -90,6 +133,7 @@ def _blank(dark: bool, axes: bool = True) -> figure:
         "outline_line_color": None,
         "min_border": 4 if axes else 0,
         **({} if axes else {"x_axis_type": None, "y_axis_type": None}),
+        **overrides,
     }
     plot, colours = figure(**settings), ink(dark)
     plot.toolbar.logo = None
@@ -103,9 +147,10 @@ def _blank(dark: bool, axes: bool = True) -> figure:
             axis_line_color=colours.rule,
             major_tick_line_color=colours.rule,
             minor_tick_line_color=None,
-            ticker=BasicTicker(desired_num_ticks=3),
-            formatter=BasicTickFormatter(use_scientific=False),
         )
+        if not isinstance(plot.x_range, FactorRange):
+            axis.ticker = BasicTicker(desired_num_ticks=3)
+            axis.formatter = BasicTickFormatter(use_scientific=False)
     plot.grid.grid_line_color = colours.rule
     return plot
 
