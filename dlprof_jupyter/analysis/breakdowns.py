@@ -8,7 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from dlprof_jupyter.analysis.events import ModuleNode
+from dlprof_jupyter.analysis.call_sites import call_site_table
+from dlprof_jupyter.analysis.events import ModuleNode, Signature
 from dlprof_jupyter.analysis.library_costs import call_bytes, call_flops
 from dlprof_jupyter.analysis.tally import CallSite, Sums, Tally
 from dlprof_jupyter.profiles.tables import PHASES, from_columns, from_rows
@@ -24,7 +25,7 @@ def tables_from(tally: Tally, rank: int | None = None) -> dict[str, Any]:
         "partitions": (_partitions, "total_ms"),
         "kernels": (_kernels, "total_ms"),
     }
-    tables = {}
+    tables = {"call_sites": call_site_table(tally, rank)}
     for name, (build, longest_first) in builders.items():
         rows = [{**row, "calls": round(row["calls"]), "rank": rank} for row in build(tally)]
         if longest_first:
@@ -57,7 +58,10 @@ def _accumulate(row: dict[str, Any], **amounts: float) -> None:
 
 def _ops(tally: Tally) -> list[dict[str, Any]]:
     rows: dict[tuple[Any, ...], dict[str, Any]] = {}
-    for (signature, phase, owns_cost), sums in tally.ops.items():
+    merged: dict[tuple[Signature, str | None, bool], Sums] = defaultdict(Sums)
+    for (site, owns_cost), sums in tally.ops.items():
+        merged[site.signature, site.phase, owns_cost].absorb(sums)
+    for (signature, phase, owns_cost), sums in merged.items():
         identity = {
             "name": signature.name,
             "shapes": signature.shapes_text,

@@ -58,6 +58,7 @@ class Signature:
     shapes: Sequence[Any] | None = None
     dtypes: Sequence[str] = ()
     values: Sequence[Any] = ()
+    strides: Sequence[Any] = ()
     module: ModuleNode | None = None
     resumed: bool = False
     """The later part of a range that a pause in recording cut; not another call."""
@@ -65,6 +66,7 @@ class Signature:
     phase: str | None = field(init=False)
     """The phase that the name alone proves."""
     shapes_text: str | None = field(init=False)
+    sites: dict[tuple[Any, ...], "Site"] = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
         self.cost = operator_cost(self.name, self.shapes or (), self.dtypes, self.values)
@@ -73,6 +75,16 @@ class Signature:
             self.phase = "loss" if self.module.is_loss else "forward"
         else:
             self.phase = phase_of_name(self.name)
+
+
+@dataclass(eq=False, slots=True)
+class Site:
+    """A signature at one place: inside one operator and module, in one phase."""
+
+    signature: Signature
+    parent: "Site | None"
+    module: ModuleNode | None
+    phase: str | None
 
 
 @lru_cache(maxsize=4096)
@@ -109,6 +121,8 @@ class Event(msgspec.Struct, gc=False, eq=False):
     inside_cost: bool = False
     counted: bool = True
     device: int = 0
+    site: Site | None = None
+    """That of the row that holds this event's time."""
 
 
 class DeviceEvent(msgspec.Struct, gc=False):

@@ -8,10 +8,12 @@ import msgspec
 from dlprof_jupyter.analysis.events import (
     COMPILE,
     MODULE,
+    OP,
     DeviceEvent,
     Event,
     ModuleNode,
     Signature,
+    Site,
 )
 from dlprof_jupyter.analysis.library_calls import LibraryCall
 
@@ -30,6 +32,15 @@ class Sums(msgspec.Struct, gc=False):
         self.recorded += calls
         self.total += total
 
+    def absorb(
+        self, other: "Sums", count_weight: float = 1, time_weight: float = 1, again: bool = False
+    ) -> None:
+        self.calls += other.calls * count_weight
+        self.recorded += 0 if again else other.recorded
+        self.own += other.own * time_weight
+        self.total += other.total * time_weight
+        self.device += other.device * count_weight
+
 
 class CallSite(NamedTuple):
     call: LibraryCall
@@ -47,8 +58,8 @@ class KernelSite(NamedTuple):
 
 class Tally:
     def __init__(self) -> None:
-        # Keyed by signature, phase, and whether these calls carry the signature's cost.
-        self.ops: dict[tuple[Signature, str | None, bool], Sums] = defaultdict(Sums)
+        # Keyed by site, and whether these calls carry the signature's cost.
+        self.ops: dict[tuple[Site, bool], Sums] = defaultdict(Sums)
         # Keyed by module, and whether this is its backward pass.
         self.modules: dict[tuple[ModuleNode, bool], Sums] = defaultdict(Sums)
         self.calls: dict[CallSite, Sums] = defaultdict(Sums)
@@ -72,7 +83,8 @@ class Tally:
             holder = holder.parent
         if holder is None:
             return
-        sums = self.ops[holder.signature, holder.phase, holder.owns_cost]
+        event.site = holder.site or _site_of(holder)
+        sums = self.ops[event.site, holder.owns_cost]
         sums.own += event.own
         sums.device += event.device
         if holder is event:
@@ -104,12 +116,7 @@ class Tally:
         for name, table in vars(other).items():
             mine = getattr(self, name)
             for key, sums in table.items():
-                into = mine[key]
-                into.calls += sums.calls * count_weight
-                into.recorded += 0 if again else sums.recorded
-                into.own += sums.own * time_weight
-                into.total += sums.total * time_weight
-                into.device += sums.device * count_weight
+                mine[key].absorb(sums, count_weight, time_weight, again)
 
     def _add_to_module(self, event: Event, module: ModuleNode) -> None:
         backward = event.phase == "backward"
@@ -118,3 +125,14 @@ class Tally:
         entered = event.parent is None or event.parent.module is not module
         if entered and not backward and not event.signature.resumed:
             sums.add(0)
+
+
+def _site_of(event: Event) -> Site:
+    around = event.parent.site if event.parent else None
+    if around is not None and around.signature.kind != OP:
+        around = around.parent
+    place = (around, event.module, event.phase)
+    site = event.signature.sites.get(place)
+    if site is None:
+        site = event.signature.sites[place] = Site(event.signature, *place)
+    return site

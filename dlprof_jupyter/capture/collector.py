@@ -5,8 +5,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
+from dlprof_jupyter.analysis.dataflow import UsesOf
 from dlprof_jupyter.analysis.events import (
     COMPILE,
     LABEL,
@@ -43,6 +45,7 @@ class Chunk(NamedTuple):
     log: str
     marks: list[Mark]
     mark_times: list[int]
+    uses_of: UsesOf
 
 
 @dataclass(eq=False, slots=True)
@@ -141,7 +144,8 @@ class Collector:
         events = [event for event in events if event.signature is not self._mark]
         if self._compiled:
             events, self._compiled = _outside_compilation(events), False
-        return Chunk(events, device_events, allocations, log, marks, mark_times)
+        uses_of = partial(torch_internals.tensor_uses, result)
+        return Chunk(events, device_events, allocations, log, marks, mark_times, uses_of)
 
     def drop_in_child(self) -> None:
         if self._session is not None:

@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections import defaultdict
 
 from dlprof_jupyter.analysis.attribution import Attribution, merge_repeats
+from dlprof_jupyter.analysis.dataflow import Dataflow
 from dlprof_jupyter.analysis.events import OP, CallTree, Event, ModuleNode
 from dlprof_jupyter.analysis.library_calls import LibraryCall
 from dlprof_jupyter.analysis.memory import MemoryTracker
@@ -25,6 +26,7 @@ class Digest:
     def __init__(self, roots: ModuleNode, overhead: Overhead, timeline_events: int) -> None:
         self.timeline = Timeline()
         self.memory = MemoryTracker()
+        self.dataflow = Dataflow()
         self.timeline_is_cut = self.saw_other_threads = self.saw_parallel_calls = False
         self._attribution = Attribution(roots)
         self._overhead = overhead
@@ -57,6 +59,7 @@ class Digest:
 
         self._add_library_calls(chunk, tree, by_mark, origin if keeps_events else None)
         self._add_kernels(chunk)
+        self.dataflow.add(tree.events, chunk.uses_of)
         self.memory.add(chunk.allocations, tree, origin)
         if keeps_events:
             self.timeline.add_events(tree.events, origin)

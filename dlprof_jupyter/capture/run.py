@@ -13,6 +13,7 @@ import pandas as pd
 import torch
 
 from dlprof_jupyter.analysis.breakdowns import NS_PER_MS, creation_totals, phase_table, tables_from
+from dlprof_jupyter.analysis.call_sites import numbered_sites
 from dlprof_jupyter.analysis.events import LABEL
 from dlprof_jupyter.analysis.step_times import step_stats
 from dlprof_jupyter.capture.clock import Clock
@@ -129,6 +130,7 @@ class Run:
             phases=phase_table(phases),
             steps=steps,
             events=self._digest.timeline.table(),
+            dataflow=self._digest.dataflow.table(numbered_sites(ledger.tally)),
             **tables,
             **memory_tables,
         )

@@ -16,9 +16,10 @@ from torch._C._dynamo import eval_frame
 from torch._C._profiler import ProfilerActivity, _ExperimentalConfig, _RecordFunctionFast
 from torch.autograd import profiler
 
+from dlprof_jupyter.analysis.dataflow import TensorUse
 from dlprof_jupyter.analysis.events import LABEL, OP, DeviceEvent, Event, Signature
 from dlprof_jupyter.analysis.memory import Allocation
-from dlprof_jupyter.analysis.operator_costs import needs_values
+from dlprof_jupyter.analysis.signatures import SignatureTable
 from dlprof_jupyter.capture.kineto_noise import kineto_lines_dropped
 from dlprof_jupyter.errors import DlprofError
 
@@ -157,7 +158,7 @@ class EventReader:
 
     def __init__(self, own_ranges: dict[str, Signature]) -> None:
         self._own_ranges = own_ranges
-        self._signatures: dict[tuple[Any, ...], Signature] = {}
+        self._signatures = SignatureTable()
 
     def read(self, result: Any, on_gpu: bool) -> tuple[list[Event], list[DeviceEvent]]:
         raws = result.events()
@@ -170,9 +171,10 @@ class EventReader:
             name = raw.name()
             if name in _HIDDEN:
                 continue
-            signature = self._own_ranges.get(name) or self._signature(name, raw)
             start = raw.start_ns()
-            event = Event(signature, raw.device_resource_id(), start, max(start, raw.end_ns()))
+            end = max(start, raw.end_ns())
+            signature = self._own_ranges.get(name) or self._signature(name, raw, end - start)
+            event = Event(signature, raw.device_resource_id(), start, end)
             if (number := raw.sequence_nr()) >= 0:
                 is_node = signature.phase == "backward"
                 event.link = (raw.fwd_thread_id() if is_node else raw.start_thread_id(), number)
@@ -181,14 +183,52 @@ class EventReader:
             events.append(event)
         return events, list(_device_events(raws, launchers)) if on_gpu else []
 
-    def _signature(self, name: str, raw: Any) -> Signature:
+    def _signature(self, name: str, raw: Any, length: int) -> Signature:
         shapes, dtypes = raw.structured_input_shapes(), raw.dtypes()
-        values = raw.concrete_inputs() if needs_values(name) else ()
-        key = (name, str(shapes), str(values), *dtypes)
-        if key not in self._signatures:
+        key = (name, str(shapes), *dtypes)
+        if known := self._signatures.stand_in(key, name, length):
+            return known
+        strides, values = raw.structured_input_strides(), raw.concrete_inputs()
+        details = (str(strides), str(values))
+
+        def make() -> Signature:
             kind = LABEL if raw.is_user_annotation() else OP
-            self._signatures[key] = Signature(name, kind, shapes, dtypes, values)
-        return self._signatures[key]
+            return Signature(name, kind, shapes, dtypes, values, strides)
+
+        return self._signatures.exact(key, name, *details, make)
+
+
+def tensor_uses(result: Any, operators: list[Event]) -> Iterator[tuple[Event, TensorUse]]:
+    """`operators` are outermost ones, in order."""
+    wanted = {(event.start, event.signature.name): event for event in operators}
+    found: dict[Event, TensorUse] = {}
+    waiting = result.experimental_event_tree()
+    while waiting:
+        node = waiting.pop()
+        start = node.start_time_ns
+        if start > operators[-1].start or node.tag != _C._profiler._EventType.TorchOp:
+            continue
+        if (event := wanted.get((start, node.name))) is None:
+            waiting += node.children
+            continue
+        inner: dict[int, None] = {}
+        inside = node.children
+        while inside:
+            child = inside.pop()
+            inside += child.children
+            if child.tag == _C._profiler._EventType.TorchOp:
+                inner |= {one: None for one in _identities(child) if isinstance(one, int)}
+        found[event] = TensorUse(_identities(node), list(inner))
+    return ((event, found[event]) for event in operators if event in found)
+
+
+def _identities(node: Any) -> list[Any]:
+    def identity(value: Any) -> Any:
+        if isinstance(value, list):
+            return [identity(item) for item in value]
+        return getattr(value, "impl_ptr", None)
+
+    return [identity(value) for value in node.typed[1].inputs]
 
 
 def _is_on_device(raw: Any) -> bool:

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Hashable
 from contextlib import suppress
+from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
@@ -22,7 +23,7 @@ from dlprof_jupyter.analysis.events import (
     Signature,
 )
 from dlprof_jupyter.analysis.memory import Allocation, MemoryTracker
-from dlprof_jupyter.analysis.operator_costs import needs_values
+from dlprof_jupyter.analysis.signatures import SignatureTable
 from dlprof_jupyter.analysis.step_times import step_stats
 from dlprof_jupyter.analysis.tally import Tally
 from dlprof_jupyter.analysis.timeline import Timeline, busy_time
@@ -128,7 +129,7 @@ class _Reader:
         self.has_shapes = False
         self._launches: dict[Hashable, tuple[Hashable, int, int, Hashable]] = {}
         self._by_external_id: dict[Hashable, Event] = {}
-        self._signatures: dict[tuple[Any, ...], Signature] = {}
+        self._signatures = SignatureTable()
         self._threads: dict[tuple[Any, Any], str] = {}
         self._origin: float | None = None
 
@@ -187,11 +188,13 @@ class _Reader:
             number = re.fullmatch(r"ProfilerStep#([0-9]{1,15})", name)
             self.steps.append((int(number[1]) if number else None, start, end))
             name = _STEP
-        values = bytes(args.values) if needs_values(name) else b""
-        key = (name, kind, bytes(args.dims or args.dims_of_2020), bytes(args.types), values)
-        signature = self._signatures.get(key)
+        key = (name, kind, bytes(args.dims or args.dims_of_2020), bytes(args.types))
+        signature = self._signatures.stand_in(key, name, end - start)
         if signature is None:
-            signature = self._signatures[key] = _signature(*key)
+            details = bytes(args.strides), bytes(args.values)
+            strides, values = (text.decode(errors="replace") for text in details)
+            make = partial(_signature, *key, *details)
+            signature = self._signatures.exact(key, name, strides, values, make)
             self.has_shapes |= kind == OP and bool(signature.shapes)
         event = Event(signature, thread, start, end)
         if args.sequence is not None and args.sequence >= 0:
@@ -212,13 +215,21 @@ def _message(args: Arguments) -> float | None:
     return (args.message_elements or 0) * item_bytes if item_bytes and usable else None
 
 
-def _signature(name: str, kind: str, dims: bytes, types: bytes, values: bytes) -> Signature:
+def _signature(
+    name: str, kind: str, dims: bytes, types: bytes, strides: bytes, values: bytes
+) -> Signature:
     # Before 2022, labels shared the operators' category.
     kind = LABEL if name.startswith(_LABEL_PREFIXES) else kind
     dtypes = [str(dtype) for dtype in _json_list(types) or ()]
     # Each value is text in Python's spelling, such as "[2, 2]" or "False".
-    parsed = [_json(str(value).lower().encode()) for value in _json_list(values) or ()]
-    return Signature(name, kind, _json_list(dims), dtypes, parsed)
+    parsed = [_scalar(str(value)) for value in _json_list(values) or ()]
+    return Signature(name, kind, _json_list(dims), dtypes, parsed, _json_list(strides) or ())
+
+
+@lru_cache(maxsize=4096)
+def _scalar(text: str) -> Any:
+    # torch writes whole real numbers as "1."
+    return _json((text + "0" if text.endswith(".") else text).lower().encode()) if text else None
 
 
 def _json(text: bytes) -> Any:

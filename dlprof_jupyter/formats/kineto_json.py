@@ -17,6 +17,7 @@ class Arguments(Struct, gc=False):
     dims: Raw = field(default=Raw(), name="Input Dims")
     dims_of_2020: Raw = field(default=Raw(), name="Input dims")
     types: Raw = field(default=Raw(), name="Input type")
+    strides: Raw = field(default=Raw(), name="Input Strides")
     values: Raw = field(default=Raw(), name="Concrete Inputs")
     sequence: int | None = field(default=None, name="Sequence number")
     forward_thread: int | None = field(default=None, name="Fwd thread id")

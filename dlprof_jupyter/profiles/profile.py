@@ -15,6 +15,9 @@ from dlprof_jupyter.profiles.tables import SCHEMAS, from_rows
 if TYPE_CHECKING:
     from bokeh.plotting import figure
 
+    from dlprof_jupyter.analysis.findings.finding import Finding
+    from dlprof_jupyter.projection.results import Projection
+
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Profile:
@@ -37,6 +40,26 @@ class Profile:
     memory: pd.DataFrame = field(default_factory=partial(from_rows, "memory"))
     memory_curve: pd.DataFrame = field(default_factory=partial(from_rows, "memory_curve"))
     events: pd.DataFrame = field(default_factory=partial(from_rows, "events"))
+    call_sites: pd.DataFrame = field(default_factory=partial(from_rows, "call_sites"))
+    dataflow: pd.DataFrame = field(default_factory=partial(from_rows, "dataflow"))
+    projection: "Projection | None" = None
+    """What `project` last gave. It belongs to this machine, so it is not saved."""
+
+    @property
+    def findings(self) -> "list[Finding]":
+        """What to change, with the largest estimated saving first."""
+        from dlprof_jupyter.analysis.findings.ranking import findings_of
+
+        return findings_of(self)
+
+    def project(self, threads: int | None = None, *, budget: float = 60) -> "Projection":
+        """Replay each distinct operator alone in a worker process, for at most `budget` seconds.
+
+        With `threads`, also predict the step time at that count.
+        """
+        from dlprof_jupyter.projection.projecting import project
+
+        return project(self, threads, budget)
 
     def plot(self, kind: str = "phases") -> "figure":
         """A Bokeh figure: phases, steps, ops, primitives, kernels, modules, timeline or memory."""

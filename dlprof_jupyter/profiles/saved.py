@@ -23,7 +23,9 @@ from dlprof_jupyter.profiles.tables import (
 from dlprof_jupyter.profiles.writing import replacing
 
 MAGIC = b"dlprof-jupyter profile "
-VERSION = 1
+VERSION = 2
+# The format in which a table first appeared, if not the first. Before that it is empty.
+_ADDED_IN = {"call_sites": 2, "dataflow": 2}
 
 
 class Header(msgspec.Struct, kw_only=True):
@@ -86,7 +88,11 @@ def parse(content: bytes | bytearray) -> tuple[Header, dict[str, pd.DataFrame]]:
         )
     try:
         document = msgspec.json.decode(body, type=_Document)
-        return document.header, {name: _table(name, document.tables[name]) for name in SCHEMAS}
+        stored: dict[str, Any] = {
+            name: {} for name, first in _ADDED_IN.items() if int(version) < first
+        }
+        stored |= document.tables
+        return document.header, {name: _table(name, stored[name]) for name in SCHEMAS}
     except KeyError as error:
         raise BadContent(f"it is a damaged saved profile (no table {error})") from error
     except (msgspec.MsgspecError, ValueError, TypeError, OverflowError, RecursionError) as error:
