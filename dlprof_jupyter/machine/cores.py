@@ -45,7 +45,9 @@ def _cores(count: float, adjective: str = "") -> str:
 
 def _physical_cores_among(cpus: set[int], root: Path) -> int:
     folder = root / "sys/devices/system/cpu"
-    return len({read_text(folder / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})
+    return len(
+        {read_text(folder / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus}
+    )
 
 
 def cgroup_quota(root: Path) -> float | None:

@@ -18,10 +18,12 @@ class ThreadState(msgspec.Struct, frozen=True):
 
     intra: int | None
     inter: int | None
+    """The scheduler's pools as last requested, and torch's own pool until then."""
     usable_cores: int
     slider_max: int
     summary: str
     warnings: list[str]
+    torch_inter: int | None = None
 
 
 class ThreadControl:
@@ -39,8 +41,11 @@ class ThreadControl:
         torch = sys.modules.get("torch")
         if not hasattr(torch, "get_num_interop_threads") or torch is None or not _on_main_thread():
             return
-        now = (torch.get_num_threads(), torch.get_num_interop_threads())
-        if now != (self.state.intra, self.state.inter):
+        from dlprof_jupyter.tuning.threads import requested
+
+        torch_inter = torch.get_num_interop_threads()
+        now = (torch.get_num_threads(), requested.pools or torch_inter, torch_inter)
+        if now != (self.state.intra, self.state.inter, self.state.torch_inter):
             self.apply()
 
     def apply(self, intra: int | None = None, inter: int | None = None) -> "ThreadSettings":
@@ -67,7 +72,8 @@ class ThreadControl:
 
     def _publish(self, settings: "ThreadSettings | None") -> ThreadState:
         cores = count_cores()
-        intra, inter = (settings.intra, settings.inter) if settings else (None, None)
+        intra, torch_inter = (settings.intra, settings.inter) if settings else (None, None)
+        inter = (settings and settings.scheduler_pools) or torch_inter
         state = ThreadState(
             intra,
             inter,
@@ -75,6 +81,7 @@ class ThreadControl:
             max(2 * cores.usable, cores.logical, 4, intra or 0, inter or 0),
             describe(settings) if settings else "torch is not imported yet.",
             settings.warnings if settings else [],
+            torch_inter,
         )
         # A subshell has thread counts of its own, which say nothing about the notebook's.
         if settings is None or _on_main_thread():
@@ -86,8 +93,11 @@ class ThreadControl:
 
 def describe(settings: "ThreadSettings") -> str:
     pools = ", ".join(f"{name} {threads}" for name, threads in settings.pools.items())
-    return f"In force: intra={settings.intra} inter={settings.inter}" + (
-        f" ({pools})" if pools else ""
+    return (
+        f"In force: intra={settings.intra} inter={settings.scheduler_pools or settings.inter}"
+        + (f" ({pools})" if pools else "")
+        + f". Scheduler's pools: {settings.scheduler_pools or 'automatic'}; "
+        f"torch's own inter-op pool: {settings.inter}."
     )
 
 

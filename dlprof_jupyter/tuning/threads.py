@@ -17,7 +17,10 @@ MOST_THREADS = max(1024, 2 * (os.cpu_count() or 1))
 
 _BLAS_NAMES = {"openblas": "OpenBLAS", "mkl": "MKL", "blis": "BLIS"}
 
-INTER_OP_REMINDER = "Eager PyTorch does not use the inter-op pool; only forked TorchScript does."
+INTER_OP_REMINDER = (
+    "Eager PyTorch does not use inter-op threads. To run branches side by side, use "
+    'torch.compile(model, backend="dlprof").'
+)
 
 
 @dataclass(frozen=True)
@@ -26,10 +29,22 @@ class ThreadSettings:
 
     intra: int
     inter: int
+    """The size of torch's own inter-op pool, which only forked TorchScript uses."""
     pools: dict[str, int]
     """Threads of each OpenMP and BLAS library that is loaded."""
     usable_cores: int
     warnings: list[str] = field(default_factory=list)
+    scheduler_pools: int | None = None
+    """The pools of the `dlprof` backend. None lets it choose."""
+
+
+@dataclass
+class _Requested:
+    pools: int | None = None
+
+
+requested = _Requested()
+"""The scheduler looks here on every call."""
 
 
 @dataclass
@@ -43,8 +58,9 @@ _originals = _Originals()
 
 
 def set_threads(intra: int | None = None, inter: int | None = None) -> ThreadSettings:
-    """Set the threads within one operator, and the size of torch's inter-op pool.
+    """Set the threads within one operator, and how many operators may run side by side.
 
+    `inter` sets the scheduler's pools at once, and torch's own inter-op pool if torch allows.
     None leaves a value alone. Returns what is really in force. Like `torch.set_num_threads`, it
     applies to the calling thread and to threads started later.
     """
@@ -66,6 +82,7 @@ def apply_threads(intra: Any = None, inter: Any = None) -> ThreadSettings:
             _originals.pools.setdefault(pool.filepath, pool.num_threads)
             pool.set_num_threads(intra)
         torch.set_num_threads(intra)
+    requested.pools = inter or requested.pools
     return _in_force(_resize_inter_op_pool(inter))
 
 
@@ -76,7 +93,7 @@ def reset_threads() -> ThreadSettings:
             if pool.filepath in _originals.pools:
                 pool.set_num_threads(_originals.pools[pool.filepath])
         torch.set_num_threads(_originals.intra)
-    _originals.intra, _originals.pools = None, {}
+    _originals.intra, _originals.pools, requested.pools = None, {}, None
     return _in_force(_resize_inter_op_pool(_originals.inter))
 
 
@@ -107,8 +124,8 @@ def _resize_inter_op_pool(wanted: int | None) -> list[str]:
         torch.set_num_interop_threads(wanted)
     except RuntimeError:
         return [
-            f"Inter-op threads stay at {current}: PyTorch fixes that pool once per process. "
-            f"For {wanted}, restart the kernel and set it first."
+            f"Torch's own inter-op threads stay at {current}: PyTorch fixes that pool once per "
+            "process. Only forked TorchScript uses it; the scheduler's pools have changed."
         ]
     _originals.inter = current
     return []
@@ -117,9 +134,10 @@ def _resize_inter_op_pool(wanted: int | None) -> list[str]:
 def _in_force(refusals: list[str]) -> ThreadSettings:
     cores = count_cores()
     intra, inter = torch.get_num_threads(), torch.get_num_interop_threads()
+    asked = requested.pools or (inter if _originals.inter else 0)
     messages = [
         f"{count} {kind} threads exceed {cores.limit}. Threads that share a core slow each other."
-        for kind, count in (("intra-op", intra), ("inter-op", inter if _originals.inter else 0))
+        for kind, count in (("intra-op", intra), ("inter-op", asked))
         if count > cores.usable
     ]
     pools: dict[str, int] = {}
@@ -131,5 +149,10 @@ def _in_force(refusals: list[str]) -> ThreadSettings:
             label = f"{label} {os.path.basename(pool.filepath)}"
         pools[label] = pool.num_threads
     return ThreadSettings(
-        intra, inter, dict(sorted(pools.items())), cores.usable, messages + refusals
+        intra,
+        inter,
+        dict(sorted(pools.items())),
+        cores.usable,
+        messages + refusals,
+        requested.pools,
     )

@@ -1,0 +1,26 @@
+"""Pools and threads from a graph's width and the machine, beside the usual recommendations."""
+
+import math
+from typing import NamedTuple
+
+from dlprof_jupyter.machine.topology import Topology
+
+
+class Recommendation(NamedTuple):
+    source: str
+    pools: int
+    threads: int
+    """Of each pool."""
+
+
+def recommendations(width: float, topology: Topology) -> list[Recommendation]:
+    """The guideline of Wang et al. (2021) comes first."""
+    pools = max(1, min(math.floor(width), topology.usable))
+    # The other three count physical cores, and know nothing of a quota.
+    whole = Topology(topology.cores)
+    return [
+        Recommendation("Width guideline", pools, topology.usable // pools),
+        Recommendation("PyTorch's default", whole.usable, whole.usable),
+        Recommendation("Intel's recommendation", whole.sockets, whole.cores_per_socket),
+        Recommendation("TensorFlow's recommendation", whole.sockets, whole.usable),
+    ]

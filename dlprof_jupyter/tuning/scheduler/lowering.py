@@ -1,0 +1,79 @@
+"""Decides whether a graph from Dynamo can be scheduled, and as which graphs."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import RestartAnalysis
+from torch._functorch import config
+from torch._functorch.partitioners import default_partition
+from torch._subclasses import FakeTensor
+from torch.utils._pytree import tree_leaves
+
+from dlprof_jupyter.tuning.scheduler.effects import operator_nodes
+
+RunPass = Callable[[str, fx.GraphModule, list[Any]], Any]
+"""Runs the "forward" or "backward" graph on a list of inputs, which it may empty."""
+
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter, FakeTensor)
+
+
+@dataclass(frozen=True)
+class Lowered:
+    call: Callable[..., Any] | None
+    """Takes the inputs of Dynamo's graph. None if that cannot be scheduled."""
+    note: str = ""
+
+
+def lower(module: fx.GraphModule, inputs: Sequence[Any], run_pass: RunPass) -> Lowered:
+    nodes = operator_nodes(module)
+    values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    if any(t.device.type != "cpu" or type(t) not in _PLAIN_TENSORS for t in tensors):
+        return Lowered(None, "It has tensors that are not plain CPU tensors.")
+    if any(map(_holds_other_code, nodes)):
+        return Lowered(None, "It has a checkpoint, control flow or a custom autograd function.")
+
+    changes_modes = any(map(_changes_modes, nodes))
+    has_backward = any(t.grad_fn is not None for t in tensors)
+    if not changes_modes and not has_backward:
+        # AOT autograd would add only its overhead.
+        return Lowered(lambda *given: run_pass("forward", module, list(given)))
+    try:
+        return Lowered(_through_aot(module, inputs, run_pass))
+    except RestartAnalysis:
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0][:200]
+        return Lowered(None, f"AOT autograd cannot trace it: {type(error).__name__}: {cause}")
+
+
+def _through_aot(module: fx.GraphModule, inputs: Sequence[Any], run_pass: RunPass) -> Any:
+    def compiler(direction: str, graph: fx.GraphModule, _: object) -> Any:
+        run: Any = partial(run_pass, direction, graph)
+        run._boxed_call = True
+        return run
+
+    backend = aot_autograd(
+        fw_compiler=partial(compiler, "forward"),
+        bw_compiler=partial(compiler, "backward"),
+        partition_fn=default_partition,
+        keep_inference_input_mutations=True,
+    )
+    # Donated buffers would forbid `retain_graph=True`, and nothing here reuses them.
+    with config.patch(donated_buffer=False):
+        return backend(module, list(inputs))
+
+
+def _holds_other_code(node: fx.Node) -> bool:
+    return node.op == "call_module" or isinstance(node.target, torch._ops.HigherOrderOperator)
+
+
+def _changes_modes(node: fx.Node) -> bool:
+    """Calls such as entering autocast or `no_grad` give no value, and act on their own thread."""
+    return node.meta.get("example_value") is None and node.target is not operator.setitem

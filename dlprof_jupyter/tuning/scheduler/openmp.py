@@ -1,0 +1,47 @@
+"""Direct calls into the OpenMP runtime and MKL that torch is linked to."""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+_SOFT_PAUSE = 1
+
+
+class OpenMp:
+    def __init__(self, path: str) -> None:
+        # Calls through PyDLL keep the interpreter lock, which is cheaper for short ones.
+        short, blocking = ctypes.PyDLL(path), ctypes.CDLL(path)
+        self._set_threads = short.omp_set_num_threads
+        self._set_mkl_threads = getattr(short, "MKL_Set_Num_Threads_Local", None)
+        self.member: Callable[[], int] = short.omp_get_thread_num
+        self.team_size: Callable[[], int] = short.omp_get_num_threads
+        self.start_team = blocking.GOMP_parallel_start
+        """Takes a C function, its argument and a size. The caller becomes member 0 and goes on."""
+        self.join_team = blocking.GOMP_parallel_end
+        self._pause = getattr(blocking, "omp_pause_resource_all", None)
+
+    def use_threads(self, count: int) -> None:
+        """For this thread only.
+
+        `torch.set_num_threads` would also empty oneDNN's caches, and change the default for
+        threads that start later.
+        """
+        self._set_threads(count)
+        if self._set_mkl_threads is not None:
+            self._set_mkl_threads(count)
+
+    def rest(self) -> None:
+        """Stops this thread's idle team from spinning. The next parallel operator restarts it."""
+        if self._pause is not None:
+            self._pause(_SOFT_PAUSE)
+
+
+@cache
+def runtime() -> OpenMp | None:
+    """Symbols are looked up through torch's own library, so another OpenMP is never taken."""
+    try:
+        return OpenMp(torch._C.__file__) if torch.backends.openmp.is_available() else None
+    except (OSError, AttributeError):
+        return None

@@ -1,0 +1,1 @@
+"""Finding the best thread settings for a step by measuring."""

@@ -1,0 +1,148 @@
+"""The thread search: its verdict, its curve, and the guideline beside the usual advice."""
+
+from collections.abc import Iterator
+from itertools import cycle, groupby
+
+from dlprof_jupyter.tuning.search.report import OBJECTIVES, ProcessFindings, Trial, TuningReport
+from dlprof_jupyter.views.blocks import (
+    Block,
+    Chart,
+    Code,
+    Column,
+    Heading,
+    Row,
+    Table,
+    Text,
+    ViewOptions,
+    number_cell,
+    text_cell,
+)
+from dlprof_jupyter.views.static_blocks import blocks_as_html, blocks_as_text
+from dlprof_jupyter.views.theme import PHASE_COLOURS
+from dlprof_jupyter.views.units import count, duration, is_known
+
+
+def tuning(report: TuningReport, options: ViewOptions) -> Iterator[Block]:
+    return _blocks(report, options)
+
+
+def as_text(report: TuningReport) -> str:
+    return blocks_as_text(_blocks(report, None))
+
+
+def as_html(report: TuningReport) -> str:
+    return blocks_as_html(_blocks(report, None))
+
+
+def _blocks(report: TuningReport, options: ViewOptions | None) -> Iterator[Block]:
+    if report.current is not None:
+        yield Text(_verdict(report, report.current), "verdict")
+        yield from (Text(note, "warning") for note in report.notes)
+        if winner := report.winner:
+            pools = f", inter={winner.inter}" if winner.inter else ""
+            yield Code(f"dl.set_threads(intra={winner.intra}{pools})")
+        if options is not None:
+            yield _curve(report, options.dark)
+        yield _trials(report)
+        yield from _process(report.process)
+    yield Table(
+        "Recommendations",
+        f"From the graph's width of {report.width:.2f} and the cores; not measured. Pools help "
+        'only under torch.compile(model, backend="dlprof").',
+        [Column("Source", False, True), *(Column(t, True, True) for t in ("Pools", "Threads"))],
+        [
+            Row([text_cell(source), number_cell(pools, count), number_cell(threads, count)])
+            for source, pools, threads in report.recommendations
+        ],
+    )
+
+
+def _name(trial: Trial, report: TuningReport) -> str:
+    name = f"intra={trial.intra}" + (f" inter={trial.inter}" if trial.inter else "")
+    return name if report.objective == "time" else f"{trial.replicas} × {name}"
+
+
+def _verdict(report: TuningReport, current: Trial) -> str:
+    now, speedup = _name(current, report), report.speedup
+    if report.challenger is None:
+        return f"Keep {now}: these cores allow no other setting."
+    other = _name(report.challenger, report)
+    if speedup is None:
+        return f"Keep {now}: the budget ended before it could be compared with {other}."
+    if speedup.wins:
+        return f"{other} is faster than {now}: {speedup}, measured."
+    if speedup.loses:
+        return f"Keep {now}. The next best, {other}, measured {speedup}."
+    return f"Keep {now}. Against {other} there is {speedup}."
+
+
+def _interval(trial: Trial) -> str:
+    known = is_known(trial.low_ms)
+    return f"{duration(trial.low_ms)} to {duration(trial.high_ms)}" if known else "too few blocks"
+
+
+def _curve(report: TuningReport, dark: bool) -> Chart:
+    # Imported here, so that a result can be printed without loading Bokeh.
+    from dlprof_jupyter.views.charts import Line, Point, line_chart
+
+    lines, points, legend = [], [], []
+    colours = cycle(PHASE_COLOURS[name] for name in ("forward", "backward", "optimizer", "loss"))
+    for inter, group in groupby(report.trials, key=lambda trial: trial.inter):
+        trials, colour = list(group), next(colours)
+        legend.append((f"inter={inter or 'automatic'}", colour))
+        xs, ys, lows, highs = zip(*((t.intra, *t[3:6]) for t in trials), strict=True)
+        lines.append(Line(xs, ys, colour, lows, highs))
+        for trial in trials:
+            is_best = trial == (report.winner or report.current)
+            marker, size = ("diamond", 14) if is_best else ("circle", 7)
+            title, detail = _name(trial, report), f"{duration(trial.ms)} ({_interval(trial)})"
+            points.append(Point(trial.intra, trial.ms, colour, marker, size, title, detail))
+    return Chart(
+        "Thread curve",
+        f"{OBJECTIVES[report.objective]}, measured, with 95% intervals. The diamond is the "
+        "setting to use.",
+        line_chart(lines, points, ("Intra-op threads", "ms"), dark),
+        legend if len(legend) > 1 else [],
+    )
+
+
+def _trials(report: TuningReport) -> Table:
+    columns = [Column("Setting", False, True), Column("Time", True, True)]
+    columns += [Column("95% interval"), Column("Blocks")]
+    is_rate = report.objective == "throughput"
+    rows = [
+        Row(
+            [
+                (trial.intra, _name(trial, report)),
+                number_cell(trial.ms, duration),
+                (trial.low_ms if is_known(trial.low_ms) else None, _interval(trial)),
+                number_cell(trial.blocks, count),
+                *[number_cell(1000 / trial.ms, count)] * is_rate,
+            ]
+        )
+        for trial in report.trials
+    ]
+    caption = f"{OBJECTIVES[report.objective]}, measured on a copy."
+    if report.objective != "time":
+        caption += " A setting is replicas × threads, with all replicas busy."
+    return Table("Settings tried", caption, columns + [Column("Steps a second")] * is_rate, rows)
+
+
+def _process(findings: ProcessFindings) -> Iterator[Block]:
+    yield Heading("Settings that need a new process")
+    if findings.best and findings.wins:
+        yield Text(f"With {findings.best.name}: a further {findings.speedup}, measured.", "verdict")
+    elif findings.best:
+        yield Text(f"The most promising, {findings.best.name}, did not clearly win when retried.")
+    for where, code in findings.code:
+        yield Text(where)
+        yield Code(code)
+    if tried := [(name, ratio) for name, ratio in findings.screened if is_known(ratio)]:
+        yield Table(
+            "",
+            "Measured in three rounds each, which is too few for a verdict.",
+            [Column("Option", False, True), Column("Speed-up", True, True)],
+            [Row([text_cell(name), (ratio, f"{ratio:.2f}×")]) for name, ratio in tried],
+        )
+    if untried := [name for name, ratio in findings.screened if not is_known(ratio)]:
+        yield Text(f"Not tried, for lack of time or failing to start: {', '.join(untried)}.")
