@@ -23,6 +23,7 @@ const PLUGIN = 'dlprof-jupyter:plugin';
 const TITLE = 'PyTorch Profiler';
 const COMMANDS = {
   profileCell: 'dlprof-jupyter:profile-cell',
+  autoTune: 'dlprof-jupyter:auto-tune',
   showPanel: 'dlprof-jupyter:show-panel',
   openInMain: 'dlprof-jupyter:open-in-main-area',
 };
@@ -84,6 +85,14 @@ function activate(
         showPanel();
         subjectOf(notebooks.currentWidget).notebook.profile(null);
       }
+    },
+  });
+  app.commands.addCommand(COMMANDS.autoTune, {
+    label: 'Auto-tune threads',
+    isEnabled: () => notebooks.currentWidget !== null,
+    execute: () => {
+      showPanel();
+      (wide.currentWidget?.isVisible ? wide.currentWidget.content : side).tune();
     },
   });
   app.commands.addCommand(COMMANDS.showPanel, { label: `Show ${TITLE}`, execute: showPanel });

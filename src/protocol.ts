@@ -1,6 +1,6 @@
 /** The messages between the panel and the kernel. `notebook/messages.py` is the other half. */
 
-export const PROTOCOL = 1;
+export const PROTOCOL = 2;
 export const TARGET = 'dlprof-jupyter';
 
 /** What to sort by, and what to show. */
@@ -38,6 +38,10 @@ export type Block =
   | { type: 'text'; text: string; tone: 'verdict' | 'note' | 'warning' }
   | { type: 'figures'; title: string; figures: { label: string; value: string; hint: string }[] }
   | { type: 'choice'; label: string; options: [number, string][]; selected: number }
+  | { type: 'heading'; text: string }
+  | { type: 'code'; code: string }
+  | { type: 'link'; label: string; view: string; choice: number | null }
+  | { type: 'action'; label: string; action: string }
   | ChartBlock
   | TableBlock;
 
@@ -48,11 +52,26 @@ export interface ProfileEntry {
   cell: string | null;
   summary: string;
   views: [id: string, title: string][];
+  /** Rises when the views change. No two profiles or reports of a kernel share one. */
+  revision: number;
+  /** The predicted step time for each thread count, from one up. */
+  previews: string[];
+}
+
+export interface ReportEntry {
+  kind: string;
+  title: string;
+  revision: number;
+  /** Whether a new one leaves the selected tab alone. */
+  quiet: boolean;
 }
 
 export interface ThreadState {
   intra: number | null;
+  /** The operator scheduler's pools. */
   inter: number | null;
+  /** torch's own pool, which is set once per process. */
+  torch_inter: number | null;
   usable_cores: number;
   slider_max: number;
   summary: string;
@@ -62,6 +81,7 @@ export interface ThreadState {
 export interface KernelState {
   threads: ThreadState;
   profiles: ProfileEntry[];
+  reports: ReportEntry[];
 }
 
 export interface BokehReply {
@@ -79,18 +99,22 @@ export interface ThreadChange {
   reset?: boolean;
 }
 
+export type Magic = 'dlprof' | 'dltune';
+
 export type Request =
   | { type: 'watch'; visible: boolean; dark: boolean; history_size: number }
   | { type: 'bokeh'; known_version: string | null }
   | { type: 'view'; profile: number; view: string; dark: boolean; choice: number | null }
+  | { type: 'report'; kind: string; dark: boolean; choice: number | null }
+  | { type: 'act'; profile: number; action: string }
   | { type: 'compare'; a: number; b: number; dark: boolean }
   | { type: 'export'; profile: number; format: ExportFormat }
   | { type: 'rename'; profile: number; name: string }
   | { type: 'open'; path: string }
   | ({ type: 'threads' } & ThreadChange)
-  | { type: 'arm'; cell: string; armed: boolean };
+  | { type: 'arm'; cell: string; armed: boolean; magic: Magic };
 
 export type KernelMessage =
   | ({ type: 'state' } & KernelState)
-  | { type: 'overview'; profile: number; dark: boolean; blocks: Block[] }
+  | { type: 'blocks'; view: string; revision: number; dark: boolean; blocks: Block[] }
   | { type: 'reply'; id: number; value?: unknown; error?: string };

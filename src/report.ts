@@ -8,9 +8,8 @@ import { Tabs } from './ui/tabs';
 const data = document.getElementById('dlprof-views')?.textContent ?? '[]';
 const views = JSON.parse(data) as { id: string; title: string; blocks: Block[] }[];
 const bokeh = (window as unknown as { Bokeh: Bokeh }).Bokeh;
-const pages = new Map(
-  views.map((view) => [view.id, new Page(view.blocks, { bokeh, tableRows: 50 })]),
-);
+const options = { bokeh, tableRows: 50, tabs: views.map(({ id }) => id), onLink: show };
+const pages = new Map(views.map((view) => [view.id, new Page(view.blocks, options)]));
 const body = h('div', { role: 'tabpanel' });
 const tabs = new Tabs(show);
 

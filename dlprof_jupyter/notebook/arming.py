@@ -1,32 +1,39 @@
-"""Profiles a cell at the panel's request, without changing its source."""
+"""Profiles or tunes a cell at the panel's request, without changing its source."""
 
 from typing import Any
 
+from dlprof_jupyter.notebook.arguments import UNSEEN_LINE
 from dlprof_jupyter.notebook.cells import current_cell
-from dlprof_jupyter.notebook.magics import UNSEEN_LINE, register
+from dlprof_jupyter.notebook.magics import register
 
 
 class Arming:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
-        self._cells: set[str | None] = set()
+        self._magics: dict[str | None, str] = {}
         shell.input_transformers_cleanup.append(self._add_magic)
         # From here on, the magic transforms the body, which must not gain the magic again.
         shell.events.register("pre_run_cell", self._disarm)
 
-    def arm(self, cell: str, armed: bool) -> None:
+    def arm(self, cell: str, armed: bool, magic: str) -> None:
         if not armed:
-            self._cells.discard(cell)
+            self._magics.pop(cell, None)
             return
-        if self._shell.find_cell_magic("dlprof") is None:
+        if self._shell.find_cell_magic(magic) is None:
             register(self._shell)
-        self._cells.add(cell)
+        self._magics[cell] = magic
 
     def _add_magic(self, lines: list[str]) -> list[str]:
-        if not self._cells or current_cell(self._shell)[1] not in self._cells:
+        magic = self._magics and self._magics.get(current_cell(self._shell)[1])
+        if not magic or not lines:
             return lines
-        has_magic = any(line.lstrip().startswith(("%%dlprof", "%dlprof")) for line in lines)
-        return lines if has_magic else [f"%%dlprof {UNSEEN_LINE}\n", *lines]
+        present = ("%%dlprof", "%dlprof") if magic == "dlprof" else ("%%dltune",)
+        if any(line.lstrip().startswith(present) for line in lines):
+            return lines
+        if lines[0].lstrip().startswith(("%%dlprof", "%%dltune")):
+            # One of our magics stands in for the other; the blank keeps the line numbers.
+            lines = ["\n", *lines[1:]]
+        return [f"%%{magic} {UNSEEN_LINE}\n", *lines]
 
     def _disarm(self, _: object) -> None:
-        self._cells.discard(current_cell(self._shell)[1])
+        self._magics.pop(current_cell(self._shell)[1], None)

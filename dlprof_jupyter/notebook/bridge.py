@@ -1,5 +1,8 @@
 """The kernel's end of the side panel. It imports torch, pandas and Bokeh only when needed."""
 
+import threading
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,14 +12,17 @@ import msgspec
 from IPython.core.getipython import get_ipython
 
 import dlprof_jupyter as dl
+from dlprof_jupyter import reports
 from dlprof_jupyter.errors import DlprofError
 from dlprof_jupyter.notebook import messages
 from dlprof_jupyter.notebook.arming import Arming
 from dlprof_jupyter.notebook.history import Entry
+from dlprof_jupyter.notebook.listing import Listing, is_quiet
 from dlprof_jupyter.notebook.session import Session, session_of
 
 # A page that is reloaded never closes its comm, so the oldest are forgotten.
 _MOST_PANELS = 8
+_GATHER_SECONDS = 0.5
 
 
 @dataclass(eq=False)
@@ -39,7 +45,10 @@ class Bridge:
         self._history, self._threads = session.history, session.threads
         self._arming = Arming(session.shell)
         self._panels: list[_Panel] = []
-        self._described: dict[Entry, dict[str, Any]] = {}
+        self._listing = Listing(self._history)
+        self._loop = session.shell.kernel.io_loop
+        self._has_unsent_report = False
+        reports.observers.append(self._published)
         self._threads.observers.append(lambda _: self._broadcast())
         session.on_news.append(self._send_news)
         comm.get_comm_manager().register_target(messages.TARGET, self._opened)
@@ -64,7 +73,10 @@ class Bridge:
         try:
             request: messages.Request = msgspec.convert(data, messages.Request)
             value = self._handle(panel, request)
-        except (Exception, KeyboardInterrupt) as error:
+        except KeyboardInterrupt:
+            panel.channel.send({**reply, "error": "The kernel was interrupted."})
+            return
+        except Exception as error:
             # The panel is waiting, so even a fault of ours needs an answer.
             text = str(error) if isinstance(error, DlprofError) else repr(error)
             panel.channel.send({**reply, "error": text})
@@ -88,6 +100,15 @@ class Bridge:
                 return _view(
                     history.get(request.profile), request.view, request.dark, request.choice
                 )
+            case messages.Report():
+                return _report(request.kind, request.dark, request.choice)
+            case messages.Act():
+                from dlprof_jupyter.projection.projecting import project_with_curve
+
+                try:
+                    project_with_curve(history.get(request.profile).profile)
+                finally:
+                    self._send_news()
             case messages.Compare():
                 return _comparison(history.get(request.a), history.get(request.b), request.dark)
             case messages.Export():
@@ -106,59 +127,50 @@ class Bridge:
             case messages.Threads():
                 return self._threads.apply(request.intra, request.inter).inter
             case messages.Arm():
-                self._arming.arm(request.cell, request.armed)
+                self._arming.arm(request.cell, request.armed, request.magic)
         return None
 
-    def _send_news(self) -> None:
-        entries = self._history.entries
-        if entries and entries[-1] not in self._described:
-            self._broadcast(newest=entries[-1])
+    def _published(self, kind: str) -> None:
+        self._listing.note_report(kind)
+        if threading.current_thread() is threading.main_thread() and not is_quiet(kind):
+            self._broadcast(report=kind)
+        elif not self._has_unsent_report:
+            self._has_unsent_report = True
+            self._loop.add_callback(self._loop.call_later, _GATHER_SECONDS, self._send_news)
 
-    def _broadcast(self, newest: Entry | None = None) -> None:
-        """The overview goes along, as a request for it would wait behind the next cell."""
+    def _send_news(self) -> None:
+        if self._has_unsent_report or self._listing.is_stale():
+            self._broadcast(newest=self._listing.newcomer())
+
+    def _broadcast(self, newest: Entry | None = None, report: str | None = None) -> None:
+        """The view of what is new goes along, as a request would wait behind the next cell."""
+        self._has_unsent_report = False
         if not self._panels:
             return
-        self._described = {
-            entry: self._described.get(entry) or _describe(entry) for entry in self._history.entries
-        }
+        threads = self._threads.state
         state = {
             "type": "state",
-            "threads": msgspec.to_builtins(self._threads.state),
-            "profiles": [{**d, "name": entry.profile.name} for entry, d in self._described.items()],
+            "threads": msgspec.to_builtins(threads),
+            "profiles": self._listing.profiles(threads.slider_max),
+            "reports": self._listing.reports(),
         }
         # One theme is enough: the other panels, if they still exist, can ask.
         watcher = next((panel for panel in reversed(self._panels) if panel.visible), None)
+        if watcher and newest:
+            revision = self._listing.revision_of(newest)
+            _push(watcher, "overview", revision, partial(_view, newest, "overview"))
+        if watcher and report:
+            revision = self._listing.report_revisions[report]
+            _push(watcher, report, revision, partial(_report, report))
         for panel in self._panels:
-            if newest and panel is watcher:
-                self._send_overview(panel, newest)
             panel.channel.send(state)
 
-    def _send_overview(self, panel: _Panel, entry: Entry) -> None:
-        try:
-            blocks = _view(entry, "overview", panel.dark, None)
-        except Exception:
-            # The panel will ask for the view, and then show the error where it belongs.
-            return
-        panel.channel.send(
-            {"type": "overview", "profile": entry.id, "dark": panel.dark, "blocks": blocks}
-        )
 
-
-def _describe(entry: Entry) -> dict[str, Any]:
-    from dlprof_jupyter.views.catalogue import views_of
-    from dlprof_jupyter.views.headlines import whole_ms
-    from dlprof_jupyter.views.units import counted, duration
-
-    profile = entry.profile
-    step, threads = profile.stats.step_p50_ms, profile.environment.intra_threads
-    time = f"{duration(step)} a step" if step else duration(whole_ms(profile))
-    return {
-        "id": entry.id,
-        "prompt": entry.prompt,
-        "cell": entry.cell,
-        "summary": f"{time}, {counted(threads, 'thread')}" if threads else time,
-        "views": views_of(profile),
-    }
+def _push(panel: _Panel, view: str, revision: int, build: Callable[[bool, None], Any]) -> None:
+    message = {"type": "blocks", "view": view, "revision": revision, "dark": panel.dark}
+    # After a failure the panel will ask for the view, and then show the error where it belongs.
+    with suppress(Exception):
+        panel.channel.send({**message, "blocks": build(panel.dark, None)})
 
 
 def _bokeh(known_version: str | None, dark: bool) -> dict[str, Any]:
@@ -179,6 +191,13 @@ def _view(entry: Entry, view: str, dark: bool, choice: int | None) -> Any:
     from dlprof_jupyter.views.catalogue import build, encoded
 
     return encoded(build(entry.profile, view, ViewOptions(dark, choice)))
+
+
+def _report(kind: str, dark: bool, choice: int | None) -> Any:
+    from dlprof_jupyter.views.blocks import ViewOptions
+    from dlprof_jupyter.views.catalogue import build_report, encoded
+
+    return encoded(build_report(kind, ViewOptions(dark, choice)))
 
 
 def _comparison(a: Entry, b: Entry, dark: bool) -> Any:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-PROTOCOL = 1
+PROTOCOL = 2
 TARGET = "dlprof-jupyter"
 
 
@@ -29,6 +29,19 @@ class View(_Request):
     view: str
     dark: bool
     choice: int | None = None
+
+
+class Report(_Request):
+    kind: str
+    dark: bool
+    choice: int | None = None
+
+
+class Act(_Request):
+    """An `Action` block was pressed."""
+
+    profile: int
+    action: Literal["project"]
 
 
 class Compare(_Request):
@@ -58,10 +71,11 @@ class Threads(_Request):
 
 
 class Arm(_Request):
-    """Whether the next run of this cell is to be profiled."""
+    """Whether the next run of this cell is to be under that magic."""
 
     cell: str
     armed: bool
+    magic: Literal["dlprof", "dltune"] = "dlprof"
 
 
-Request = Watch | Bokeh | View | Compare | Export | Rename | Open | Threads | Arm
+Request = Watch | Bokeh | View | Report | Act | Compare | Export | Rename | Open | Threads | Arm

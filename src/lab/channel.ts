@@ -56,13 +56,14 @@ export class Channel {
     this.send('comm_open', { target_name: TARGET, data: {} });
   }
 
-  request(request: Request): Promise<Reply> {
+  /** `onOutput` gets what the kernel prints while it works on the request. */
+  request(request: Request, onOutput?: (text: string) => void): Promise<Reply> {
     const reply = new PromiseDelegate<Reply>();
     if (this.closed) {
       reply.reject(new Error('The kernel went away.'));
     } else {
       this.waiting.set(++this.requests, reply);
-      this.send('comm_msg', { data: { ...request, id: this.requests } });
+      this.send('comm_msg', { data: { ...request, id: this.requests } }, onOutput);
     }
     return reply.promise;
   }
@@ -77,7 +78,11 @@ export class Channel {
     this.waiting.clear();
   }
 
-  private send(msgType: 'comm_open' | 'comm_msg' | 'comm_close', content: object): void {
+  private send(
+    msgType: 'comm_open' | 'comm_msg' | 'comm_close',
+    content: object,
+    onOutput?: (text: string) => void,
+  ): void {
     if (this.kernel.isDisposed || this.kernel.status === 'dead') {
       return;
     }
@@ -88,8 +93,14 @@ export class Channel {
       username: this.kernel.username,
       content: { comm_id: this.id, data: {}, ...content },
     });
+    const future = this.kernel.sendShellMessage(message, false, true);
+    future.onIOPub = (output) => {
+      if (KernelMessage.isStreamMsg(output)) {
+        onOutput?.(output.content.text);
+      }
+    };
     // A restart rejects the future; `close` is what tells the callers.
-    this.kernel.sendShellMessage(message, false, true).done.catch(() => undefined);
+    future.done.catch(() => undefined);
   }
 
   private readonly receive = (_: unknown, message: KernelMessage.IIOPubMessage): void => {

@@ -1,10 +1,13 @@
 import { Widget } from '@lumino/widgets';
 import type { Block, ExportFormat, KernelState, ProfileEntry } from '../protocol';
+import { lastLineOf } from '../ui/controls';
 import { button, fill, h, keepingFocus } from '../ui/dom';
 import { exportMenu, HistoryList } from '../ui/history';
+import type { PageOptions } from '../ui/page';
+import { firstSelection, follow, type Selection } from '../ui/selection';
 import { Tabs } from '../ui/tabs';
-import { ThreadControls } from '../ui/threads';
 import { explain } from './explain';
+import { Footer } from './footer';
 import type { KernelLink } from './link';
 import { PageStack } from './pages';
 import type { Preferences } from './preferences';
@@ -18,16 +21,7 @@ export interface Subject {
   placeholder?: () => [title: string, advice: string];
 }
 
-interface Selection {
-  generation: number;
-  newest: number;
-  profile: number;
-  tab: string;
-  choice: number | null;
-  pair: [number, number] | null;
-}
-
-/** The panel's content: a profile's views, the history, and the thread controls. */
+/** The panel's content: a profile's views, the reports, the history, and the thread controls. */
 export class Explorer extends Widget {
   /** If set, the header offers to open the same content in the main area. */
   onExpand: (() => void) | null = null;
@@ -35,25 +29,24 @@ export class Explorer extends Widget {
   private readonly header = h('div', { class: 'dlprof-header' });
   private readonly tabs = new Tabs((tab) => this.select({ tab, choice: null }));
   private readonly pages = new PageStack();
-  private readonly footer = h('div', { class: 'dlprof-footer' });
-  private readonly reruns = h('div', { class: 'dlprof-reruns' });
-  private readonly selections = new WeakMap<KernelLink, Selection>();
+  private readonly footerNode = h('div', { class: 'dlprof-footer' });
+  private readonly selections = new WeakMap<KernelLink, Selection & { generation: number }>();
   private readonly history = new HistoryList({
     show: ({ id }) => this.select({ profile: id, tab: 'overview', choice: null }),
-    compare: (a, b) => this.select({ pair: [a, b], tab: 'compare' }),
+    compare: (a, b) => this.compare(a, b),
     rename: ({ id }, name) =>
       reportFailure(this.subject?.link.request({ type: 'rename', profile: id, name })),
     export: (entry, format) => this.export(entry, format),
     goToCell: (cell) => this.subject?.notebook?.reveal(cell),
   });
   private subject: Subject | null = null;
-  private threads: ThreadControls | null = null;
-  private drawn = { pages: '', header: '', message: '', reruns: '' };
+  private footer: Footer | null = null;
+  private drawn = { pages: '', header: '', message: '' };
 
   constructor(private readonly preferences: Preferences) {
     super();
     this.addClass('dlprof');
-    this.node.append(this.header, this.tabs.node, this.pages.node, this.footer);
+    this.node.append(this.header, this.tabs.node, this.pages.node, this.footerNode);
     preferences.changed.connect(this.redraw);
   }
 
@@ -64,8 +57,8 @@ export class Explorer extends Widget {
     this.subject?.link.changed.disconnect(this.redraw);
     this.subject?.link.watch(this, false);
     this.subject = subject;
-    this.threads = null;
-    this.drawn = { pages: '', header: '', message: '', reruns: '' };
+    this.footer = null;
+    this.drawn = { pages: '', header: '', message: '' };
     subject?.link.changed.connect(this.redraw);
     this.redraw();
   }
@@ -86,20 +79,35 @@ export class Explorer extends Widget {
     const state = subject?.link.state;
     const selection = subject && state && this.selectionIn(subject.link, state);
     const entry = state?.profiles.find(({ id }) => id === selection?.profile);
-    this.header.hidden = this.tabs.node.hidden = !entry;
-    this.footer.hidden = !(state && subject?.notebook);
-    if (subject && state && selection && entry) {
+    const hasTabs = Boolean(entry ?? state?.reports.length);
+    this.header.hidden = !entry;
+    this.tabs.node.hidden = !hasTabs;
+    this.footerNode.hidden = !(state && subject?.notebook);
+    if (subject && state && entry) {
       this.drawHeader(subject, state, entry);
+    }
+    if (subject && state && selection && hasTabs) {
       this.drawBody(subject, state, selection, entry);
     } else {
       this.drawMessage(subject);
     }
-    if (subject?.notebook && state) {
-      this.drawFooter(subject.link, subject.notebook, state, entry);
-    } else {
-      this.threads = null;
+    if (!subject?.notebook || !state) {
+      this.footer = null;
+      return;
     }
+    if (!this.footer) {
+      this.footer = new Footer(subject.link, subject.notebook, (a, b) => this.compare(a, b));
+      fill(this.footerNode, ...this.footer.nodes);
+    }
+    this.footer.show(state, entry);
   };
+
+  /** Tunes the shown profile's cell, or else the selected one. */
+  tune(): void {
+    const { link, notebook } = this.subject ?? {};
+    const shown = link && this.selections.get(link)?.profile;
+    notebook?.tune(link?.state?.profiles.find(({ id }) => id === shown)?.cell ?? null);
+  }
 
   protected override onAfterAttach(): void {
     this.redraw();
@@ -118,23 +126,19 @@ export class Explorer extends Widget {
     this.redraw();
   }
 
-  /** The link's selection, brought up to date with the kernel's history. */
-  private selectionIn(link: KernelLink, { profiles }: KernelState): Selection {
+  private compare(a: number, b: number): void {
+    this.select({ pair: [a, b], tab: 'compare' });
+  }
+
+  /** The link's selection, brought up to date. Ids start again with each kernel. */
+  private selectionIn(link: KernelLink, state: KernelState): Selection {
     const { generation } = link;
     let selection = this.selections.get(link);
     if (selection?.generation !== generation) {
-      selection = { generation, newest: 0, profile: 0, tab: 'overview', choice: null, pair: null };
+      selection = { generation, ...firstSelection(state) };
       this.selections.set(link, selection);
     }
-    const exists = (wanted: number) => profiles.some(({ id }) => id === wanted);
-    const newest = profiles.at(-1)?.id ?? 0;
-    const follows = newest !== selection.newest && this.preferences.values.followNewest;
-    if (follows || !exists(selection.profile)) {
-      const tab = selection.tab === 'compare' ? 'overview' : selection.tab;
-      Object.assign(selection, { profile: newest, tab, choice: null });
-    }
-    selection.newest = newest;
-    selection.pair = selection.pair?.every(exists) ? selection.pair : null;
+    follow(selection, state, this.preferences.values.followNewest);
     return selection;
   }
 
@@ -173,41 +177,62 @@ export class Explorer extends Widget {
     });
   }
 
-  private drawBody(subject: Subject, state: KernelState, at: Selection, entry: ProfileEntry): void {
+  private drawBody(
+    subject: Subject,
+    state: KernelState,
+    at: Selection,
+    entry?: ProfileEntry,
+  ): void {
     const { link } = subject;
     const { dark, tableRows } = this.preferences.values;
-    const tabs = [...entry.views];
-    if (subject.notebook) {
+    const tabs = [...(entry?.views ?? [])];
+    state.reports.forEach(({ kind, title }) => tabs.push([kind, title]));
+    if (subject.notebook && entry) {
       tabs.push(['history', 'History']);
     }
     if (at.pair) {
       tabs.push(['compare', 'Compare']);
     }
-    const tab = tabs.some(([id]) => id === at.tab) ? at.tab : 'overview';
+    const [tab, title] = tabs.find(([id]) => id === at.tab) ?? tabs[0];
     this.tabs.show(tabs, tab);
-    this.pages.node.setAttribute('aria-label', tabs.find(([id]) => id === tab)?.[1] ?? '');
+    this.pages.node.setAttribute('aria-label', title);
     this.drawn.message = '';
-    const names = at.pair && state.profiles.map(({ name }) => name);
-    this.ifChanged('pages', [link.generation, entry.id, dark, tableRows, at.pair, names], () =>
-      this.pages.clear(),
-    );
+    const { pair, choice } = at;
+    const report = state.reports.find(({ kind }) => kind === tab);
+    const names = pair && state.profiles.map(({ name }) => name);
+    const ids = tabs.map(([id]) => id);
+    const basis = [link.generation, entry?.revision, ids, dark, tableRows, pair, names];
+    this.ifChanged('pages', basis, () => this.pages.clear());
     if (tab === 'history') {
       this.history.show(state.profiles);
       this.pages.showElement(this.history.node);
       return;
     }
-    const { pair, choice } = at;
     const blocks = async () =>
       tab === 'compare' && pair
         ? ((await link.request({ type: 'compare', a: pair[0], b: pair[1], dark })).value as Block[])
-        : link.view(entry.id, tab, choice);
-    const onChoice = (chosen: number) => this.select({ choice: chosen });
+        : report
+          ? link.report(report, choice)
+          : link.view(entry!, tab, choice);
+    const options: Omit<PageOptions, 'bokeh'> = {
+      tableRows,
+      tabs: ids,
+      onChoice: (chosen) => this.select({ choice: chosen }),
+      onLink: (view, chosen) => this.select({ tab: view, choice: chosen }),
+      onAction:
+        entry &&
+        ((action, say) =>
+          link.request({ type: 'act', profile: entry.id, action }, (output) => {
+            const line = lastLineOf(output);
+            return line && say(line);
+          })),
+    };
     void this.pages
-      .show(`${this.drawn.pages} ${tab} ${choice}`, async () => {
+      .show(`${this.drawn.pages} ${tab} ${choice}`, report?.revision ?? 0, async () => {
         const [content, bokeh] = await Promise.all([blocks(), link.bokeh()]);
-        return [content, { bokeh, tableRows, onChoice }];
+        return [content, { ...options, bokeh }];
       })
-      .then((drew) => (drew ? this.prefetch(link, entry) : undefined));
+      .then((drew) => (drew && entry ? this.prefetch(link, entry) : undefined));
   }
 
   /** One at a time, so that a cell run meanwhile waits for one view at most. */
@@ -216,7 +241,7 @@ export class Explorer extends Widget {
     for (const [view] of entry.views) {
       const stillShown = this.subject?.link === link && link.generation === generation;
       if (this.isVisible && stillShown && this.selections.get(link)?.profile === entry.id) {
-        await link.view(entry.id, view).catch(() => undefined);
+        await link.view(entry, view).catch(() => undefined);
       }
     }
   }
@@ -248,37 +273,6 @@ export class Explorer extends Widget {
         ),
       );
     });
-  }
-
-  private drawFooter(
-    link: KernelLink,
-    notebook: NotebookHost,
-    state: KernelState,
-    entry: ProfileEntry | undefined,
-  ): void {
-    if (!this.threads) {
-      this.threads = new ThreadControls({
-        change: async (change) =>
-          (await link.request({ type: 'threads', ...change })).value as number,
-        restartWith: (change) => notebook.restartWith(change),
-      });
-      fill(this.footer, this.threads.node, this.reruns);
-    }
-    this.threads.show(state.threads);
-    const cell = entry?.cell;
-    const runs = state.profiles.filter((run) => cell && run.cell === cell && run.id <= entry.id);
-    const [now, before] = runs.reverse() as (ProfileEntry | undefined)[];
-    this.ifChanged('reruns', [now, before], () =>
-      fill(
-        this.reruns,
-        before && h('p', { class: 'dlprof-note' }, `Before: ${before.summary}`),
-        before && h('p', {}, `This run: ${now?.summary}`),
-        cell && button('Re-run this cell', () => notebook.profile(cell), { 'data-key': 'rerun' }),
-        now &&
-          before &&
-          button('Compare runs', () => this.select({ pair: [before.id, now.id], tab: 'compare' })),
-      ),
-    );
   }
 
   private export({ id }: ProfileEntry, format: ExportFormat): void {

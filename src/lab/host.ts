@@ -1,7 +1,7 @@
 /** What the panel needs from Lab: cells, dialogs, notifications and downloads. */
 import { Dialog, Notification, showDialog } from '@jupyterlab/apputils';
 import { NotebookActions, type NotebookPanel } from '@jupyterlab/notebook';
-import type { ThreadChange } from '../protocol';
+import type { Magic, ThreadChange } from '../protocol';
 import { h, messageOf } from '../ui/dom';
 import { explain } from './explain';
 import type { KernelLink } from './link';
@@ -29,7 +29,13 @@ export class NotebookHost {
 
   /** Runs a cell under the profiler; null means the selected one. */
   profile(cellId: string | null): void {
-    reportFailure(this.runProfiled(cellId));
+    reportFailure(this.runUnder('dlprof', cellId));
+  }
+
+  /** Searches thread settings for a cell, or for the selected one if there is no such cell. */
+  tune(cellId: string | null): void {
+    const exists = this.panel.content.widgets.some(({ model }) => model.id === cellId);
+    reportFailure(this.runUnder('dltune', exists ? cellId : null));
   }
 
   restartWith(change: ThreadChange): void {
@@ -53,11 +59,13 @@ export class NotebookHost {
     await content.scrollToCell(cell, 'start');
   }
 
-  private async runProfiled(cellId: string | null): Promise<void> {
+  private async runUnder(magic: Magic, cellId: string | null): Promise<void> {
     const { content, sessionContext } = this.panel;
     const cell = cellId === null ? content.activeCell : this.find(cellId);
     if (cell?.model.type !== 'code' || !cell.model.sharedModel.getSource().trim()) {
-      throw new Error('Select a cell with code in it to profile.');
+      throw new Error(
+        `Select a cell with code in it to ${magic === 'dltune' ? 'tune' : 'profile'}.`,
+      );
     }
     await sessionContext.ready;
     await this.link.connect();
@@ -65,12 +73,13 @@ export class NotebookHost {
       throw new Error(explain(this.link).join('. '));
     }
     // Not awaited: the shell handles messages in order, so a busy kernel can queue both.
-    const arm = (armed: boolean) => this.link.request({ type: 'arm', cell: cell.model.id, armed });
+    const arm = (armed: boolean) =>
+      this.link.request({ type: 'arm', cell: cell.model.id, armed, magic });
     reportFailure(arm(true));
     try {
       await NotebookActions.runCells(content, [cell], sessionContext);
     } finally {
-      // If the run was cancelled, the next ordinary run must not be profiled.
+      // If the run was cancelled, the next ordinary run must stay ordinary.
       arm(false).catch(() => undefined);
     }
   }
@@ -79,8 +88,8 @@ export class NotebookHost {
     const { button } = await showDialog({
       title: 'Restart the kernel?',
       body:
-        `PyTorch sets its inter-op pool once per process, so inter=${change.inter} needs a ` +
-        'restart. All variables and unsaved profiles will be lost.',
+        `TorchScript's inter-op pool is set once per process, so inter=${change.inter} reaches ` +
+        'it only after a restart. Other code needs none. All variables and unsaved profiles will be lost.',
       buttons: [Dialog.cancelButton(), Dialog.warnButton({ label: 'Restart' })],
       defaultButton: 0,
     });

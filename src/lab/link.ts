@@ -6,6 +6,8 @@ import type {
   BokehReply,
   KernelMessage,
   KernelState,
+  ProfileEntry,
+  ReportEntry,
   Request,
   ThreadChange,
 } from '../protocol';
@@ -96,7 +98,7 @@ export class KernelLink {
     return this.connecting ?? Promise.resolve();
   }
 
-  async request(request: Request): Promise<Reply> {
+  async request(request: Request, onOutput?: (text: string) => void): Promise<Reply> {
     // With a channel this sends at once, which keeps the request ahead of the next cell.
     if (!this.channel) {
       await this.connect();
@@ -104,21 +106,23 @@ export class KernelLink {
     if (!this.channel) {
       throw new Error('The panel is not connected to a kernel that has dlprof-jupyter.');
     }
-    return this.channel.request(request);
+    return this.channel.request(request, onOutput);
   }
 
-  view(profile: number, view: string, choice: number | null = null): Promise<Block[]> {
+  view({ id, revision }: ProfileEntry, view: string, choice: number | null = null) {
     const { dark } = this.preferences.values;
-    const key = JSON.stringify([profile, view, dark, choice]);
-    const cached = this.views.get(key);
-    if (cached) {
-      return cached;
-    }
-    const asked = this.request({ type: 'view', profile, view, dark, choice });
-    return this.remember(
-      key,
-      asked.then((reply) => reply.value as Block[]),
-    );
+    return this.cached([revision, view, dark, choice], {
+      type: 'view',
+      profile: id,
+      view,
+      dark,
+      choice,
+    });
+  }
+
+  report({ kind, revision }: ReportEntry, choice: number | null) {
+    const { dark } = this.preferences.values;
+    return this.cached([revision, kind, dark, choice], { type: 'report', kind, dark, choice });
   }
 
   bokeh(): Promise<Bokeh> {
@@ -148,6 +152,12 @@ export class KernelLink {
 
   private get kernel(): Kernel.IKernelConnection | null {
     return this.session.session?.kernel ?? null;
+  }
+
+  private cached(identity: unknown[], request: Request): Promise<Block[]> {
+    const key = JSON.stringify(identity);
+    const ask = async () => (await this.request(request)).value as Block[];
+    return this.views.get(key) ?? this.remember(key, ask());
   }
 
   private remember(key: string, blocks: Promise<Block[]>): Promise<Block[]> {
@@ -208,8 +218,8 @@ export class KernelLink {
   }
 
   private onPush(message: KernelMessage): void {
-    if (message.type === 'overview') {
-      const key = JSON.stringify([message.profile, 'overview', message.dark, null]);
+    if (message.type === 'blocks') {
+      const key = JSON.stringify([message.revision, message.view, message.dark, null]);
       void this.remember(key, Promise.resolve(message.blocks));
     } else if (message.type === 'state') {
       this.state = message;

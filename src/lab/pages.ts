@@ -7,7 +7,7 @@ export type PageSource = () => Promise<[Block[], PageOptions]>;
 /** The scrolling body of the panel. Drawn pages are kept, so going back to a tab is instant. */
 export class PageStack {
   readonly node = h('div', { class: 'dlprof-body', role: 'tabpanel', tabindex: 0 });
-  private readonly pages = new Map<string, Page>();
+  private readonly pages = new Map<string, { page: Page; revision: number }>();
   private current: string | HTMLElement | null = null;
 
   showElement(element: HTMLElement): void {
@@ -17,16 +17,19 @@ export class PageStack {
     }
   }
 
-  /** Resolves to true if this call drew the page. */
-  async show(key: string, source: PageSource): Promise<boolean> {
+  /** Resolves to true if this call drew the page. A new revision replaces the slot's page. */
+  async show(slot: string, revision: number, source: PageSource): Promise<boolean> {
+    const key = `${slot} ${revision}`;
     if (this.current === key) {
       return false;
     }
     this.current = key;
-    let page = this.pages.get(key);
+    const kept = this.pages.get(slot);
+    const refreshes = this.node.contains(kept?.page.node ?? null);
+    let page = kept?.revision === revision ? kept.page : undefined;
     const hadFocus = this.node.contains(document.activeElement);
     if (!page) {
-      if (!hadFocus) {
+      if (!hadFocus && !refreshes) {
         fill(this.node, h('p', { class: 'dlprof-pending' }, 'Waiting for the kernel…'));
       }
       try {
@@ -34,32 +37,35 @@ export class PageStack {
         if (this.current !== key) {
           return false;
         }
-        page = this.pages.get(key) ?? new Page(blocks, options);
+        page = new Page(blocks, options);
       } catch (error) {
         if (this.current === key) {
-          this.showFailure(error, key, source);
+          this.showFailure(error, () => this.show(slot, revision, source));
         }
         return false;
       }
-      this.pages.set(key, page);
+      this.pages.get(slot)?.page.dispose();
+      this.pages.set(slot, { page, revision });
     }
     const { node } = page;
     keepingFocus(this.node, () => fill(this.node, node));
-    this.node.scrollTop = 0;
+    if (!refreshes) {
+      this.node.scrollTop = 0;
+    }
     await page.draw();
     return true;
   }
 
   clear(): void {
-    this.pages.forEach((page) => page.dispose());
+    this.pages.forEach(({ page }) => page.dispose());
     this.pages.clear();
     this.current = typeof this.current === 'string' ? null : this.current;
   }
 
-  private showFailure(error: unknown, key: string, source: PageSource): void {
+  private showFailure(error: unknown, again: () => Promise<boolean>): void {
     const retry = () => {
       this.current = null;
-      void this.show(key, source);
+      void again();
     };
     const warning = h('p', { class: 'dlprof-warning', role: 'alert' }, messageOf(error));
     fill(this.node, warning, button('Try again', retry));

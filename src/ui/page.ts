@@ -1,12 +1,17 @@
 import type { Block, ChartBlock } from '../protocol';
 import { type Bokeh, embed } from './bokeh';
-import { h, messageOf } from './dom';
+import { actionButton, codeBox, type Progress } from './controls';
+import { button, h, messageOf } from './dom';
 import { TreeTable } from './table';
 
 export interface PageOptions {
   bokeh: Bokeh;
   tableRows: number;
   onChoice?: (choice: number) => void;
+  /** Links to other tabs than these are left out. */
+  tabs: string[];
+  onLink: (view: string, choice: number | null) => void;
+  onAction?: (action: string, say: Progress) => Promise<unknown>;
 }
 
 /** Keeps a number on the same line as its unit. */
@@ -44,7 +49,8 @@ export class Page {
     void this.drawing?.then((charts) => charts.forEach((free) => free()));
   }
 
-  private element(block: Block): HTMLElement {
+  private element(block: Block): HTMLElement | undefined {
+    const { tabs, onLink, onAction } = this.options;
     switch (block.type) {
       case 'text':
         return h('p', { class: `dlprof-${block.tone} dlprof-wide` }, block.text);
@@ -75,6 +81,18 @@ export class Page {
         );
         return h('label', { class: 'dlprof-choice dlprof-wide' }, block.label, select);
       }
+      case 'heading':
+        return h('h3', { class: 'dlprof-heading dlprof-wide' }, block.text);
+      case 'code':
+        return codeBox(block.code);
+      case 'link':
+        return tabs.includes(block.view)
+          ? button(block.label, () => onLink(block.view, block.choice), {
+              class: 'dlprof-link dlprof-wide',
+            })
+          : undefined;
+      case 'action':
+        return onAction && actionButton(block.label, (say) => onAction(block.action, say));
       case 'table':
         return new TreeTable(block, this.options.tableRows).node;
       case 'chart':

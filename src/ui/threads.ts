@@ -2,9 +2,10 @@ import type { ThreadChange, ThreadState } from '../protocol';
 import { button, fill, h, keepingFocus, messageOf } from './dom';
 
 export interface ThreadActions {
-  /** Resolves to the inter-op count that is in force afterwards. */
+  /** Resolves to the size of torch's own inter-op pool afterwards. */
   change(change: ThreadChange): Promise<number>;
   restartWith(change: ThreadChange): void;
+  tune(): void;
 }
 
 // torch takes one inter-op value per process, so wait until the arrow keys have come to rest.
@@ -20,7 +21,12 @@ class Slider {
   /** Whether the handle shows the user's wish rather than the kernel's state. */
   private held = false;
 
-  constructor(label: string, settleMs: number, onChange: (value: number) => void) {
+  constructor(
+    label: string,
+    settleMs: number,
+    onChange: (value: number) => void,
+    onMove?: () => void,
+  ) {
     const commitAfter = (ms: number) => {
       this.held = true;
       this.readout.textContent = this.input.value;
@@ -37,8 +43,13 @@ class Slider {
       step: 1,
       'aria-label': label,
       // Intra-op follows a drag that pauses; inter-op waits for the release.
-      oninput: () =>
-        settleMs ? (this.readout.textContent = this.input.value) : commitAfter(DRAG_MS),
+      oninput: () => {
+        this.readout.textContent = this.input.value;
+        if (!settleMs) {
+          commitAfter(DRAG_MS);
+        }
+        onMove?.();
+      },
       onchange: () => commitAfter(settleMs),
     });
     this.node = h(
@@ -48,6 +59,10 @@ class Slider {
       h('span', { class: 'dlprof-track' }, this.input, this.mark),
       this.readout,
     );
+  }
+
+  get value(): number {
+    return this.input.valueAsNumber;
   }
 
   show(value: number | null, state: ThreadState): void {
@@ -69,39 +84,48 @@ export class ThreadControls {
   readonly node: HTMLElement;
   private readonly status = h('div', { role: 'status' });
   private readonly sliders: Record<'intra' | 'inter', Slider>;
+  private readonly preview = h('p', { class: 'dlprof-preview', 'aria-live': 'polite' });
+  private previews: string[] = [];
   private state: ThreadState | null = null;
   private pending: ThreadChange[] = [];
   private refusedInter: number | null = null;
   private failure = '';
 
   constructor(private readonly actions: ThreadActions) {
-    const slider = (key: 'intra' | 'inter', label: string) =>
-      new Slider(label, SETTLE_MS[key], (value) => void this.send({ [key]: value }));
+    const slider = (key: 'intra' | 'inter', label: string, onMove?: () => void) =>
+      new Slider(label, SETTLE_MS[key], (value) => void this.send({ [key]: value }), onMove);
     this.sliders = {
-      intra: slider('intra', 'Intra-op threads'),
+      intra: slider('intra', 'Intra-op threads', () => this.showPreview()),
       inter: slider('inter', 'Inter-op threads'),
     };
-    this.sliders.inter.node.title = 'Eager PyTorch does not use the inter-op pool.';
+    this.sliders.inter.node.title =
+      'How many pools the operator scheduler runs independent operators in. Applies at once.';
     const reset = button('Reset', () => void this.send({ reset: true }), {
       class: 'dlprof-link',
       'aria-label': 'Reset threads',
     });
+    const tune = button('Auto-tune', () => actions.tune(), {
+      class: 'dlprof-link',
+      title: "Search thread settings for the shown profile's cell, or else the selected cell",
+    });
     this.node = h(
       'div',
       {},
-      h('div', { class: 'dlprof-row' }, h('h3', {}, 'Threads'), reset),
+      h('div', { class: 'dlprof-row' }, h('h3', {}, 'Threads'), tune, reset),
       this.sliders.intra.node,
+      this.preview,
       this.sliders.inter.node,
       this.status,
     );
   }
 
-  show(state: ThreadState): void {
-    this.state = state;
+  show(state: ThreadState, previews = this.previews): void {
+    [this.state, this.previews] = [state, previews];
     const wanted: ThreadChange = Object.assign({}, ...this.pending) as ThreadChange;
     this.sliders.intra.show(wanted.intra ?? state.intra, state);
     this.sliders.inter.show(wanted.inter ?? state.inter, state);
-    const inter = this.refusedInter === state.inter ? null : this.refusedInter;
+    this.showPreview();
+    const inter = this.refusedInter === state.torch_inter ? null : this.refusedInter;
     const restart = () =>
       this.actions.restartWith({ intra: state.intra ?? undefined, inter: inter ?? undefined });
     const warnings = this.failure ? [this.failure] : state.warnings;
@@ -113,9 +137,18 @@ export class ThreadControls {
         h('p', { class: 'dlprof-note' }, state.summary),
         ...warnings.map((text) => h('p', { class: 'dlprof-warning' }, text)),
         inter !== null &&
-          button(`Restart with inter=${inter}…`, restart, { 'data-key': 'restart' }),
+          button(`Using TorchScript? Restart with inter=${inter}…`, restart, {
+            class: 'dlprof-link',
+            'data-key': 'restart',
+          }),
       ),
     );
+  }
+
+  /** Its room is kept whenever there are previews, so the slider never jumps under the pointer. */
+  private showPreview(): void {
+    this.preview.hidden = this.previews.length === 0;
+    this.preview.textContent = this.previews[this.sliders.intra.value - 1] ?? '';
   }
 
   private async send(change: ThreadChange): Promise<void> {
