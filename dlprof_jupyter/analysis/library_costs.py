@@ -8,7 +8,7 @@ from math import log2, nan, prod
 from dlprof_jupyter.analysis.library_calls import DTYPE_BYTES, LibraryCall
 
 _PAIRS = re.compile(r"([a-z]+)(-?\d+)")
-_UNREADABLE = (KeyError, IndexError, ValueError, ZeroDivisionError, OverflowError)
+UNREADABLE = (KeyError, IndexError, ValueError, ZeroDivisionError, OverflowError)
 
 
 def call_flops(call: LibraryCall) -> float:
@@ -26,22 +26,22 @@ def base_kind(kind: str) -> str:
 
 def gemm_sizes(call: LibraryCall) -> tuple[int, int, int] | None:
     """An MKL product's (m, n, k) as printed, which is column-major."""
-    keys = _keys(call.problem)
+    keys = named_sizes(call.problem)
     return (keys["m"], keys["n"], keys["k"]) if {"m", "n", "k"} <= keys.keys() else None
 
 
 def _evaluate(formula: Callable[[LibraryCall], float] | None, call: LibraryCall) -> float:
     try:
         return float(formula(call)) if formula else nan
-    except _UNREADABLE:
+    except UNREADABLE:
         return nan
 
 
-def _keys(problem: str) -> dict[str, int]:
+def named_sizes(problem: str) -> dict[str, int]:
     return {key: int(value) for key, value in _PAIRS.findall(problem) if len(value) < 20}
 
 
-def _tensors(problem: str) -> list[list[int]]:
+def tensor_shapes(problem: str) -> list[list[int]]:
     return [[int(size) for size in dims.split("x")] for dims in re.split(r"[: ]", problem.strip())]
 
 
@@ -53,15 +53,15 @@ def _broadcast(*shapes: list[int]) -> int:
     return prod(map(max, zip_longest(*map(reversed, shapes), fillvalue=1)))
 
 
-def _elements(call: LibraryCall) -> int:
+def source_elements(call: LibraryCall) -> int:
     if call.problem[:1].isdigit():
-        return prod(_tensors(call.problem)[0])
-    keys = _keys(call.problem)
+        return prod(tensor_shapes(call.problem)[0])
+    keys = named_sizes(call.problem)
     return keys["x"] if "x" in keys else keys["mb"] * keys["ic"] * _spatial(keys, "i")
 
 
 def _per_element(flops: int) -> Callable[[LibraryCall], float]:
-    return lambda call: flops * _elements(call)
+    return lambda call: flops * source_elements(call)
 
 
 def _weights(keys: dict[str, int]) -> int:
@@ -69,29 +69,29 @@ def _weights(keys: dict[str, int]) -> int:
 
 
 def _convolution(call: LibraryCall) -> float:
-    keys = _keys(call.problem)
+    keys = named_sizes(call.problem)
     positions = _spatial(keys, "i" if call.kind == "deconvolution" else "o")
     return 2 * keys["mb"] * positions * _weights(keys)
 
 
 def _inner_product(call: LibraryCall) -> float:
-    return 2 * _elements(call) * _keys(call.problem)["oc"]
+    return 2 * source_elements(call) * named_sizes(call.problem)["oc"]
 
 
-def _matmul_sizes(call: LibraryCall) -> tuple[int, int, int]:
+def matmul_sizes(call: LibraryCall) -> tuple[int, int, int]:
     """Elements of the two inputs and of the result."""
     if not call.problem[:1].isdigit():
-        keys = _keys(call.problem)
+        keys = named_sizes(call.problem)
         batch, m, n, k = keys.get("b", 1), keys["m"], keys["n"], keys["k"]
         return batch * m * k, batch * k * n, batch * m * n
-    left, right = _tensors(call.problem)[:2]
+    left, right = tensor_shapes(call.problem)[:2]
     return prod(left), prod(right), _broadcast(left[:-2], right[:-2]) * left[-2] * right[-1]
 
 
 def _matmul(call: LibraryCall) -> float:
     keyed = not call.problem[:1].isdigit()
-    depth = _keys(call.problem)["k"] if keyed else _tensors(call.problem)[0][-1]
-    return 2 * _matmul_sizes(call)[2] * depth
+    depth = named_sizes(call.problem)["k"] if keyed else tensor_shapes(call.problem)[0][-1]
+    return 2 * matmul_sizes(call)[2] * depth
 
 
 def _brgemm(call: LibraryCall) -> float:
@@ -100,12 +100,12 @@ def _brgemm(call: LibraryCall) -> float:
 
 
 def _attention(call: LibraryCall) -> float:
-    query, key, value = _tensors(call.problem)[:3]
+    query, key, value = tensor_shapes(call.problem)[:3]
     return 2 * prod(query[:-1]) * key[-1] * (query[-1] + value[-1])
 
 
 def _rnn(call: LibraryCall) -> float:
-    keys = _keys(call.problem)
+    keys = named_sizes(call.problem)
     hidden = keys["dhc"] if "dhc" in keys else keys["dic"]
     gates = 4 if "lstm" in call.auxiliary else 3 if "gru" in call.auxiliary else 1
     cell = 2 * gates * hidden * (keys["sic"] + keys["slc"])
@@ -117,23 +117,23 @@ def _rnn(call: LibraryCall) -> float:
 
 
 def _pooling(call: LibraryCall) -> float:
-    keys = _keys(call.problem)
+    keys = named_sizes(call.problem)
     return keys["mb"] * keys["ic"] * _spatial(keys, "o") * _spatial(keys, "k")
 
 
 def _batch_normalization(call: LibraryCall) -> float:
     flags = call.auxiliary.partition("flags:")[2].strip()
     given_statistics = int(flags) & 1 if flags.isdigit() else "G" in flags
-    return (2 if given_statistics else 5) * _elements(call)
+    return (2 if given_statistics else 5) * source_elements(call)
 
 
 def _resampling(call: LibraryCall) -> float:
     if "nearest" in call.auxiliary:
         return 0
     if call.problem[:1].isdigit():
-        result = _tensors(call.problem)[1]
+        result = tensor_shapes(call.problem)[1]
         return 2 * (1 << len(result[2:])) * prod(result)
-    keys = _keys(call.problem)
+    keys = named_sizes(call.problem)
     axes = sum("o" + axis in keys for axis in "dhw")
     return 2 * (1 << axes) * keys["mb"] * keys["ic"] * _spatial(keys, "o")
 
@@ -141,7 +141,7 @@ def _resampling(call: LibraryCall) -> float:
 def _sum(call: LibraryCall) -> float:
     stated = re.search(r"num:(\d+)", call.auxiliary)
     inputs = int(stated[1]) if stated else sum(one.name == "src" for one in call.operands)
-    return (inputs - 1) * _elements(call) if inputs else nan
+    return (inputs - 1) * source_elements(call) if inputs else nan
 
 
 _FLOPS: dict[str, Callable[[LibraryCall], float]] = {
@@ -158,8 +158,8 @@ _FLOPS: dict[str, Callable[[LibraryCall], float]] = {
     "rnn": _rnn,
     "pooling": _pooling,
     "batch_normalization": _batch_normalization,
-    "lrn": lambda call: (2 * _keys(call.problem)["ls"] + 3) * _elements(call),
-    "binary": lambda call: _broadcast(*_tensors(call.problem)),
+    "lrn": lambda call: (2 * named_sizes(call.problem)["ls"] + 3) * source_elements(call),
+    "binary": lambda call: _broadcast(*tensor_shapes(call.problem)),
     "resampling": _resampling,
     "sum": _sum,
 }
@@ -178,17 +178,17 @@ _ONE_SHAPE = {
 
 
 def _onednn_bytes(call: LibraryCall) -> float:
-    kind, keys = base_kind(call.kind), _keys(call.problem)
+    kind, keys = base_kind(call.kind), named_sizes(call.problem)
     sizes = {one.name.removeprefix("diff_"): DTYPE_BYTES[one.dtype or ""] for one in call.operands}
     source = sizes["src"] if "src" in sizes else sizes["data"]
     weight, result = sizes.get("wei", source), sizes.get("dst", source)
     if kind in _ONE_SHAPE:
-        return _elements(call) * (source + result)
+        return source_elements(call) * (source + result)
     if kind in ("matmul", "gemm", "gemm_api"):
-        left, right, written = _matmul_sizes(call)
+        left, right, written = matmul_sizes(call)
         return left * source + right * weight + written * result
     if kind in ("convolution", "deconvolution", "inner_product", "pooling"):
-        read = _elements(call)
+        read = source_elements(call)
         written = keys["mb"] * keys.get("oc", keys["ic"]) * _spatial(keys, "o")
         if kind == "inner_product":
             weights = read // keys["mb"] * keys["oc"]
@@ -203,11 +203,11 @@ def _mkl_flops(call: LibraryCall) -> float:
         match = re.match(r"[sd]([cr])\w\w([\dx]+)(?::[\d:]+)?(?:\*(\d+))?(?:$|:)", call.problem)
         if not match:
             return nan
-        points = prod(_tensors(match[2])[0])
+        points = prod(tensor_shapes(match[2])[0])
         return (5 if match[1] == "c" else 2.5) * points * log2(points) * int(match[3] or 1)
     if "pack" in call.kind:
         return 0
-    keys = _keys(call.problem)
+    keys = named_sizes(call.problem)
     if not keys or not call.kind.startswith(("gemm", "gemv", "dot")):
         return nan
     return (8 if call.dtype in ("c64", "c128") else 2) * prod(keys.values())
@@ -216,4 +216,4 @@ def _mkl_flops(call: LibraryCall) -> float:
 def _mkl_bytes(call: LibraryCall) -> float:
     if not call.kind.startswith("gemm") or "pack" in call.kind:
         return nan
-    return sum(_matmul_sizes(call)) * DTYPE_BYTES[call.dtype or ""]
+    return sum(matmul_sizes(call)) * DTYPE_BYTES[call.dtype or ""]

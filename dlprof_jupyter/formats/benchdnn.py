@@ -71,7 +71,7 @@ def write_benchdnn(profile: Profile, folder: Path) -> list[Path]:
     skipped = 0
     fields: Any
     for fields, row in totals.sort_values("total_ms", ascending=False).iterrows():
-        if case := _case(LibraryCall(*fields)):
+        if case := benchdnn_case(LibraryCall(*fields)):
             files[case[0]] += [f"# {row['calls']:.0f} calls, {row['total_ms']:.6g} ms", case[1]]
         else:
             skipped += 1
@@ -90,7 +90,8 @@ def write_benchdnn(profile: Profile, folder: Path) -> list[Path]:
     return [folder / f"{driver}.txt" for driver in files]
 
 
-def _case(call: LibraryCall) -> tuple[str, str] | None:
+def benchdnn_case(call: LibraryCall) -> tuple[str, str] | None:
+    """The driver, and its arguments joined by spaces (none holds one). None if no driver fits."""
     if base_kind(call.kind) not in _DRIVERS:
         return None
     driver, wanted = _DRIVERS[base_kind(call.kind)]
