@@ -6,9 +6,11 @@ import json
 import math
 import os
 import runpy
+import signal
 import sys
 import traceback
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--full", action="store_true", help="record everything; do not sample")
     run.add_argument("--memory", action="store_true", help="add the peak and who allocated it")
     run.add_argument("--name", help="the profile's name")
-    run.add_argument("--save", metavar="PATH", help="save the profile")
+    run.add_argument("--save", metavar="PATH", help="save the profile; one for each rank")
     run.add_argument("--html", metavar="OUT", help="write an HTML report")
     run.add_argument("-q", "--quiet", action="store_true", help="print no summary")
     run.add_argument("script", metavar="SCRIPT")
@@ -92,15 +94,20 @@ def _run(arguments: argparse.Namespace) -> int:
     script = Path(arguments.script)
     if not script.is_file():
         raise DlprofError(f"Cannot run {script}: there is no such file.")
+    job, outputs = _place_in_job(), [arguments.save, arguments.html]
+    if job:
+        outputs[0] = outputs[0] or f"{script.stem}.dlprof"
+        outputs = [path and _named_for_rank(path, job[0]) for path in outputs]
     # Resolved now, because the script may change the working folder.
-    save, html = (
-        check_writable(path) if path else None for path in (arguments.save, arguments.html)
-    )
+    save, html = (check_writable(path) if path else None for path in outputs)
     _refuse_overwriting([script], save, html)
     sys.argv = [arguments.script, *arguments.script_arguments]
     sys.path.insert(0, str(script.resolve().parent))
     recording = dl.record(arguments.name or script.name, arguments.full, arguments.memory)
     status, process = 0, os.getpid()
+    if job:
+        # When one rank fails torchrun ends the others, whose profiles would be lost.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with recording:
             runpy.run_path(arguments.script, run_name="__main__")
@@ -109,17 +116,50 @@ def _run(arguments: argparse.Namespace) -> int:
     if os.getpid() != process:
         return status
     sys.stdout.flush()
-    if not arguments.quiet:
-        print(recording.profile, file=sys.stderr)
+    if job:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    profile = _of_one_rank(recording.profile, *job) if job else recording.profile
+    if not arguments.quiet and not (job and job[0]):
+        print(profile, file=sys.stderr)
     try:
         if save:
-            recording.profile.save(save)
+            profile.save(save)
+            if job and not arguments.quiet:
+                print(f"Rank {job[0]} wrote {save}", file=sys.stderr)
         if html:
-            recording.profile.export(html, "html")
+            profile.export(html, "html")
     except DlprofError as error:
         print(f"dlprof-jupyter: {error}", file=sys.stderr)
         return status or _FAILED
     return status
+
+
+def _place_in_job() -> tuple[int, int] | None:
+    """The rank and the number of ranks, as torchrun and other launchers state them."""
+    rank, ranks = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))
+    if not (rank.isdecimal() and ranks.isdecimal() and int(rank) < int(ranks) < 1 << 31):
+        return None
+    is_job = int(ranks) > 1 or "TORCHELASTIC_RUN_ID" in os.environ
+    return (int(rank), int(ranks)) if is_job else None
+
+
+def _named_for_rank(path: str, rank: int) -> str:
+    if os.path.isdir(path):
+        return path
+    stem, suffix = os.path.splitext(path)
+    return f"{stem}.rank{rank}{suffix}"
+
+
+def _of_one_rank(profile: "dl.Profile", rank: int, ranks: int) -> "dl.Profile":
+    from dlprof_jupyter.profiles.profile import tables_of
+
+    tables: dict[str, Any] = {
+        name: table.assign(rank=rank).astype({"rank": "Int64"})
+        for name, table in tables_of(profile).items()
+        if "rank" in table
+    }
+    environment = msgspec.structs.replace(profile.environment, world_size=ranks)
+    return replace(profile, environment=environment, **tables)
 
 
 def _status_of(error: BaseException, script: str) -> int:
@@ -151,6 +191,10 @@ def _report(arguments: argparse.Namespace) -> int:
         print(f"Wrote {profile.export(arguments.html, 'html')[0]}")
     else:
         print(profile)
+        if profile.events["rank"].nunique() > 1:
+            from dlprof_jupyter.views.ranks import as_text
+
+            print(f"\n{as_text(profile)}")
     return 0
 
 

@@ -1,16 +1,24 @@
 """Collects single events compactly, for the timeline and for Chrome traces."""
 
 from array import array
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
+from contextlib import suppress
+from math import prod
 
 import numpy as np
 import pandas as pd
 
 from dlprof_jupyter.analysis.breakdowns import NS_PER_MS
-from dlprof_jupyter.analysis.events import DeviceEvent, Event
+from dlprof_jupyter.analysis.events import DeviceEvent, Event, Signature
 from dlprof_jupyter.profiles.tables import from_columns
 
 _Description = tuple[str, str, str | None, str | None, Hashable, int]
+_ITEM_BYTES = {
+    **dict.fromkeys(("double", "long int", "long"), 8),
+    **dict.fromkeys(("float", "int"), 4),
+    **dict.fromkeys(("c10::Half", "c10::BFloat16"), 2),
+    **dict.fromkeys(("unsigned char", "signed char", "bool"), 1),
+}
 
 
 class Timeline:
@@ -19,6 +27,9 @@ class Timeline:
         self._codes = array("i")
         self._starts = array("d")
         self._lengths = array("d")
+        # Few events have these, so they are kept by the event's place.
+        self._launches: dict[int, float | None] = {}
+        self._messages: dict[int, float | None] = {}
 
     def __len__(self) -> int:
         return len(self._codes)
@@ -33,14 +44,28 @@ class Timeline:
         for event in events:
             what = event.signature
             detail = what.module.type if what.module else what.shapes_text
+            if what.name.startswith(("gloo:", "nccl:")):
+                self._messages[len(self)] = _input_bytes(what)
             self.add(
                 (what.name, what.kind, detail, event.phase, event.thread, event.depth),
                 event.start - origin,
                 event.end - event.start,
             )
 
-    def add_device_events(self, events: Iterable[DeviceEvent], origin: int) -> None:
-        for event in events:
+    def add_runtime_call(
+        self, description: _Description, start: int, length: int, launch: int
+    ) -> None:
+        """A call into the GPU's runtime. What it launched carries the same number."""
+        self._launches[len(self)] = launch
+        self.add(description, start, length)
+
+    def add_device_events(
+        self, events: Iterable[DeviceEvent], origin: int, launches: Mapping[int, int] | None = None
+    ) -> None:
+        """`launches` gives the number of the runtime call, by an event's place in `events`."""
+        for place, event in enumerate(events):
+            self._launches[len(self)] = launches.get(place) if launches else None
+            self._messages[len(self)] = event.message_bytes
             op = event.launcher
             name, phase = (op.signature.name, op.phase) if op else (None, None)
             self.add(
@@ -66,9 +91,30 @@ class Timeline:
                 "depth": np.array(depths)[codes],
                 "start_ms": np.asarray(self._starts)[order] / NS_PER_MS,
                 "total_ms": np.asarray(self._lengths)[order] / NS_PER_MS,
+                **self._sparse_columns(order),
                 **({} if rank is None else {"rank": np.full(len(codes), rank)}),
             },
         )
+
+    def _sparse_columns(self, order: np.ndarray) -> dict[str, object]:
+        def spread(values: dict[int, float | None]) -> np.ndarray:
+            column = np.full(len(order), np.nan)
+            column[list(values)] = np.array(list(values.values()), float)
+            return column[order]
+
+        launches = spread(self._launches)
+        numbers = pd.arrays.IntegerArray(
+            np.nan_to_num(launches).astype("int64"), np.isnan(launches)
+        )
+        return {"launch": numbers, "message_bytes": spread(self._messages)}
+
+
+def _input_bytes(label: Signature) -> float | None:
+    with suppress(TypeError, KeyError, ValueError, OverflowError):
+        inputs = zip(label.shapes or (), label.dtypes, strict=True)
+        sizes = [prod(map(float, shape)) * _ITEM_BYTES[dtype] for shape, dtype in inputs]
+        return sum(sizes) if sizes else None
+    return None
 
 
 def busy_time(events: Iterable[DeviceEvent]) -> int:

@@ -80,7 +80,7 @@ def read_trace(trace: Trace, name: str) -> tuple[int | None, Profile]:
     timed: list[Event | DeviceEvent] = [*tree.events, *on_device]
     origin, end = min(event.start for event in timed), max(event.end for event in timed)
     timeline.add_events(tree.events, origin)
-    timeline.add_device_events(on_device, origin)
+    timeline.add_device_events(on_device, origin, reader.add_runtime_calls(timeline, tree, origin))
     memory.add(reader.allocations, tree, origin)
 
     job = trace.distributed_info or Distributed()
@@ -127,7 +127,7 @@ class _Reader:
         self.steps: list[tuple[int | None, int, int]] = []
         self.unusable = 0
         self.has_shapes = False
-        self._launches: dict[Hashable, tuple[Hashable, int, int, Hashable]] = {}
+        self._launches: dict[Hashable, tuple[Hashable, int, int, Hashable, str]] = {}
         self._by_external_id: dict[Hashable, Event] = {}
         self._signatures = SignatureTable()
         self._threads: dict[tuple[Any, Any], str] = {}
@@ -155,7 +155,7 @@ class _Reader:
             return
         thread = self._threads.get((record.pid, record.tid)) or self._name_thread(record)
         if role == _LAUNCH:
-            self._launches[args.correlation] = (thread, start, end, _external_id(args))
+            self._launches[args.correlation] = (thread, start, end, _external_id(args), name)
         elif role is not None:
             self._add_event(name, role, args, thread, start, end)
         elif args.size and args.address is not None and abs(args.size) < 1 << 48:
@@ -173,6 +173,21 @@ class _Reader:
             if kernel.launcher is not None:
                 kernel.launcher.device += kernel.end - kernel.start
         return [kernel for kernel, _ in self.device_events]
+
+    def add_runtime_calls(self, timeline: Timeline, tree: CallTree, origin: int) -> dict[int, int]:
+        """Keeps the calls that launch or wait, and gives each device event's launch by its place."""
+        launching = {args.correlation for _, args in self.device_events}
+        numbers: dict[Hashable, int] = {}
+        for correlation, (thread, start, end, _, name) in self._launches.items():
+            matters = correlation in launching or "Synchronize" in name or "WaitEvent" in name
+            if matters and correlation is not None and thread in tree.threads and start >= origin:
+                around = tree.around(thread, (start + end) // 2)
+                phase, depth = (around.phase, around.depth + 1) if around else (None, 0)
+                number = numbers[correlation] = len(numbers)
+                description = (name, "runtime", None, phase, thread, depth)
+                timeline.add_runtime_call(description, start - origin, end - start, number)
+        correlations = enumerate(args.correlation for _, args in self.device_events)
+        return {place: numbers[one] for place, one in correlations if one in numbers}
 
     def _name_thread(self, record: Record) -> str:
         name = str(record.tid)

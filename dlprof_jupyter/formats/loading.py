@@ -28,6 +28,7 @@ _Part = tuple[int | None, Profile]
 _JSON_START = re.compile(rb'\s*(\{\s*["}]|\[\s*[\[{\]"])')
 _TRACE_KEY = re.compile(rb'"(traceEvents|ph|schemaVersion|deviceProperties)"\s*:')
 _LOG_MARKER = re.compile(rb"_verbose,|MKL_VERBOSE ")
+_SOURCES = {"log": "a verbose log", "trace": "a trace", "run": "a recording"}
 
 
 def load(path_or_paths: PathLike | Iterable[PathLike]) -> Profile:
@@ -50,12 +51,14 @@ def load(path_or_paths: PathLike | Iterable[PathLike]) -> Profile:
             with _naming(path):
                 parts += _read(path, bar.update, alone=len(paths) == 1)
             if parts[-1][1].source != parts[0][1].source:
+                sources = (parts[-1][1].source, parts[0][1].source)
+                kinds = [words for source, words in _SOURCES.items() if source in sources]
                 raise DlprofError(
-                    f"Cannot read {path} together with {paths[0]}: one is a verbose log and the "
-                    "other a trace. Load them one at a time."
+                    f"Cannot read {path} together with {paths[0]}: one is {kinds[0]} and the "
+                    f"other {kinds[1]}. Load them one at a time."
                 )
     name = _printable(given[0].absolute().name if len(given) == 1 else f"{len(paths)} files")
-    profile = parts[0][1] if len(parts) == 1 else _merged(parts, name)
+    profile = parts[0][1] if len(parts) == 1 else merged(parts, name)
     if skipped:
         listed = _printable(", ".join(path.name for path in skipped[:5]))
         profile.notes.append(f"{len(skipped)} other files in the folder were not read: {listed}.")
@@ -140,9 +143,14 @@ def _read(path: Path, on_progress: Callable[[int], object], alone: bool) -> list
             raise BadContent("its gzip data was cut short")
         if kind == "trace":
             return [read_trace(kineto_json.decode(whole), name)]
-        if not alone:
-            raise BadContent("it is a saved profile, which cannot be joined with other files")
-        return [(None, from_saved(*saved.parse(whole)))]
+        profile = from_saved(*saved.parse(whole))
+        rank = _only_rank_of(profile)
+        if not alone and rank is None:
+            raise BadContent(
+                "it is a saved profile, which cannot be joined with other files unless it is "
+                "that of one rank"
+            )
+        return [(rank, profile)]
     if kind == "unknown" and b"\0" in start[:8192]:
         raise BadContent("it is a binary file, not a log, a trace or a saved profile")
     reader = LogReader()
@@ -162,7 +170,13 @@ def _read(path: Path, on_progress: Callable[[int], object], alone: bool) -> list
     return parts
 
 
-def _merged(parts: list[_Part], name: str) -> Profile:
+def _only_rank_of(profile: Profile) -> int | None:
+    tables = [table for table in tables_of(profile).values() if "rank" in table]
+    ranks = {rank for table in tables for rank in table["rank"].dropna().unique()}
+    return int(ranks.pop()) if len(ranks) == 1 else None
+
+
+def merged(parts: list[_Part], name: str) -> Profile:
     """Tables hold every rank. Single figures are those of the slowest, which sets the pace."""
     ranks = [rank for rank, _ in parts]
     profiles = [profile for _, profile in parts]
@@ -170,6 +184,9 @@ def _merged(parts: list[_Part], name: str) -> Profile:
     if len(set(ranks)) < len(ranks):
         ranks = list(range(len(parts)))
         notes.append("The files do not state distinct ranks, so they are numbered in order.")
+    world_size = profiles[0].environment.world_size
+    if profiles[0].source == "run" and world_size and world_size > len(parts):
+        notes.append(f"The job had {world_size} ranks, of which {len(parts)} were loaded.")
     ordered = sorted(zip(ranks, profiles, strict=True), key=lambda part: part[0] or 0)
     slowest_rank, slowest = max(ordered, key=lambda part: (part[0] is not None, _length(part[1])))
     tables = {

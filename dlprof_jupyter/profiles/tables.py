@@ -131,6 +131,8 @@ SCHEMAS: dict[str, dict[str, str]] = {
         "depth": COUNT,
         "start_ms": NUMBER,
         "total_ms": NUMBER,
+        "launch": OPTIONAL_COUNT,
+        "message_bytes": NUMBER,
         "rank": OPTIONAL_COUNT,
     },
 }

@@ -1,0 +1,65 @@
+"""`%%dlscale`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, cell_magic, magics_class
+from IPython.core.magic_arguments import argument, magic_arguments
+from IPython.display import display
+
+from dlprof_jupyter.notebook.arguments import usage_errors, words_of
+from dlprof_jupyter.notebook.cells import CompiledCell
+
+
+def layout(text: str) -> tuple[int, int]:
+    ranks, threads = text.lower().replace("×", "x").split("x")
+    return int(ranks), int(threads)
+
+
+@magics_class
+class ScaleMagic(Magics):
+    shell: Any
+
+    @magic_arguments()
+    @argument("-o", "--output", metavar="VAR", help="keep the result in this variable")
+    @argument("--model", metavar="VAR", help="the module to put under DDP, if there are several")
+    @argument(
+        "--batch", metavar="VAR", help="the variable from which the cell takes its batch size"
+    )
+    @argument("--layouts", metavar="RxT", nargs="+", type=layout, help="such as 1x4 2x2 4x1")
+    @argument("--budget", metavar="SECONDS", type=float, default=120)
+    @argument("--timeout", metavar="SECONDS", type=float, default=180, help="for one layout")
+    @cell_magic
+    def dlscale(self, line: str, cell: str) -> None:
+        """Run a copy of the cell, one training step, under DDP for each ranks × threads layout."""
+        from dlprof_jupyter.tuning.scale_out.scaling import scale
+
+        options = self.dlscale.parser.parse_args(words_of(line))
+        names = self.shell.user_ns
+        if options.output and not options.output.isidentifier():
+            raise UsageError(f"-o needs the name of a variable, not {options.output!r}.")
+        for name in (options.model, options.batch):
+            if name and (name not in names or not name.isidentifier()):
+                raise UsageError(f"There is no variable called {name!r}.")
+        if not cell.strip():
+            raise UsageError("%%dlscale needs one training step in the cell below it.")
+        with usage_errors():
+            result = scale(
+                CompiledCell(self.shell, cell, 2).as_step(),
+                names[options.model] if options.model else None,
+                layouts=options.layouts,
+                batch=names[options.batch] if options.batch else None,
+                resize=self._setter(options.batch) if options.batch else None,
+                budget=options.budget,
+                timeout=options.timeout,
+            )
+        if options.output:
+            names[options.output] = result
+        display(result)
+
+    def _setter(self, name: str) -> Callable[[int], None]:
+        """Defined among the notebook's globals, so that its copy sets those of the cell's copy."""
+        scope: dict[str, Callable[[int], None]] = {}
+        exec(f"def resize(_size_):\n global {name}\n {name} = _size_", self.shell.user_ns, scope)
+        return scope["resize"]

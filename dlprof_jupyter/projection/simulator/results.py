@@ -1,0 +1,47 @@
+"""What `simulate` gives."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+
+from dlprof_jupyter.projection.simulator.collectives import Network
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Simulation:
+    """One simulated step of a steady run."""
+
+    name: str
+    step: int
+    on_gpu: bool
+    step_ms: float
+    active_ms: float
+    """The time in which the device, or on a CPU an operator, computes; on the busiest rank."""
+    idle: pd.DataFrame
+    """The rest of that rank's step: `cause` and `total_ms`."""
+    critical_path: pd.DataFrame
+    timeline: pd.DataFrame
+    measured_ms: float
+    """The step as it really ran, without any what-if."""
+    unchanged_ms: float
+    """The simulated step without any what-if."""
+    kernel_sum_ms: float
+    overheads: dict[str, float]
+    network: Network | None
+    changes: list[str]
+    notes: list[str]
+
+    @property
+    def speedup(self) -> float:
+        """Of one step, from the what-ifs."""
+        return self.unchanged_ms / self.step_ms
+
+    def __repr__(self) -> str:
+        from dlprof_jupyter.views.simulation import as_text
+
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        from dlprof_jupyter.views.simulation import as_html
+
+        return as_html(self)

@@ -1,0 +1,162 @@
+"""Changes to a program: batch size, ranks, bandwidth, and operators made faster or fused."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from dlprof_jupyter.errors import ArgumentError
+from dlprof_jupyter.projection.lookups import distinct_rows
+from dlprof_jupyter.projection.simulator.collectives import Network
+from dlprof_jupyter.projection.simulator.kernel_models import (
+    CONVOLUTION,
+    GEMM,
+    KernelModels,
+    family_of,
+    tensors_of,
+)
+from dlprof_jupyter.projection.simulator.reading import GLOO_LANE, end_of_backward
+from dlprof_jupyter.projection.simulator.tasks import (
+    ALL_REDUCE,
+    ALL_TO_ALL,
+    SPARSE_ALL_REDUCE,
+    Program,
+    Task,
+)
+
+_COMPUTING = ("kernel", "work")
+_ACCUMULATE = "torch::autograd::AccumulateGrad"
+_SPARSE_BACKWARD = "aten::embedding_sparse_backward"
+# DistributedDataParallel's defaults.
+_FIRST_BUCKET_BYTES, _BUCKET_BYTES = 1 << 20, 25 << 20
+_GRADIENT_ITEM_BYTES = 4
+
+
+def with_batch(
+    program: Program, scale: float, models: KernelModels, network: Network | None
+) -> Program:
+    """The update and the exchange of gradients depend on the weights only; the rest grows."""
+
+    def scaled(task: Task) -> Task:
+        if task.phase == "optimizer" or any(_ACCUMULATE in name for name in task.path):
+            return task
+        if task.kind == "collective" and task.name == ALL_TO_ALL:
+            size, factor = task.message_bytes, scale
+            if network is not None and network.curves and size > 0:
+                factor = network.ms(task.name, size * scale) / network.ms(task.name, size)
+            return replace(task, ms=task.ms * factor, message_bytes=size * scale)
+        if task.kind in _COMPUTING:
+            now, then = (task.operator and models.ms(task.operator, x) for x in (1, scale))
+            return replace(task, ms=task.ms * (then / now if now and then else scale))
+        grows = task.kind == "copy" or task.phase == "data"
+        return replace(task, ms=task.ms * scale) if grows else task
+
+    return [scaled(task) for task in program]
+
+
+def with_faster(program: Program, factors: Mapping[str, float]) -> Program:
+    def quicker(task: Task) -> Task:
+        if task.kind not in (*_COMPUTING, "copy", "collective"):
+            return task
+        found = (factors[name] for name in {task.name, *task.path} & factors.keys())
+        return replace(task, ms=task.ms / math.prod(found))
+
+    return [quicker(task) for task in program]
+
+
+def with_fused(program: Program, names: Sequence[str]) -> Program:
+    """Outermost operators that follow each other become the longest of them: the best case."""
+    groups = [list(tasks) for _, tasks in groupby(program, key=lambda task: task.top)]
+    fused: Program = []
+    place = 0
+    while place < len(groups):
+        run = groups[place : place + len(names)]
+        if [group[0].path[:1] for group in run] != [(name,) for name in names]:
+            fused += groups[place]
+            place += 1
+            continue
+        kept = max(run, key=lambda group: sum(one.ms for one in group if one.kind in _COMPUTING))
+        for group in run:
+            fused += [t for t in group if group is kept or t.kind in ("collective", "wait", "sync")]
+        place += len(names)
+    if len(fused) == len(program):
+        raise ArgumentError(
+            f"fuse names {', '.join(names)}, but the step never calls these one after another as "
+            "outermost operators. The Timeline view shows their order."
+        )
+    return fused
+
+
+def with_network(program: Program, old: Network, new: Network, ranks: int) -> Program:
+    """Collectives of an unknown size change as one of the usual size does."""
+    sizes = sorted(size for _, size, _ in old.samples if size > 0)
+
+    def moved(task: Task) -> Task:
+        if task.kind != "collective":
+            return task
+        if task.message_bytes > 0 and new is not old:
+            return replace(task, ms=new.ms(task.name, task.message_bytes, ranks))
+        size = task.message_bytes if task.message_bytes > 0 or not sizes else sizes[len(sizes) // 2]
+        return replace(task, ms=task.ms * new.ms(task.name, size, ranks) / old.ms(task.name, size))
+
+    return [moved(task) for task in program]
+
+
+def with_data_parallel(program: Program, network: Network, ranks: int) -> Program:
+    """What DistributedDataParallel adds to a step that ran alone."""
+    streams = [task.lane for task in program if task.kind == "kernel"]
+    lane = "communication" if streams else GLOO_LANE
+    last = end_of_backward(program)
+    result: Program = []
+    sparse: dict[str, float] = {}
+    bucket = dense = 0.0
+    limit, lookups = _FIRST_BUCKET_BYTES, list[list[int]]()
+
+    def exchange(kind: str, size: float) -> Task:
+        ms = network.ms(kind, size, ranks)
+        return Task("collective", kind, ms, lane, message_bytes=size, host_share=network.host_share)
+
+    def copy(size: float) -> list[Task]:
+        if not network.copy_bytes_per_ms > 0 or streams:
+            return []
+        name = "DDP bucket copy"
+        return [Task("work", name, size / network.copy_bytes_per_ms, path=(name,))]
+
+    for place, task in enumerate(program, 1):
+        shapes = tensors_of(task.operator.shapes) if task.operator else []
+        if task.kind == "work":
+            heavy = any(family_of(name) in (GEMM, CONVOLUTION) for name in task.path)
+            slowdown = network.compute_slowdown if heavy else network.memory_slowdown
+            # The update of a table now also covers the rows that other ranks looked up.
+            rows = sparse.get(str(shapes[:1]), 1) if task.phase == "optimizer" else 1
+            task = replace(task, ms=task.ms * slowdown * rows)
+        result.append(task)
+        if task.name == _SPARSE_BACKWARD and len(shapes) > 1:
+            lookups.append(shapes[1])
+        elif (gradient := _gradient_of(task)) is not None:
+            if lookups and len(gradient) == 2:
+                count = max(1, math.prod(lookups.pop(0)))
+                sparse[str([gradient])] = distinct_rows(gradient[0], ranks * count) / count
+                size = float(count * gradient[1] * _GRADIENT_ITEM_BYTES)
+                result.append(exchange(SPARSE_ALL_REDUCE, size))
+            else:
+                size = math.prod(gradient) * _GRADIENT_ITEM_BYTES
+                result += copy(size)
+                bucket, dense = bucket + size, dense + size
+        if bucket >= limit or (bucket and place == last):
+            result.append(exchange(ALL_REDUCE, bucket))
+            bucket, limit = 0, _BUCKET_BYTES
+        if place == last:
+            result += [Task("wait" if streams else "sync", "wait", lane=lane), *copy(dense)]
+    if not dense and not sparse:
+        raise ArgumentError(
+            "ranks needs the sizes of the gradients, and this step shows none. Profile a training "
+            "step, with record_shapes=True if it is a trace."
+        )
+    return result
+
+
+def _gradient_of(task: Task) -> list[int] | None:
+    if task.name != _ACCUMULATE or task.operator is None or not task.operator.shapes:
+        return None
+    return next(iter(tensors_of(task.operator.shapes)), None)

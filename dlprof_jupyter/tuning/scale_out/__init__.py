@@ -1,0 +1,1 @@
+"""Running on several ranks: layouts, collectives, time to train and sharding."""

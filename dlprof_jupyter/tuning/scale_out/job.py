@@ -1,0 +1,122 @@
+"""Runs one of our functions on every rank of a real torchrun job, on this host."""
+
+import os
+import pickle
+import signal
+import socket
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import cloudpickle
+import psutil
+
+from dlprof_jupyter.errors import TrialError, WorkerLost
+from dlprof_jupyter.trials.worker import Worker
+
+T = TypeVar("T")
+
+_STACK_LINES = 5
+# How long before the limit a rank writes down where it is.
+_LAST_WORDS_SECONDS = 1.5
+
+
+def run_on_ranks(
+    function: Callable[..., T],
+    arguments: Sequence[Any],
+    cpus: Sequence[Sequence[int]],
+    timeout: float,
+) -> list[T]:
+    """Each rank is pinned to its `cpus`, with one thread for each. Gives the ranks' results."""
+    loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), None)
+    environment = {
+        "OMP_NUM_THREADS": str(len(cpus[0])),
+        "MKL_NUM_THREADS": str(len(cpus[0])),
+        "GLOO_SOCKET_IFNAME": loopback,
+        # torchrun's TCP store would listen on every interface, so the ranks meet in files.
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+    }
+    with tempfile.TemporaryDirectory(prefix="dlprof-") as name:
+        folder = Path(name)
+        (folder / "call").write_bytes(cloudpickle.dumps((function, arguments)))
+        deadline = time.time() + timeout - _LAST_WORDS_SECONDS
+        try:
+            with Worker(environment) as launcher:
+                launcher.call(_torchrun, folder, cpus, deadline, timeout=timeout)
+        except TrialError as error:
+            raise _failure(folder, len(cpus), error) from None
+        finally:
+            _end_ranks(folder)
+        try:
+            return [pickle.loads((folder / f"result{n}").read_bytes()) for n in range(len(cpus))]
+        except FileNotFoundError:
+            raise WorkerLost("A rank ended the process before it had finished.") from None
+
+
+def _torchrun(folder: Path, cpus: Sequence[Sequence[int]], deadline: float) -> None:
+    import sys
+
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    (folder / "job").write_bytes(pickle.dumps((os.getpid(), sys.path, cpus, deadline)))
+    options = {
+        "nproc-per-node": len(cpus),
+        "rdzv-backend": "c10d",
+        "rdzv-endpoint": folder / "rendezvous",
+        "rdzv-conf": "store_type=file",
+        "local-addr": "127.0.0.1",
+        "log-dir": folder / "logs",
+    }
+    script = Path(__file__).with_name("rank_main.py")
+    try:
+        run.main(
+            [*(f"--{name}={value}" for name, value in options.items()), str(script), str(folder)]
+        )
+    except ChildFailedError as error:
+        rank, failure = error.get_first_failure()
+        cause = f"ended with status {failure.exitcode}"
+        if failure.exitcode < 0:
+            cause = f"was ended by {failure.signal_name()}"
+            cause += ", perhaps for lack of memory" * (failure.exitcode == -signal.SIGKILL)
+        (folder / "death").write_text(f"Rank {rank} {cause}.")
+        raise
+
+
+def _failure(folder: Path, ranks: int, error: TrialError) -> TrialError:
+    """One rank's error makes the others fail too, so the first is the cause."""
+    failures = sorted(pickle.loads(path.read_bytes()) for path in folder.glob("error*"))
+    death = folder / "death"
+    if death.exists() and (not failures or "with status 1." not in death.read_text()):
+        was_told_to_end = "SIGTERM" in death.read_text() or "SIGABRT" in death.read_text()
+        if not failures or not was_told_to_end:
+            return WorkerLost(death.read_text())
+    if failures:
+        _, rank, message, trace = failures[0]
+        failure = TrialError(f"Rank {rank} failed: {message}")
+        failure.add_note(trace) if hasattr(failure, "add_note") else None
+        return failure
+    places = ""
+    for rank in range(ranks):
+        with suppress(OSError):
+            lines = (folder / f"stack{rank}").read_text().split("\n\n")[-1].splitlines()
+            frames = [line for line in lines if line.startswith("  File")][:_STACK_LINES]
+            places += "".join(f"\n{line}" for line in [f"Rank {rank} was in:", *frames] if frames)
+    return WorkerLost(f"{error}{places}")
+
+
+def _end_ranks(folder: Path) -> None:
+    """torchrun gives each rank a session of its own, which ending the worker does not reach."""
+    for path in folder.glob("pid*"):
+        with suppress(OSError, psutil.Error):
+            # A rank that left its result has ended its own group, and its id may be in use again.
+            if (folder / path.name.replace("pid", "result")).exists():
+                continue
+            pid = pickle.loads(path.read_bytes())
+            os.killpg(pid, signal.SIGKILL)
+            rank, waited = psutil.Process(pid), time.monotonic()
+            while rank.status() != psutil.STATUS_ZOMBIE and time.monotonic() - waited < 5:
+                time.sleep(0.01)

@@ -1,0 +1,88 @@
+"""What `plan_sharding` gives."""
+
+from dataclasses import dataclass, replace
+
+import pandas as pd
+
+from dlprof_jupyter.errors import DlprofError
+from dlprof_jupyter.projection.lookups import reuse_factors
+from dlprof_jupyter.projection.simulator.simulating import positive, whole
+from dlprof_jupyter.tuning.scale_out.placements import Placer
+from dlprof_jupyter.tuning.scale_out.table_costs import Table
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class ShardingPlan:
+    """The placement with the shortest projected step of lookups, exchanges and updates."""
+
+    name: str
+    placement: tuple[int, ...]
+    """The rank of each table."""
+    step_ms: float
+    ranks: int
+    table: pd.DataFrame
+    """Every candidate."""
+    notes: list[str]
+    _tables: list[Table]
+
+    @property
+    def reuse_factors(self) -> pd.DataFrame:
+        """For each table, the share of its rows looked up once, twice, up to 4 times, and so on."""
+        return pd.DataFrame([reuse_factors(table.indices) for table in self._tables])
+
+    def measure(self, *, rounds: int = 7, timeout: float = 300) -> "ShardingPlan":
+        """Run the candidates that fit on real ranks, and give the plan with `measured_ms` filled."""
+        from dlprof_jupyter.trials.progress import announce
+        from dlprof_jupyter.tuning.scale_out.job import run_on_ranks
+        from dlprof_jupyter.tuning.scale_out.layouts import free_bytes
+        from dlprof_jupyter.tuning.scale_out.lookups_on_ranks import time_placements
+        from dlprof_jupyter.tuning.scale_out.network import cpus_for
+
+        rounds, timeout = whole("rounds", rounds), positive("timeout", timeout)
+        cpus, size = cpus_for(self.ranks), sum(table.bytes for table in self._tables)
+        room = 0.7 * free_bytes()
+        if size > room:
+            raise DlprofError(
+                f"The tables take {size / 1e9:.1f} GB, more than this machine has free."
+            )
+        announce(f"Timing the placements on {self.ranks} ranks under torchrun.")
+        fitting = self.table["placement"][self.table["fits"]]
+        arguments = self._tables, list(fitting), rounds, size * self.ranks < room
+        times = run_on_ranks(time_placements, arguments, cpus, timeout)[0]
+        return replace(self, table=self.table.assign(measured_ms=pd.Series(times, fitting.index)))
+
+    def __repr__(self) -> str:
+        from dlprof_jupyter.views.scale import sharding_as_text
+
+        return sharding_as_text(self)
+
+
+def best_plan(placer: Placer, tables: list[Table], ranks: int, notes: list[str]) -> ShardingPlan:
+    rows = [
+        {
+            "name": name,
+            "projected_ms": placer.step_ms(placement),
+            "measured_ms": float("nan"),
+            "most_bytes": int(placer.bytes_by_rank(placement).max()),
+            "fits": not placer.excess(placement),
+            "placement": placement,
+        }
+        for name, placement in placer.candidates().items()
+    ]
+    rows.sort(key=lambda row: (not row["fits"], row["projected_ms"]))
+    table = pd.DataFrame(rows)
+    if not table["fits"].any():
+        raise DlprofError(
+            f"No placement was found within memory: the fullest rank needs at least "
+            f"{table['most_bytes'].min():,} bytes. Raise memory or ranks."
+        )
+    best = table.iloc[0]
+    return ShardingPlan(
+        name=best["name"],
+        placement=best["placement"],
+        step_ms=float(best["projected_ms"]),
+        ranks=ranks,
+        table=table,
+        notes=notes,
+        _tables=tables,
+    )

@@ -1,0 +1,177 @@
+"""The Scale view, ranks against threads; and time to train and sharding plans as text."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import pandas as pd
+
+from dlprof_jupyter.errors import DlprofError
+from dlprof_jupyter.projection.simulator.simulating import critical_path_of
+from dlprof_jupyter.tuning.scale_out.results import Scaling
+from dlprof_jupyter.tuning.scale_out.sharding_plan import ShardingPlan
+from dlprof_jupyter.tuning.scale_out.training_time import TrainingTime
+from dlprof_jupyter.views.blocks import (
+    Block,
+    Chart,
+    Code,
+    Column,
+    Heading,
+    Row,
+    Table,
+    Text,
+    ViewOptions,
+    number_cell,
+    text_cell,
+)
+from dlprof_jupyter.views.charts import HeatCell, heat_map
+from dlprof_jupyter.views.ranks import ranks
+from dlprof_jupyter.views.simulation import lanes_chart
+from dlprof_jupyter.views.static_blocks import blocks_as_html, blocks_as_text
+from dlprof_jupyter.views.units import UNKNOWN, count, counted, duration, is_known, percent, scaled
+
+_Columns = dict[str, tuple[str, Callable[[Any], str] | None]]
+_ESSENTIAL = ("Ranks", "Threads", "Throughput")
+
+
+def scale(result: Scaling, options: ViewOptions) -> Iterator[Block]:
+    yield from _verdict(result)
+    cells = [
+        HeatCell(
+            str(row["ranks"]),
+            str(row["threads"]),
+            row["throughput"],
+            _times(row["throughput"]),
+            row["problem"]
+            if isinstance(row["problem"], str)
+            else f"{duration(row['step_ms'])} a step",
+        )
+        for row in result.table.to_dict("records")
+    ]
+    plot = heat_map(cells, ("Ranks", "Threads per rank"), options.dark)
+    yield Chart("Throughput", "Measured, against the smallest layout.", plot)
+    yield from _details(result)
+    if result.profile is not None:
+        yield Heading(f"Inside a step on {result.profile.events['rank'].nunique()} ranks")
+        yield from ranks(result.profile, options)
+        with suppress(DlprofError):
+            caption = "Simulated: the chain of work that sets the step's length."
+            yield lanes_chart("Critical path", caption, critical_path_of(result.profile), options)
+
+
+def as_text(result: Scaling) -> str:
+    return blocks_as_text([*_verdict(result), *_details(result)])
+
+
+def as_html(result: Scaling) -> str:
+    return blocks_as_html([*_verdict(result), *_details(result)])
+
+
+def training_as_text(result: TrainingTime) -> str:
+    columns: _Columns = {
+        "ranks": ("Ranks", count),
+        "local_batch": ("Local batch", count),
+        "global_batch": ("Global batch", count),
+        "samples_per_s": ("Samples/s", count),
+    }
+    if result.ranks is None:
+        verdict = (
+            "No (global batch, epochs) points were given, so the time to train is unknown and "
+            "nothing is recommended: a larger batch may need more epochs."
+        )
+    else:
+        columns |= {"epochs": ("Epochs", count), "total_ms": ("Time to train", _long_duration)}
+        is_last = result.ranks == result.table["ranks"].max()
+        verdict = (
+            f"Train on {counted(result.ranks, 'rank')} with a local batch of {result.local_batch}: "
+            f"{_long_duration(result.total_ms)}, projected. "
+        ) + (
+            "More ranks lie outside most_ranks or the points given."
+            if is_last
+            else "More ranks stop helping here: they gain less than 10%."
+        )
+    caption = (
+        f"Projected at {counted(result.threads, 'thread')} a rank, with the links between "
+        "machines as fast as those within this one."
+    )
+    return blocks_as_text([Text(verdict, "verdict"), _table("", caption, result.table, columns)])
+
+
+def sharding_as_text(plan: ShardingPlan) -> str:
+    columns: _Columns = {
+        "name": ("Candidate", None),
+        "projected_ms": ("Projected", duration),
+        "measured_ms": ("Measured", duration),
+        "most_bytes": ("Fullest rank", lambda size: scaled(size, "B")),
+        "fits": ("Fits", lambda fits: "yes" if fits else "no"),
+    }
+    held = [[n for n, place in enumerate(plan.placement) if place == r] for r in range(plan.ranks)]
+    return blocks_as_text(
+        [
+            Text(f"{plan.name} is projected fastest: {duration(plan.step_ms)} a step.", "verdict"),
+            Text("\n".join(f"Rank {rank}: tables {own}" for rank, own in enumerate(held))),
+            _table("", "Lookups, their exchange and their update.", plan.table, columns),
+            *map(Text, plan.notes),
+        ]
+    )
+
+
+def _verdict(result: Scaling) -> Iterator[Block]:
+    ran = result.table.dropna(subset="step_ms")
+    base: Any = ran.iloc[0]
+    words = f"{counted(result.ranks, 'rank')} × {counted(result.threads, 'thread')}"
+    if len(ran) == 1:
+        yield Text(f"Only {words} ran, so there is nothing to compare.", "verdict")
+    else:
+        gain = f"{_times(ran['throughput'].max())} that of {base.ranks} × {base.threads}"
+        yield Text(f"{words} has the highest throughput: {gain}, measured.", "verdict")
+    yield from map(Text, result.notes)
+    for row in result.table.dropna(subset="problem").to_dict("records"):
+        yield Text(f"{row['ranks']} × {row['threads']} did not run. {row['problem']}", "warning")
+
+
+def _details(result: Scaling) -> Iterator[Block]:
+    columns: _Columns = {
+        "ranks": ("Ranks", count),
+        "threads": ("Threads", count),
+        "throughput": ("Throughput", _times),
+        "step_ms": ("Step", duration),
+        "weak_efficiency": ("Weak", percent),
+        "strong_efficiency": ("Strong", percent),
+        "strong_basis": ("Strong is", None),
+        "peak_bytes": ("Memory", lambda size: scaled(size, "B")),
+    }
+    caption = (
+        "Measured, with a whole batch on every rank. Weak: one rank's step time over this one's. "
+        "Strong: the speed-up on one shared batch, over the growth in cores."
+    )
+    yield _table("Layouts", caption, result.table.dropna(subset="step_ms"), columns)
+    yield Text("To start a DDP script in the best layout:")
+    yield Code(result.command())
+
+
+def _table(title: str, caption: str, table: pd.DataFrame, columns: _Columns) -> Table:
+    return Table(
+        title,
+        caption,
+        [Column(name, show is not None, name in _ESSENTIAL) for name, show in columns.values()],
+        [
+            Row(
+                [
+                    number_cell(row[name], show) if show else text_cell(row[name])
+                    for name, (_, show) in columns.items()
+                ]
+            )
+            for row in table.to_dict("records")
+        ],
+    )
+
+
+def _times(value: Any) -> str:
+    return f"{value:.2f}×" if is_known(value) else UNKNOWN
+
+
+def _long_duration(ms: float) -> str:
+    if ms < 120_000:
+        return duration(ms)
+    return f"{ms / 60_000:.0f} min" if ms < 7_200_000 else f"{ms / 3_600_000:,.1f} h"
