@@ -39,6 +39,8 @@ POINT = Axis(1, 1, 1, 1, 1, 0)
 
 def axes_of(call: LibraryCall) -> list[Axis]:
     sizes = named_sizes(call.problem)
+    if not sizes.keys() & {"ih", "iw"}:
+        raise ValueError(f"{call.problem} has no spatial size")
     return [
         Axis(
             *(sizes[letter + axis] for letter in "iok"),
