@@ -1,29 +1,27 @@
 """The run's clock, which stands still while the profiler does its own work."""
 
 import gc
-import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
+from statistics import median
 
-if sys.platform != "win32":
-    import resource
+from dlprof_jupyter.machine.meters import process_usage
 
-
-def _page_faults() -> int:
-    if sys.platform == "win32":
-        return 0
-    usage = resource.getrusage(resource.RUSAGE_SELF)
-    return usage.ru_minflt + usage.ru_majflt
+# The first step makes the optimizer's state, and the second is the first to hold it throughout.
+_UNSETTLED_STEPS = 2
 
 
 class Clock:
-    """Nanoseconds of wall and CPU time, and page faults, since it was made."""
+    """Nanoseconds of wall and CPU time, and the system's running totals, since it was made."""
 
-    def __init__(self) -> None:
+    def __init__(self, read_meters: Callable[[], dict[str, float]]) -> None:
         self.paused_ns = 0
+        self._read_meters = read_meters
+        self._meter_origins = read_meters()
+        self._after_step: dict[int, dict[str, float]] = {}
         self._cpu_origin = time.process_time_ns()
-        self._fault_origin = _page_faults()
         self._origin = time.perf_counter_ns()
 
     def now(self) -> int:
@@ -32,8 +30,26 @@ class Clock:
     def cpu_ns(self) -> int:
         return time.process_time_ns() - self._cpu_origin
 
-    def page_faults(self) -> int | None:
-        return None if sys.platform == "win32" else _page_faults() - self._fault_origin
+    def totals(self) -> dict[str, float]:
+        return self._since_start(self._read_meters())
+
+    def step_ended(self, steps: int) -> None:
+        """Looks at the first few steps, and then only when their number has doubled."""
+        if steps >= _UNSETTLED_STEPS and (steps < 8 or not steps & (steps - 1)):
+            self._after_step[steps] = self._since_start(process_usage())
+
+    def typical_step(self, steps: int) -> dict[str, float]:
+        """Medians over the stretches between looks, so that a one-off burst does not count."""
+        looks = sorted(number for number in self._after_step if number <= steps)
+        after = self._after_step
+        return {
+            f"step_{name}": median(
+                (after[last][name] - after[first][name]) / (last - first)
+                for first, last in pairwise(looks)
+            )
+            for name in ("page_faults", "system_ms")
+            if len(looks) > 1 and name in after[looks[0]]
+        }
 
     def skip(self, ns: int) -> None:
         """Take wall time that is reported apart off the clock."""
@@ -42,7 +58,7 @@ class Clock:
     @contextmanager
     def paused(self, since: int) -> Iterator[None]:
         """Afterwards the clock goes on from `since`."""
-        cpu, faults, collecting = time.process_time_ns(), _page_faults(), gc.isenabled()
+        cpu, before, collecting = time.process_time_ns(), self._read_meters(), gc.isenabled()
         # Reading events makes many objects and no cycles; collecting would triple the time.
         gc.disable()
         try:
@@ -50,8 +66,16 @@ class Clock:
         finally:
             if collecting:
                 gc.enable()
+            for name, reading in self._read_meters().items():
+                if name in before and name in self._meter_origins:
+                    self._meter_origins[name] += reading - before[name]
             self._cpu_origin += time.process_time_ns() - cpu
-            self._fault_origin += _page_faults() - faults
             length = self.now() - since
             self.paused_ns += length
             self.skip(length)
+
+    def _since_start(self, readings: dict[str, float]) -> dict[str, float]:
+        origins = self._meter_origins
+        return {
+            name: max(0, now - origins[name]) for name, now in readings.items() if name in origins
+        }

@@ -4,6 +4,7 @@ import inspect
 import sys
 import threading
 import weakref
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -22,7 +23,8 @@ _MOST_REMEMBERED = 100_000
 class ModulePaths:
     """Holds modules weakly, so profiling keeps no model alive."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_first_call: Callable[[ModuleNode, Module], None]) -> None:
+        self._on_first_call = on_first_call
         self.roots = ModuleNode("", "")
         self._recording_thread = threading.get_ident()
         self._nodes: dict[
@@ -47,6 +49,7 @@ class ModulePaths:
                 has_parameters=next(Module.parameters(module), None) is not None,
             )
             known = self._nodes[key] = self._latest[id(module)] = (weakref.ref(module), node)
+            self._on_first_call(node, module)
         return known[1]
 
     def node_run_again(self, module: Module) -> ModuleNode:
@@ -94,19 +97,31 @@ def _variable_path(module: Module, frame: FrameType | None) -> str | None:
     return best[1] if best else None
 
 
+def variable_holding(value: object) -> str | None:
+    named = (name for name, held in _user_variables(sys._getframe()) if held is value)
+    return next(named, None)
+
+
 def _user_modules(frame: FrameType | None) -> list[tuple[str, Module]]:
+    found: dict[int, tuple[str, Module]] = {}
+    for name, value in _user_variables(frame):
+        # Not isinstance, which would wake lazy proxies.
+        if issubclass(type(value), Module):
+            found.setdefault(id(value), (name, value))
+    return [(name, value) for name, value in found.values() if "_modules" in vars(value)]
+
+
+def _user_variables(frame: FrameType | None) -> Iterator[tuple[str, Any]]:
+    """The outermost scope comes first."""
     scopes = []
     while frame is not None:
         if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
             scopes += [_locals_of(frame), frame.f_globals]
         frame = frame.f_back
-    found: dict[int, tuple[str, Module]] = {}
     for scope in reversed(list({id(scope): scope for scope in scopes}.values())):
         for name, value in list(scope.items()):
-            # Not isinstance, which would wake lazy proxies.
-            if issubclass(type(value), Module) and name != "self" and str(name)[:1].isalpha():
-                found.setdefault(id(value), (name, value))
-    return [(name, value) for name, value in found.values() if "_modules" in vars(value)]
+            if name != "self" and str(name)[:1].isalpha():
+                yield name, value
 
 
 def _locals_of(frame: FrameType) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import platform
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
@@ -27,9 +27,13 @@ from dlprof_jupyter.capture.step_finder import StepFinder
 from dlprof_jupyter.capture.timer import Timer
 from dlprof_jupyter.capture.torch_internals import Patches, never_compile, profiler_is_running
 from dlprof_jupyter.capture.tracker import Tracker
+from dlprof_jupyter.capture.witness import Witness
 from dlprof_jupyter.errors import DlprofError
 from dlprof_jupyter.machine.cores import count_cores, processor_name
-from dlprof_jupyter.profiles.facts import Environment, Stats
+from dlprof_jupyter.machine.counters import Counters
+from dlprof_jupyter.machine.meters import Meters, processor_flags
+from dlprof_jupyter.machine.topology import read_topology
+from dlprof_jupyter.profiles.facts import Environment, Stats, Usage
 from dlprof_jupyter.profiles.profile import Profile
 from dlprof_jupyter.profiles.tables import from_rows, stacked
 
@@ -49,14 +53,17 @@ class Run:
         with ExitStack() as undo:
             self._claim(undo)
             overhead = measure_overhead()
-            paths = ModulePaths()
+            self._witness = Witness()
+            undo.callback(self._witness.data.stop)
+            paths = ModulePaths(self._witness.module_called)
             self._ledger, self._steps, self._collector = Ledger(), StepFinder(), Collector(memory)
             limit = _TIMELINE_EVENTS_IN_FULL if full else _TIMELINE_EVENTS
             self._digest = Digest(paths.roots, overhead, limit)
-            self._clock = Clock()
+            self._counters = undo.enter_context(closing(Counters()))
+            self._clock = Clock(Meters(self._counters).read)
             parts = (self._clock, self._ledger, self._steps, self._collector)
             self._sampler = Sampler(full, *parts, self._digest)
-            self.tracker = Tracker(*parts, self._sampler, paths)
+            self.tracker = Tracker(*parts, self._sampler, paths, self._witness)
             self._patches = Patches(self.tracker)
             undo.callback(self._patches.remove)
             self._timer = Timer(self._clock, self._sampler, self.tracker.on_timer)
@@ -72,11 +79,19 @@ class Run:
                 now, paused = self._clock.now(), self._clock.paused_ns
                 usage = {
                     "cpu_ms": self._clock.cpu_ns() / NS_PER_MS,
-                    "page_faults": self._clock.page_faults(),
                     "paused_ms": paused / NS_PER_MS,
                 }
+                totals = self._clock.totals()
                 self.tracker.finish(now)
+                self._witness.data.stop()
                 self._sampler.finish(now)
+        usage["page_faults"] = totals.get("page_faults")
+        usage["usage"] = Usage(
+            **{name: totals[name] for name in Usage.__struct_fields__ if name in totals},
+            **self._clock.typical_step(len(self._steps)),
+            worker_cpu_ms=self._witness.worker_cpu_ms(),
+            no_counters=self._counters.refusal,
+        )
         return self._profile(now, usage, failure)
 
     def _claim(self, undo: ExitStack) -> None:
@@ -115,6 +130,7 @@ class Run:
             "mkl_ms": libraries["mkl"].total / NS_PER_MS if log.has_mkl else None,
             "device_busy_ms": libraries["device"].device / NS_PER_MS or None,
             "peak_bytes": 0 if self._memory else None,
+            "setup": self._witness.setup(),
             **usage,
             **creation_totals(ledger.tally),
             **memory_stats,
@@ -181,6 +197,7 @@ class Run:
         """DataLoader workers must neither record nor print."""
         self.in_child = True
         self._patches.remove()
+        self._witness.data.drop_in_child()
         self._collector.drop_in_child()
         _release()
 
@@ -229,7 +246,8 @@ def _with_timed_labels(ops: pd.DataFrame, labels: dict[str, list[int]]) -> pd.Da
 
 
 def _environment(header: dict[str, Any], on_gpu: bool) -> Environment:
-    cores = count_cores()
+    cores, topology = count_cores(), read_topology()
+    in_job = torch.distributed.is_available() and torch.distributed.is_initialized()
     return Environment(
         cpu=processor_name(),
         isa=header.get("isa") or torch.backends.cpu.get_cpu_capability(),
@@ -237,6 +255,9 @@ def _environment(header: dict[str, Any], on_gpu: bool) -> Environment:
         logical_cores=cores.logical,
         physical_cores=cores.physical,
         usable_cores=cores.usable,
+        sockets=topology.sockets,
+        socket_cores=topology.cores_per_socket,
+        cpu_flags=processor_flags(),
         device=torch.cuda.get_device_name() if on_gpu else None,
         python=platform.python_version(),
         torch=str(torch.__version__),
@@ -244,6 +265,7 @@ def _environment(header: dict[str, Any], on_gpu: bool) -> Environment:
         mkl=header.get("mkl"),
         intra_threads=torch.get_num_threads(),
         inter_threads=torch.get_num_interop_threads(),
+        world_size=torch.distributed.get_world_size() if in_job else None,
         variables={
             name: text.encode(errors="replace").decode()
             for name, text in os.environ.items()

@@ -12,11 +12,13 @@ import torch
 from dlprof_jupyter.analysis.events import ModuleNode, phase_of_name
 from dlprof_jupyter.capture.clock import Clock
 from dlprof_jupyter.capture.collector import Collector, OpenRange
+from dlprof_jupyter.capture.data_stacks import IN_PROCESS_FETCH
 from dlprof_jupyter.capture.ledger import Ledger
 from dlprof_jupyter.capture.module_paths import ModulePaths
 from dlprof_jupyter.capture.sampler import Sampler
 from dlprof_jupyter.capture.step_finder import StepFinder
 from dlprof_jupyter.capture.torch_internals import never_compile
+from dlprof_jupyter.capture.witness import Witness
 
 # Which phases may interrupt which: an optimizer runs closures, and a module may train another.
 _MAY_NEST = {
@@ -60,6 +62,7 @@ class Tracker:
         collector: Collector,
         sampler: Sampler,
         paths: ModulePaths,
+        witness: Witness,
     ) -> None:
         self.ignores_modules = False
         self.labels: dict[str, list[int]] = {}
@@ -69,6 +72,7 @@ class Tracker:
         self.lock = threading.RLock()
         self._clock, self._ledger, self._steps = clock, ledger, steps
         self._collector, self._sampler, self._paths = collector, sampler, paths
+        self._witness = witness
         self._owner = self._driver = threading.current_thread()
         self._driver_id: int | None = None
         self._spans: list[_Entered] = []
@@ -96,9 +100,10 @@ class Tracker:
             node = self._paths.node_of(module, caller)
         entered = _Entered(module=(node, module))
         if caller is None and not state.in_backward:
-            trainable = module.training and torch.is_grad_enabled()
+            training, with_grad = module.training, torch.is_grad_enabled()
+            self._witness.modes[node, training, with_grad] = None
             phase = "loss" if node.is_loss else "forward"
-            self._enter_span(entered, phase, (node, torch.is_grad_enabled()), node, trainable)
+            self._enter_span(entered, phase, (node, with_grad), node, training and with_grad)
         state.modules.append(entered)
         entered.opened = self._collector.enter(node)
         return entered
@@ -110,6 +115,7 @@ class Tracker:
         return entered
 
     def loader_entered(self) -> _Entered:
+        self._witness.loader_starts()
         entered = _Entered()
         self._enter_span(entered, "data", "start")
         return entered
@@ -130,8 +136,12 @@ class Tracker:
 
     def label_entering(self, label: Any, name: str, optimizer: int | None) -> None:
         entered = self._open_labels[id(label)] = _Entered(optimizer=optimizer)
+        if optimizer is not None and optimizer not in self._witness.optimizers:
+            self._witness.optimizer_steps(optimizer)
         if (phase := phase_of_name(name)) in ("data", "optimizer") and phase:
             self._enter_span(entered, phase, name)
+            if name == IN_PROCESS_FETCH:
+                self._witness.data.start()
         entered.opened = self._collector.enter(name, label)
         entered.started = self._clock.now()
 
@@ -265,6 +275,7 @@ class Tracker:
 
     def _step_ended(self, now: int) -> None:
         self._repeats.clear()
+        self._clock.step_ended(len(self._steps))
         self._sampler.on_step(now)
 
     def _begin_span(self, key: Hashable, phase: str, now: int) -> None:

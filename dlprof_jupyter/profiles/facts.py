@@ -3,6 +3,81 @@
 import msgspec
 
 
+class Usage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What the operating system and the processor counted during the run."""
+
+    system_ms: float | None = None
+    queued_ms: float | None = None
+    """How long the recording thread was ready to run and had no core."""
+    throttled_ms: float | None = None
+    """Added up over cores, for the whole cgroup."""
+    voluntary_switches: int | None = None
+    involuntary_switches: int | None = None
+    worker_cpu_ms: float | None = None
+    step_page_faults: float | None = None
+    """In a typical step after the first two, as is `step_system_ms`."""
+    step_system_ms: float | None = None
+    instructions: int | None = None
+    cycles: int | None = None
+    last_level_misses: int | None = None
+    no_counters: str | None = None
+    """Why the three hardware counts are unknown."""
+
+
+class Layer(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A module that was called, with the parameter elements that no called submodule holds."""
+
+    path: str
+    trainable: int = 0
+    frozen: int = 0
+    optimized: int = 0
+    """How many of the trainable elements belong to an optimizer that stepped."""
+    with_grad: bool = False
+    """Whether autograd was on at its first call."""
+    role: str | None = None
+    """`frozen_norm` (not torch's own), `eval_norm`, `dense_embedding` or `sparse_embedding`."""
+
+
+class Mode(msgspec.Struct, frozen=True):
+    """One way in which an outermost module was called."""
+
+    path: str
+    training: bool
+    with_grad: bool
+
+
+class Optimizer(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    type: str
+    package: str
+    variable: str | None = None
+    strays: int = 0
+    """How many of its tensors belong to no module that was called."""
+
+
+class Loader(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """DataLoaders with like settings."""
+
+    dataset: str
+    workers: int = 0
+    persistent: bool = False
+    variable: str | None = None
+    starts: int = 1
+
+
+class Setup(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How the models, optimizers and loaders were set up when they were first seen."""
+
+    layers: list[Layer] = []
+    """In the order of their first calls."""
+    modes: list[Mode] = []
+    optimizers: list[Optimizer] = []
+    loaders: list[Loader] = []
+    data_samples: dict[str, int] = {}
+    """Stack samples taken while a batch was fetched, by what the code was doing."""
+    data_hotspot: str | None = None
+    onednn_enabled: bool | None = None
+
+
 class Stats(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Figures about the whole run. The reference page describes each one."""
 
@@ -26,6 +101,8 @@ class Stats(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     peak_bytes: int | None = None
     peak_device: str | None = None
     slowest_rank: int | None = None
+    usage: Usage | None = None
+    setup: Setup | None = None
 
 
 class Environment(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -37,6 +114,11 @@ class Environment(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     logical_cores: int | None = None
     physical_cores: int | None = None
     usable_cores: int | None = None
+    sockets: int | None = None
+    """How many the affinity mask spans."""
+    socket_cores: int | None = None
+    cpu_flags: str | None = None
+    """Those that bear on low precision and vector width, with spaces between."""
     device: str | None = None
     python: str | None = None
     torch: str | None = None

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from dlprof_jupyter.analysis.findings.finding import Finding
 from dlprof_jupyter.analysis.step_times import main_steps
 from dlprof_jupyter.profiles.profile import Profile
 from dlprof_jupyter.views.blocks import Figure
-from dlprof_jupyter.views.units import count, counted, duration, percent, scaled
+from dlprof_jupyter.views.units import count, counted, duration, is_known, percent, scaled
 
 _PHASE_SUBJECTS = {
     "data": "Waiting for data",
@@ -19,6 +20,7 @@ _PHASE_SUBJECTS = {
 }
 _LIBRARIES = {"onednn": "oneDNN", "mkl": "MKL"}
 _LONGEST_NAME = 80
+TOP_FINDINGS = 3
 
 
 def shortened(name: object, length: int = _LONGEST_NAME) -> str:
@@ -118,8 +120,34 @@ def key_figures(profile: Profile) -> Iterator[Figure]:
         yield Figure("oneDNN cache misses", count(stats.cache_misses), hint)
     if stats.page_faults is not None:
         yield Figure("Page faults", count(stats.page_faults))
+    if (usage := stats.usage) and usage.instructions and usage.cycles:
+        hint = f"{count(usage.last_level_misses)} misses of the last cache"
+        yield Figure("Instructions per cycle", f"{usage.instructions / usage.cycles:.2f}", hint)
     if stats.peak_bytes is not None:
         yield Figure("Peak memory", scaled(stats.peak_bytes, "B"), "tensors, above the start")
+
+
+def usage_figures(profile: Profile) -> Iterator[Figure]:
+    if (usage := profile.stats.usage) is None:
+        return
+    per_cycle = usage.instructions / usage.cycles if usage.instructions and usage.cycles else None
+    for label, value, show, hint in (
+        ("Instructions per cycle", per_cycle, "{:.2f}".format, "in user mode, spinning included"),
+        ("Last-level cache misses", usage.last_level_misses, count, ""),
+        ("System time", usage.system_ms, duration, "over all threads"),
+        ("Page faults in a step", usage.step_page_faults, count, "after warm-up"),
+        ("Waiting for a core", usage.queued_ms, duration, "the main thread"),
+        ("Involuntary switches", usage.involuntary_switches, count, ""),
+        ("Throttled", usage.throttled_ms, duration, "over the cgroup's cores"),
+        ("CPU time of workers", usage.worker_cpu_ms, duration, ""),
+    ):
+        if value is not None:
+            yield Figure(label, show(value), hint)
+
+
+def saving_text(finding: Finding) -> str:
+    known = is_known(finding.saving_ms)
+    return f"may save {duration(finding.saving_ms)}" if known else "saving unknown"
 
 
 def _work(profile: Profile) -> Iterator[Figure]:

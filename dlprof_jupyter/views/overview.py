@@ -8,16 +8,23 @@ import pandas as pd
 
 from dlprof_jupyter.profiles.profile import Profile
 from dlprof_jupyter.views import headlines, rankings
-from dlprof_jupyter.views.blocks import Block, Chart, Figures, Text, ViewOptions
+from dlprof_jupyter.views.blocks import Block, Chart, Figure, Figures, Link, Text, ViewOptions
 from dlprof_jupyter.views.charts import Point, point_chart
 from dlprof_jupyter.views.theme import ACCENT, ink
-from dlprof_jupyter.views.units import duration
+from dlprof_jupyter.views.units import counted, duration
 
 _BARS, _MOST_POINTS = 5, 600
 
 
 def overview(profile: Profile, options: ViewOptions) -> Iterator[Block]:
     yield Text(headlines.verdict(profile), "verdict")
+    if found := profile.findings:
+        top = [
+            Figure(headlines.saving_text(one).capitalize(), one.title, one.module or "")
+            for one in found[: headlines.TOP_FINDINGS]
+        ]
+        yield Figures("What to change", top)
+        yield Link(f"Show {counted(len(found), 'finding')}", "findings")
     if len(profile.ops):
         yield rankings.phases_chart(profile, options)
     if len(profile.steps) > 1:

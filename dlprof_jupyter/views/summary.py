@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterator
 from functools import cache
-from typing import NamedTuple
+from textwrap import wrap
+from typing import Any, NamedTuple
 
 import pandas as pd
 from jinja2 import Environment, PackageLoader
@@ -14,9 +15,10 @@ from dlprof_jupyter.views import comparison_words, headlines
 from dlprof_jupyter.views.blocks import Figure
 from dlprof_jupyter.views.headlines import shortened
 from dlprof_jupyter.views.theme import colour_of
-from dlprof_jupyter.views.units import count, duration, percent, scaled
+from dlprof_jupyter.views.units import count, counted, duration, percent, scaled
 
 _ROWS, _MOST_NOTES, _NAME_WIDTH = 6, 12, 56
+_INDENTED: dict[str, Any] = {"initial_indent": "   ", "subsequent_indent": "   "}
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
@@ -32,6 +34,8 @@ class _Summary(NamedTuple):
     """Name, colour, percentage and text."""
     sections: list[_Section]
     notes: list[str]
+    findings: tuple[tuple[str, str, str], ...] = ()
+    """Title, saving and evidence."""
 
 
 @cache
@@ -53,6 +57,10 @@ def as_text(subject: Profile | Comparison) -> str:
     lines += _aligned([(one.label, one.value, one.hint) for one in summary.figures], last_left=True)
     if summary.phases:
         lines += ["", *_aligned([("Phase", "Time"), *((p[0], p[3]) for p in summary.phases)])]
+    if summary.findings:
+        lines += ["", "What to change"]
+    for number, (title, saving, evidence) in enumerate(summary.findings, 1):
+        lines += [f"{number}. {title} ({saving})", *wrap(evidence, 100, **_INDENTED)]
     for section in summary.sections:
         rows = [section.columns, *section.rows]
         lines += ["", *_aligned(rows, last_left=section.columns[-1] == "Change")]
@@ -86,12 +94,22 @@ def _summarise(subject: Profile | Comparison) -> _Summary:
         f"{one.label} {one.value}" for one in headlines.environment_figures(profile)
     )
     notes = [*headlines.caveats(subject)[:_MOST_NOTES], headlines.recording_note(profile), machine]
+    found = profile.findings
+    if found:
+        where = "in the panel's Findings tab and in the profile's .findings"
+        notes.insert(
+            -2, f"Savings are estimates. {counted(len(found), 'finding')} with code: {where}."
+        )
     return _Summary(
         headlines.verdict(profile),
         list(headlines.key_figures(profile)),
         phases,
         [section for section in _sections(profile) if section.rows],
         [shortened(note, 600) for note in notes if note],
+        tuple(
+            (shortened(one.title), headlines.saving_text(one), shortened(one.evidence, 400))
+            for one in found[: headlines.TOP_FINDINGS]
+        ),
     )
 
 

@@ -1,0 +1,1 @@
+"""Advice drawn from a profile: what to change, why, and what it would save."""

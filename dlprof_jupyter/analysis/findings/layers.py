@@ -1,0 +1,217 @@
+"""Work that the model need not do: separate norms, needless gradients and dense embeddings."""
+
+import math
+from itertools import pairwise
+
+import pandas as pd
+
+from dlprof_jupyter.analysis.findings.case import Case, matches, named, shape_text, total
+from dlprof_jupyter.analysis.findings.finding import Finding
+from dlprof_jupyter.analysis.findings.snippets import (
+    for_each,
+    model_of,
+    module_at,
+    optimizer_of,
+    optimizing,
+)
+
+# Less than autograd takes to make one node and save its inputs.
+_NODE_MS = 0.001
+_MOST_LISTED = 200
+
+
+def frozen_batch_norm(case: Case) -> Finding | None:
+    modules = case.profile.modules
+    paths = [layer.path for layer in case.setup.layers if layer.role == "frozen_norm"]
+    norms = modules[modules["path"].isin(paths) | matches(modules["type"], "(?i)frozen.*norm")]
+    sites = case.profile.call_sites
+    if len(norms) and len(sites):
+        multiplying = named(sites, ("aten::mul", "aten::mul_"))["module"]
+        norms = norms[norms["path"].isin(multiplying) & ~norms["path"].isin(_one_call(sites))]
+    times = norms["forward_ms"] + norms["backward_ms"]
+    ms = float(times.sum()) if case.profile.source == "run" else _scale_and_shift_ms(case)
+    if not case.exceeds(ms, 0.04):
+        return None
+    subject = f"{len(norms):,} frozen batch norms" if len(norms) > 1 else "Frozen batch norm"
+    return Finding(
+        id="frozen_batch_norm",
+        title="Fold frozen batch norm into the convolutions",
+        evidence=(
+            f"{subject}, run as separate multiplications and additions: {case.amount(ms)}. "
+            "A fixed scale and shift can go into the weights of the convolution before it."
+        ),
+        saving_ms=case.saving(ms, 0.5),
+        method="half of the time in those norms",
+        code=optimizing(case, "fold_norm"),
+        module=str(norms["path"][times.fillna(0).idxmax()]) if len(norms) else None,
+        remedy="fold_norm",
+    )
+
+
+def unfolded_batch_norm(case: Case) -> Finding | None:
+    layers, modules = case.setup.layers, case.profile.modules
+    types = dict(zip(modules["path"], modules["type"], strict=True))
+    paths = [
+        layer.path
+        for before, layer in pairwise(layers)
+        if layer.role == "eval_norm" and str(types.get(before.path)).startswith("Conv")
+    ]
+    norms = modules[modules["path"].isin(paths)]
+    ms = total(norms, "forward_ms")
+    if case.trains or not case.exceeds(ms, 0.08):
+        return None
+    return Finding(
+        id="unfolded_batch_norm",
+        title="Fold batch norm into the convolutions",
+        evidence=(
+            f"Batch norm in eval mode, straight after a convolution, takes {case.amount(ms)}. "
+            "Its fixed scale and shift can go into that convolution's weights."
+        ),
+        saving_ms=case.saving(ms, 0.5),
+        method="half of the time in those norms",
+        code=optimizing(case, "fold_norm"),
+        module=str(norms["path"][norms["forward_ms"].idxmax()]),
+        remedy="fold_norm",
+    )
+
+
+def frozen_backward(case: Case) -> Finding | None:
+    layers, optimizers = case.setup.layers, case.setup.optimizers
+    first = next((n for n, layer in enumerate(layers) if layer.optimized), None)
+    # An optimizer with tensors of its own may be learning the input, or copies of the weights.
+    if first is None or any(one.strays for one in optimizers):
+        return None
+    modules = case.profile.modules.drop_duplicates("path").set_index("path")
+    backward, calls = modules["self_backward_ms"].to_dict(), modules["calls"].to_dict()
+    trained = [layer.path for layer in layers if layer.optimized]
+    callers = {path[:end] for path in trained for end in range(len(path)) if path[end] == "."}
+    # A module that is called more often than the first trained one also runs after it.
+    often = 1.2 * calls.get(layers[first].path, 0)
+    before = {
+        layer.path: backward.get(layer.path, 0)
+        for layer in layers[:first]
+        if layer.path not in callers and calls.get(layer.path, 0) <= often
+    }
+    unused = [layer.path for layer in layers if layer.trainable and not layer.optimized]
+    # After a trained layer the gradient must still pass through; only the weights' part can go.
+    wasted = {path: backward.get(path, 0) / 3 for path in unused} | before
+    ms = sum(wasted.values())
+    if not case.exceeds(ms, 0.04):
+        return None
+    module = max(wasted, key=wasted.__getitem__)
+    if unused:
+        cause = f"{len(unused):,} of them have weights that need gradients and are in no optimizer"
+        roots = dict.fromkeys(model_of(case, root) for root in {p.split(".")[0] for p in unused})
+        steppers = dict.fromkeys(optimizer_of(case, one.type) for one in optimizers)
+        code = (
+            f"groups = [group for one in [{', '.join(steppers)}] for group in one.param_groups]\n"
+            'trained = {parameter for group in groups for parameter in group["params"]}\n'
+            f"for module in [{', '.join(sorted(roots))}]:\n"
+            "    for parameter in set(module.parameters()) - trained:\n"
+            "        parameter.requires_grad_(False).grad = None"
+        )
+    else:
+        cause = "They are frozen, but their input needs a gradient"
+        code = "inputs = inputs.detach()  # unless you use the gradient of the input"
+    return Finding(
+        id="frozen_backward",
+        title="Stop the backward pass at the frozen layers",
+        evidence=f"Backward spends {case.amount(ms)} on layers that nothing updates. {cause}.",
+        saving_ms=case.saving(ms, 0.9),
+        method=(
+            "nine tenths of the backward time before the first trained layer, and three tenths "
+            "of it in untrained layers after that"
+        ),
+        code=code,
+        module=module,
+        remedy="cut_backward",
+    )
+
+
+def autograd_in_inference(case: Case) -> Finding | None:
+    setup, steps = case.setup, case.profile.steps
+    modes = {(mode.path, mode.training, mode.with_grad) for mode in setup.modes}
+    evaluations = int((steps["kind"] == "inference").sum())
+    recording = [layer for layer in setup.layers if layer.trainable and layer.with_grad]
+    for mode in setup.modes:
+        path = mode.path
+        layers = [one.path for one in recording if f"{one.path}.".startswith(f"{path}.")]
+        if case.trains:
+            evaluated = not mode.training and (path, True, True) in modes
+            fits = evaluated and evaluations > 0 and (path, False, False) not in modes
+        else:
+            # One call in training mode may get its backward pass in the next cell.
+            fits = not setup.optimizers and (not mode.training or evaluations > 1)
+        if mode.with_grad and layers and fits:
+            return Finding(
+                id="autograd_in_inference",
+                title="Switch autograd off for inference",
+                evidence=(
+                    f"{path} runs with autograd on, and no backward pass follows. Its layers keep "
+                    "their inputs in memory for one, and torch's inference fast paths are off."
+                ),
+                saving_ms=case.saving(_NODE_MS * len(layers) * max(evaluations, 1)),
+                method="a floor: 1 µs for each layer with weights in each step",
+                code=f"with torch.inference_mode():\n    outputs = {module_at(case, path)}(inputs)",
+                module=path,
+            )
+    return None
+
+
+def dense_embedding(case: Case) -> Finding | None:
+    if not case.ran("embedding(_bag)?_dense_backward"):
+        return None
+    ops = case.shaped
+    lookups = named(ops, ("aten::embedding", "aten::embedding_bag"))
+    lookups = lookups.loc[[len(one) > 1 and len(one[0]) == 2 for one in lookups["inputs"]]]
+    # A table that is also the weight of a linear layer gets a dense gradient from that.
+    tied = {one[1] for one in named(ops, ("aten::linear",))["inputs"] if len(one) > 1}
+    used = {one[0]: math.prod(one[1]) for one in lookups["inputs"].iloc[::-1]}
+    tables = {shape for shape, rows in used.items() if 0 < rows <= shape[0] / 10} - tied
+    updating = ops["phase"].isin(("backward", "optimizer"))
+    ms = total(ops[updating & ops["largest"].isin(tables)], "self_ms")
+    if not case.exceeds(ms, 0.15):
+        return None
+    lookups = lookups.loc[[one[0] in tables for one in lookups["inputs"]]]
+    sites = named(case.profile.call_sites, lookups["name"].unique())
+    looking = set(sites["module"][sites["shapes"].isin(lookups["shapes"])])
+    dense = [one.path for one in case.setup.layers if one.role == "dense_embedding"]
+    paths = [path for path in dense if path in looking][:_MOST_LISTED]
+    largest = max(tables, key=math.prod)
+    code = for_each(case, paths, "module.sparse = True") if paths else "embedding.sparse = True"
+    return Finding(
+        id="dense_embedding",
+        title="Make the embedding gradients sparse",
+        evidence=(
+            f"A call looks up at most {used[largest]:,} rows of a {shape_text(largest)} table, "
+            f"yet gradients and updates cover whole tables, which takes {case.amount(ms)}."
+        ),
+        saving_ms=case.saving(ms, 0.5),
+        method="half of the backward and optimizer time on whole tables",
+        code=(
+            f"{code}\n# Update these weights with SGD, Adagrad or SparseAdam, without weight decay."
+        ),
+        module=case.module_of(lookups),
+    )
+
+
+def _one_call(sites: pd.DataFrame) -> "pd.Series[str]":
+    """The modules that scale and shift in a single operator."""
+    return named(sites, ("aten::batch_norm", "aten::addcmul"))["module"]
+
+
+def _scale_and_shift_ms(case: Case) -> float:
+    """Without modules: images times a value per channel, plus another, after a root of one."""
+    ops = case.shaped
+    if not case.ran("^aten::r?sqrt$") or case.ran("^aten::(var|std)"):
+        return 0
+    per_channel = ops.loc[
+        [
+            len(one) > 1
+            and len(one[0]) == 4
+            and one[1] in ((1, one[0][1], 1, 1), (one[0][1], 1, 1))
+            for one in ops["inputs"]
+        ]
+    ]
+    scales, shifts = named(per_channel, ("aten::mul",)), named(per_channel, ("aten::add",))
+    return total(scales) + total(shifts) if len(scales) and len(shifts) else 0

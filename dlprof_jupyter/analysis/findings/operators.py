@@ -1,0 +1,198 @@
+"""Operators that would be cheaper as one: optimizers, losses, tiny calls and copies."""
+
+import pandas as pd
+
+from dlprof_jupyter.analysis.findings.case import (
+    HEAVY,
+    PRODUCTS,
+    Case,
+    costliest,
+    matches,
+    named,
+    shape_text,
+    total,
+)
+from dlprof_jupyter.analysis.findings.finding import Finding
+from dlprof_jupyter.analysis.findings.snippets import model_of, optimizer_of
+
+# The share of its time that a fused update saves at least, going by its passes over memory.
+_FUSED_GAINS = {"Adam": 0.5, "AdamW": 0.5, "Adagrad": 1 / 3, "SGD": 0.25}
+_ELEMENTWISE = r"^aten::(mul|add|r?sub|div|pow|exp|log|log1p|neg|abs|sigmoid|clamp|where|sqrt)_?$"
+_LARGE_LOSS, _PASSES_OF_A_COMPOSED_LOSS = 50_000, 4
+_TINY_MS, _MANY_IN_A_STEP, _MANY_IN_A_RUN = 0.025, 150, 2000
+_COPIES = ("aten::copy_", "aten::cat", "aten::stack")
+
+
+def unfused_optimizer(case: Case) -> Finding | None:
+    ops = case.profile.ops
+    labels = ops[matches(ops["name"], r"^Optimizer\.step#")]
+    if labels.empty or case.compiled:
+        return None
+    label = costliest(labels, "name")
+    kind = label.partition("#")[2].removesuffix(".step")
+    # A closure's passes are inside the label, but not in the phase.
+    ms = min(total(named(labels, (label,))), case.phases.get("optimizer", 0))
+    updates = case.ops[case.ops["phase"] == "optimizer"]
+    package = next((one.package for one in case.setup.optimizers if one.type == kind), "torch")
+    if package == "dlprof_jupyter" or matches(updates["name"], "_fused_").any():
+        return None
+    advice = _faster_optimizer(case, kind, package, updates)
+    if advice is None or not case.exceeds(ms * advice[0], 0.04):
+        return None
+    gain, code, remedy = advice
+    return Finding(
+        id="unfused_optimizer",
+        title=f"Fuse the {kind} update",
+        evidence=(
+            f"{kind} takes {case.amount(ms)}. It updates each tensor with a series of separate "
+            "operators, and each of them is a pass over memory."
+        ),
+        saving_ms=case.saving(ms, gain),
+        method=f"{gain:.0%} of the time in the optimizer's step",
+        code=code,
+        remedy=remedy,
+    )
+
+
+def expensive_loss(case: Case) -> Finding | None:
+    ops = case.shaped[(case.shaped["elements"] >= _LARGE_LOSS) & ~case.shaped["name"].isin(HEAVY)]
+    ops = ops[ops["phase"] != "optimizer"]
+    in_loss = ops[ops["phase"] == "loss"]
+    if in_loss.empty:
+        return None
+    shape = in_loss.groupby("largest")["self_ms"].sum().idxmax()
+    alike = ops.loc[[one == shape for one in ops["largest"]]]
+    # Inside a model's own forward, only torch's loss operators count as the loss phase.
+    names = set(alike["name"][alike["phase"] != "backward"])
+    focal = {"aten::sigmoid", "aten::pow", "aten::binary_cross_entropy_with_logits"} <= names
+    ms = total(alike, "self_ms") if focal else _composed_loss_ms(case, alike)
+    if not case.exceeds(ms, 0.06 if focal else 0.15):
+        return None
+    what = "A focal loss written as separate operators" if focal else "The loss"
+    return Finding(
+        id="expensive_loss",
+        title="Use the fused focal loss" if focal else "Fuse the loss",
+        evidence=(
+            f"{what} makes many passes over {shape_text(shape)} values. "  # type: ignore[arg-type]
+            f"Forward and backward, they take {case.amount(ms)}."
+        ),
+        saving_ms=case.saving(ms, 0.6 if focal else 1 / 3),
+        method=f"{'three fifths' if focal else 'a third'} of the time in those passes",
+        code=(
+            "from dlprof_jupyter.nn import sigmoid_focal_loss\n\n"
+            'loss = sigmoid_focal_loss(logits, targets, alpha=0.25, gamma=2, reduction="sum")'
+            if focal
+            else "criterion = torch.compile(criterion)  # the function that computes the loss"
+        ),
+        module=case.module_of(alike[alike["phase"] == "loss"]),
+        remedy="focal_loss" if focal else "compile",
+    )
+
+
+def tiny_operators(case: Case) -> Finding | None:
+    ops = case.ops[case.ops["phase"].isin(("forward", "loss", "backward", "other"))]
+    tiny = ops[ops["self_ms"] < _TINY_MS * ops["calls"]]
+    # Only the operator that does the work has bytes, so nested calls count once.
+    working = tiny[tiny["bytes"].notna() & (tiny["phase"] != "backward")]
+    calls, ms = total(working, "calls"), total(tiny, "self_ms")
+    many = _MANY_IN_A_STEP * len(case.profile.steps) or _MANY_IN_A_RUN
+    if case.compiled or calls < many or not case.exceeds(ms, 0.2):
+        return None
+    module = case.module_of(working, "calls")
+    return Finding(
+        id="tiny_operators",
+        title="Merge the tiny operators",
+        evidence=(
+            f"{calls:,.0f} operator calls, led by {costliest(working, 'name')}, do under "
+            f"{_TINY_MS * 1000:.0f} µs of work each. Calls that small take {case.amount(ms)}, "
+            "mostly in dispatch. Replace loops with batched operators, or compile."
+        ),
+        saving_ms=case.saving(ms, 0.5),
+        method="half of the time in those calls, not counting the time to compile",
+        code=(
+            f"{model_of(case, module)}.compile()"
+            if len(case.profile.modules)
+            else "step = torch.compile(step)"
+        ),
+        module=module,
+        remedy="compile",
+    )
+
+
+def copies_around_products(case: Case) -> Finding | None:
+    sites = case.profile.call_sites
+    if sites.empty:
+        sites = case.ops.assign(module=None, parent=pd.NA, site=-1)
+    sites = sites[sites["phase"].isin(("forward", "loss", "other"))]
+    products, copies = named(sites, PRODUCTS), named(sites, _COPIES)
+    # Adding the bias starts with a copy, which is part of the product.
+    biased = named(products, ("aten::addmm", "aten::baddbmm"))
+    is_bias = copies["parent"].isin(biased["site"])
+    copies = copies[~is_bias]
+    by_module = pd.DataFrame(
+        {
+            name: rows["self_ms"].groupby(rows["module"].fillna("")).sum()
+            for name, rows in (("products", products), ("copies", copies))
+        }
+    )
+    worse = by_module[by_module["copies"] > by_module["products"]]
+    if case.ran("convolution"):
+        # Outside modules, the copies cannot be told from those that feed the convolutions.
+        worse = worse[worse.index != ""]
+    ms = total(worse, "copies")
+    if not case.exceeds(ms, 0.1):
+        return None
+    return Finding(
+        id="copies_around_products",
+        title="Copy less around the matrix products",
+        evidence=(
+            f"Copying, converting and concatenating take {case.amount(ms)}, which is "
+            f"{ms / max(total(worse, 'products'), 1e-9):,.1f} times the products beside them."
+        ),
+        saving_ms=case.saving(ms, 0.5),
+        method="half of the time in those copies",
+        code=(
+            "# Convert and concatenate fixed operands once, outside the step. A product reads a\n"
+            "# transposed matrix as it is, without .contiguous(). Compiling merges the rest.\n"
+            + (f"{model_of(case)}.compile()" if any(worse.index) else "step = torch.compile(step)")
+        ),
+        module=str(worse["copies"].idxmax()) or None,
+        remedy="compile",
+    )
+
+
+def _faster_optimizer(
+    case: Case, kind: str, package: str, updates: pd.DataFrame
+) -> tuple[float, str, str | None] | None:
+    """The share saved, the code and the remedy."""
+    name = optimizer_of(case, kind)
+    if kind in _FUSED_GAINS and package == "torch":
+        # Without momentum SGD makes one pass already, and no fused update takes sparse gradients.
+        one_pass = kind == "SGD" and not matches(updates["name"], "mul_").any()
+        if one_pass or case.ran("sparse_backward|sparse_coo"):
+            return None
+        code = f"for group in {name}.param_groups:\n    group.update(fused=True, foreach=False)"
+        return _FUSED_GAINS[kind], code, "fused_optimizer"
+    if "lamb" in kind.lower():
+        code = (
+            "from dlprof_jupyter.nn import Lamb\n\n"
+            "# This starts with fresh moments. Give it the settings that yours has.\n"
+            f"{name} = Lamb({model_of(case)}.parameters(), lr={name}.param_groups[0]['lr'])"
+        )
+        return 0.5, code, "fused_optimizer"
+    if kind in ("RMSprop", "NAdam", "RAdam", "Adamax", "Adadelta") and package == "torch":
+        code = f"update = torch.compile({name}.step)  # call update() in place of {name}.step()"
+        return 0.25, code, None
+    return None
+
+
+def _composed_loss_ms(case: Case, alike: pd.DataFrame) -> float:
+    """Zero for a loss that is one of torch's own, or a few operators."""
+    loss = alike[alike["phase"] == "loss"]
+    passes = loss[matches(loss["name"], _ELEMENTWISE) & loss["bytes"].notna()]
+    if total(passes, "calls") < _PASSES_OF_A_COMPOSED_LOSS * max(case.steps, 1):
+        return 0
+    backward = alike[(alike["phase"] == "backward") & matches(alike["name"], _ELEMENTWISE)]
+    forward_ms = total(loss, "self_ms")
+    # The model's own backward may work on tensors of the same shape.
+    return forward_ms + min(total(backward, "self_ms"), 2 * forward_ms)

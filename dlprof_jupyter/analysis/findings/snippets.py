@@ -1,0 +1,57 @@
+"""The user's own objects as Python source. A name from a profile is checked or quoted."""
+
+import keyword
+import re
+from collections.abc import Iterable
+
+from dlprof_jupyter.analysis.findings.case import Case
+
+
+def variable(name: str | None, otherwise: str) -> str:
+    return name if name and name.isidentifier() and not keyword.iskeyword(name) else otherwise
+
+
+def model_of(case: Case, path: str | None = None) -> str:
+    """The variable that holds this module, or else the model that takes the most time."""
+    modules = case.profile.modules
+    roots = modules[modules["parent"].isna() & modules["path"].notna()]
+    if path is None and len(roots):
+        path = str(roots["path"].iloc[int(roots["forward_ms"].fillna(0).to_numpy().argmax())])
+    name = (path or "").partition(".")[0]
+    # A model that no variable holds goes by the name of its class.
+    return variable(None if name in set(roots["type"]) else name, "model")
+
+
+def module_at(case: Case, path: str) -> str:
+    # A module that is no attribute of its caller, as in `<ReLU>`, cannot be reached.
+    inner = re.split(r"\.?<", path)[0].partition(".")[2]
+    return model_of(case, path) + (f".get_submodule({inner!r})" if inner else "")
+
+
+def for_each(case: Case, paths: Iterable[str], statement: str) -> str:
+    """`statement` is about `module`."""
+    listed = "".join(f"    {module_at(case, path)},\n" for path in paths)
+    return f"for module in [\n{listed}]:\n    {statement}"
+
+
+def optimizer_of(case: Case, kind: str | None = None) -> str:
+    fitting = (one.variable for one in case.setup.optimizers if kind in (None, one.type))
+    return variable(next(fitting, None), "optimizer")
+
+
+def optimize_call(case: Case, remedy: str | None) -> str:
+    """The call of `dl.optimize` that tries this remedy."""
+    arguments = ["step", model_of(case)]
+    if case.setup.optimizers or case.phases.get("optimizer"):
+        arguments.append(optimizer_of(case))
+    if remedy in ("bf16", "int8"):
+        arguments.append(f'allow=("{remedy}",)')
+    return f"dl.optimize({', '.join(arguments)})"
+
+
+def optimizing(case: Case, remedy: str) -> str:
+    return (
+        "import dlprof_jupyter as dl\n\n"
+        "# `step` is a function that runs one step and returns its loss or output.\n"
+        f"{optimize_call(case, remedy)}.apply()"
+    )

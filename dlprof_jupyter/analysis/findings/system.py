@@ -1,0 +1,218 @@
+"""What the machine did to the run: page faults, threads, quotas, sockets and caches."""
+
+import math
+
+from dlprof_jupyter.analysis.findings.case import HEAVY, Case, named, time_text, total
+from dlprof_jupyter.analysis.findings.finding import Finding
+
+_MANY_FAULTS = 2000
+# System time has other causes too, such as reading files; a fault seldom takes longer than this.
+_FAULT_MS = 0.004
+# Operators shorter than this gain little from more threads.
+_PARALLEL_MS = 0.2
+_TUNE = (
+    "import dlprof_jupyter as dl\n\n"
+    "# `step` is a function that runs one step and returns its loss or output.\n"
+    "dl.tune(step).apply()"
+)
+
+
+def page_faults(case: Case) -> Finding | None:
+    faults, system_ms = case.usage.step_page_faults or 0, case.usage.step_system_ms or 0
+    # Threads fault side by side.
+    step_ms = min(system_ms, faults * _FAULT_MS) / max(case.machine.intra_threads or 1, 1)
+    preloaded = case.machine.variables.get("LD_PRELOAD", "")
+    if faults < _MANY_FAULTS or "malloc" in preloaded or "Linux" not in (case.machine.system or ""):
+        return None
+    if not case.exceeds(step_ms * case.steps, 0.04 * case.steady_share):
+        return None
+    return Finding(
+        id="page_faults",
+        title="Keep freed memory in the process",
+        evidence=(
+            f"After warm-up a step still has {faults:,.0f} page faults and "
+            f"{time_text(system_ms)} of system time. glibc hands large tensors back to the "
+            "kernel, which must clear their pages again. Unless memory is growing, this stops it."
+        ),
+        saving_ms=min(0.75 * step_ms * case.steps, case.whole_ms / 2),
+        method="three quarters of the system time, at most 4 µs a fault, shared among the threads",
+        code=(
+            "import ctypes\n\n"
+            "# Memory then stays at its peak, and only a restart undoes this.\n"
+            'libc = ctypes.CDLL("libc.so.6")\n'
+            "libc.mallopt(-4, 0)  # M_MMAP_MAX\n"
+            "libc.mallopt(-1, -1)  # M_TRIM_THRESHOLD"
+        ),
+        remedy="allocator",
+    )
+
+
+def too_many_threads(case: Case) -> Finding | None:
+    machine, queued = case.machine, case.usage.queued_ms
+    threads, cores = machine.intra_threads, machine.usable_cores
+    if not (threads and cores) or threads <= cores or not case.exceeds(_parallel_ms(case), 0.1):
+        return None
+    # One thread on each hardware thread may or may not pay, but nothing waits for a core.
+    if cores == machine.physical_cores and threads <= (machine.logical_cores or 0):
+        return None
+    switches = case.usage.involuntary_switches
+    evidence = f"{threads} threads share {cores} usable core{'s' * (cores > 1)}."
+    if switches:
+        evidence += f" They are taken off a core {switches:,} times."
+    if queued:
+        evidence += f" The main thread waits {case.amount(queued)} for one."
+    return Finding(
+        id="too_many_threads",
+        title="Use one thread for each core",
+        evidence=evidence,
+        saving_ms=case.saving(queued, 0.25) if queued else math.nan,
+        method="a quarter of the main thread's wait for a core" if queued else None,
+        code=f"torch.set_num_threads({cores})",
+    )
+
+
+def idle_cores(case: Case) -> Finding | None:
+    machine = case.machine
+    threads, cores = machine.intra_threads, machine.usable_cores
+    # Other ranks, workers or programs may be using the cores that this process leaves.
+    if not (threads and cores) or (machine.world_size or 1) > 1 or _is_crowded(case):
+        return None
+    cores -= max((one.workers for one in case.setup.loaders), default=0)
+    heavy = named(case.ops, HEAVY)
+    heavy = heavy[heavy["self_ms"] >= 5 * _PARALLEL_MS * heavy["calls"]]
+    ms, busy = total(heavy, "self_ms"), _busy_cores(case)
+    if threads > cores / 2 or not busy <= 1.2 * threads or not case.exceeds(ms, 0.3):
+        return None
+    return Finding(
+        id="idle_cores",
+        title="Use the idle cores",
+        evidence=(
+            f"Only {threads} of {cores} free cores get a thread, while large products and "
+            f"convolutions take {case.amount(ms)}."
+        ),
+        saving_ms=case.saving(ms, (1 - threads / cores) / 2),
+        method="half of what perfect scaling of those calls would save",
+        code=f"torch.set_num_threads({cores})",
+        module=case.module_of(heavy),
+    )
+
+
+def starved_threads(case: Case) -> Finding | None:
+    """Threads with nothing to do either spin or sleep."""
+    threads, busy = case.machine.intra_threads or 0, _busy_cores(case)
+    computing = total(case.ops, "self_ms")
+    if not 4 <= threads <= (case.machine.usable_cores or 0) or case.compiled or _is_crowded(case):
+        return None
+    if not case.exceeds(computing, 0.3) or computing > 1.1 * case.whole_ms:
+        return None
+    parallel = _parallel_ms(case)
+    useful = 1 + (threads - 1) * min(1, parallel / case.whole_ms)
+    opening = f"Operators long enough to share take {case.amount(parallel)}"
+    if busy - useful >= max(2, busy / 2):
+        return Finding(
+            id="spinning_threads",
+            title="Use fewer threads: most of them spin",
+            evidence=(
+                f"{opening}, which is work for about {useful:.1f} cores, yet {busy:.1f} are busy. "
+                "The rest is threads spinning while they wait, which costs other work its cores."
+            ),
+            code=_TUNE,
+        )
+    if busy < threads / 3 and not case.exceeds(case.phases.get("data", 0), 0.2):
+        return Finding(
+            id="sleeping_threads",
+            title="Give the threads more to do",
+            evidence=(
+                f"{opening}, and on average {busy:.1f} of {threads} threads are busy. Larger "
+                "batches, or several ranks with fewer threads each, would use the rest."
+            ),
+            code=_TUNE,
+        )
+    return None
+
+
+def throttling(case: Case) -> Finding | None:
+    throttled, cores = case.usage.throttled_ms or 0, case.machine.usable_cores or 1
+    threads = case.machine.intra_threads or 1
+    ms = throttled / max(threads, 1)
+    if not case.exceeds(ms, 0.05):
+        return None
+    others = "" if threads > cores else " Workers or other processes share that quota."
+    return Finding(
+        id="throttling",
+        title="Stay within the CPU quota",
+        evidence=(
+            f"The cgroup's quota stops its threads for {time_text(throttled)} in all, or about "
+            f"{case.amount(ms)} for each of {threads}.{others}"
+        ),
+        saving_ms=case.saving(ms, 0.25),
+        method="a quarter of the stopped time, since the quota still limits the work",
+        code=f"torch.set_num_threads({max(1, min(cores, threads - 1))})  # or raise the quota",
+    )
+
+
+def across_sockets(case: Case) -> Finding | None:
+    machine = case.machine
+    sockets, threads, cores = machine.sockets or 1, machine.intra_threads or 1, machine.socket_cores
+    ranks = machine.world_size or 1
+    if sockets < 2 or not cores or threads < 2 or not case.exceeds(_parallel_ms(case), 0.3):
+        return None
+    subject = f"This rank's {threads} threads" if ranks > 1 else f"The {threads} threads"
+    launch = (
+        "# Memory stays where it was first touched, so bind the process from its start.\n"
+        'subprocess.run(["numactl", "--cpunodebind=0", "--membind=0", "python", "train.py"])'
+    )
+    if threads > cores or ranks > 1:
+        processes = max(ranks, sockets)
+        launch = (
+            "# Binds each rank to a socket. The script must use torch.distributed.\n"
+            f'bound = "exec numactl -l -N $((LOCAL_RANK % {sockets})) python train.py"\n'
+            f'threads = ["env", "OMP_NUM_THREADS={max(1, cores * sockets // processes)}"]\n'
+            f'ranks = ["torchrun", "--nproc-per-node={processes}", "--no-python"]\n'
+            'subprocess.run([*threads, *ranks, "sh", "-c", bound])'
+        )
+    verb = "run" if threads > cores else "are free to move"
+    return Finding(
+        id="across_sockets",
+        title="Keep each process on one socket",
+        evidence=(
+            f"{subject} {verb} across {sockets} sockets of {cores} cores. Memory that belongs "
+            "to another socket is slower to reach, so one rank for each socket often does better."
+        ),
+        code=f"import subprocess\n\n{launch}",
+    )
+
+
+def memory_bound(case: Case) -> Finding | None:
+    usage = case.usage
+    if not (usage.instructions and usage.cycles and usage.last_level_misses):
+        return None
+    per_cycle = usage.instructions / usage.cycles
+    misses = 1000 * usage.last_level_misses / usage.instructions
+    if per_cycle >= 0.7 or misses < 10 or not case.exceeds(total(case.ops, "self_ms"), 0.5):
+        return None
+    return Finding(
+        id="memory_bound",
+        title="Move less memory",
+        evidence=(
+            f"The cores finish {per_cycle:.2f} instructions a cycle and miss the last cache "
+            f"{misses:.0f} times in 1,000 instructions, so they mostly wait for memory. Fused "
+            "operators or a smaller batch keep more in cache."
+        ),
+        code="step = torch.compile(step)",
+        remedy="compile",
+    )
+
+
+def _busy_cores(case: Case) -> float:
+    cpu_ms = case.stats.cpu_ms
+    return math.nan if cpu_ms is None else cpu_ms / case.profile.wall_ms
+
+
+def _is_crowded(case: Case) -> bool:
+    return case.exceeds(case.usage.queued_ms or 0, 0.1)
+
+
+def _parallel_ms(case: Case) -> float:
+    ops = case.ops
+    return total(ops[ops["self_ms"] >= _PARALLEL_MS / 4 * ops["calls"]], "self_ms")

@@ -1,0 +1,148 @@
+"""Notes how models, optimizers and loaders are set up, once each, and keeps none of them alive."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from dlprof_jupyter.analysis.events import ModuleNode
+from dlprof_jupyter.capture.data_stacks import DataStacks
+from dlprof_jupyter.capture.module_paths import variable_holding
+from dlprof_jupyter.machine.meters import children_cpu_ms
+from dlprof_jupyter.profiles.facts import Layer, Loader, Mode, Optimizer, Setup
+
+_MOST_LAYERS, _MOST_OF_A_KIND = 20_000, 32
+_TORCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+
+
+class _Parameter(NamedTuple):
+    path: str
+    elements: int
+    trainable: bool
+
+
+class _Stepper(NamedTuple):
+    type: str
+    package: str
+    variable: str | None
+    tensors: set[int]
+
+
+class Witness:
+    """Its methods run inside the user's calls. An object too odd to describe is passed over."""
+
+    def __init__(self) -> None:
+        self.data = DataStacks()
+        self.modes: dict[tuple[ModuleNode, bool, bool], None] = {}
+        """Outermost modules, with whether they were training and whether autograd was on."""
+        self.optimizers: dict[int, _Stepper | None] = {}
+        self._called: dict[str, tuple[bool, str | None]] = {}
+        self._parameters: dict[int, _Parameter] = {}
+        self._loaders: dict[tuple[str, int, bool], str | None] = {}
+        self._starts: Counter[tuple[str, int, bool]] = Counter()
+        self._children_cpu_ms: float | None = None
+
+    def module_called(self, node: ModuleNode, module: nn.Module) -> None:
+        if node.path in self._called or len(self._called) >= _MOST_LAYERS:
+            return
+        with suppress(Exception):
+            self._called[node.path] = torch.is_grad_enabled(), _role_of(module)
+            if node.parent is None:
+                for name, tensor in nn.Module.named_parameters(module):
+                    # Asking a lazy parameter for its size raises.
+                    size = 1 if nn.parameter.is_lazy(tensor) else tensor.numel()
+                    found = _Parameter(f"{node.path}.{name}", size, tensor.requires_grad)
+                    self._parameters.setdefault(id(tensor), found)
+
+    def optimizer_steps(self, identity: int) -> None:
+        if len(self.optimizers) >= _MOST_OF_A_KIND:
+            return
+        self.optimizers[identity] = None
+        with suppress(Exception):
+            optimizer = _argument_of_caller("torch.optim.optimizer")
+            tensors = {id(one) for group in optimizer.param_groups for one in group["params"]}
+            kind = type(optimizer)
+            package = kind.__module__.partition(".")[0]
+            variable = variable_holding(optimizer)
+            self.optimizers[identity] = _Stepper(kind.__name__, package, variable, tensors)
+
+    def loader_starts(self) -> None:
+        with suppress(Exception):
+            loader = _argument_of_caller("dlprof_jupyter.capture.torch_internals")
+            dataset, workers = type(loader.dataset).__name__, int(loader.num_workers)
+            key = (dataset, workers, bool(loader.persistent_workers))
+            if key not in self._loaders:
+                self._loaders[key] = variable_holding(loader)
+            self._starts[key] += 1
+            if workers and self._children_cpu_ms is None:
+                self._children_cpu_ms = children_cpu_ms()
+
+    def worker_cpu_ms(self) -> float | None:
+        before = self._children_cpu_ms
+        return None if before is None else max(0.0, children_cpu_ms() - before)
+
+    def setup(self) -> Setup:
+        steppers = [one for one in self.optimizers.values() if one is not None]
+        return Setup(
+            layers=list(self._layers({tensor for one in steppers for tensor in one.tensors})),
+            modes=[Mode(node.path, bool(training), grad) for node, training, grad in self.modes],
+            optimizers=[
+                Optimizer(
+                    type=one.type,
+                    package=one.package,
+                    variable=one.variable,
+                    strays=len(one.tensors - self._parameters.keys()),
+                )
+                for one in steppers
+            ],
+            loaders=[
+                Loader(
+                    dataset=key[0],
+                    workers=key[1],
+                    persistent=key[2],
+                    variable=variable,
+                    starts=self._starts[key],
+                )
+                for key, variable in self._loaders.items()
+            ],
+            data_samples=self.data.by_activity(),
+            data_hotspot=self.data.hotspot(),
+            onednn_enabled=bool(torch.backends.mkldnn.enabled),
+        )
+
+    def _layers(self, optimized: set[int]) -> Iterator[Layer]:
+        held: dict[str, Counter[str]] = {path: Counter() for path in self._called}
+        for identity, (path, elements, trainable) in self._parameters.items():
+            path = path.rpartition(".")[0]
+            while path and path not in held:
+                path = path.rpartition(".")[0]
+            if path:
+                held[path]["trainable" if trainable else "frozen"] += elements
+                held[path]["optimized"] += elements * (trainable and identity in optimized)
+        for path, (with_grad, role) in self._called.items():
+            yield Layer(path=path, with_grad=with_grad, role=role, **held[path])
+
+
+def _role_of(module: nn.Module) -> str | None:
+    kind = type(module)
+    if issubclass(kind, nn.Embedding | nn.EmbeddingBag):
+        return "sparse_embedding" if module.sparse else "dense_embedding"
+    if issubclass(kind, _TORCH_NORMS):
+        return "eval_norm" if not module.training and module.running_mean is not None else None
+    buffers = {name for name, _ in nn.Module.named_buffers(module, recurse=False)}
+    named_so = "frozen" in kind.__name__.lower() and "norm" in kind.__name__.lower()
+    return (
+        "frozen_norm" if named_so or buffers >= {"running_mean", "running_var", "weight"} else None
+    )
+
+
+def _argument_of_caller(module: str) -> Any:
+    """The first of the `*args` of the nearest wrapper that `module` defines."""
+    frame: Any = sys._getframe(2)
+    while frame.f_code.co_name != "wrapper" or frame.f_globals["__name__"] != module:
+        frame = frame.f_back
+    return frame.f_locals["args"][0]

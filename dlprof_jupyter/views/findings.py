@@ -1,0 +1,87 @@
+"""The Findings: what to change, with its evidence, its code and its trial."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from dlprof_jupyter import reports
+from dlprof_jupyter.analysis.findings.case import Case
+from dlprof_jupyter.analysis.findings.finding import Finding
+from dlprof_jupyter.analysis.findings.snippets import optimize_call
+from dlprof_jupyter.profiles.profile import Profile, slowest_rank_of
+from dlprof_jupyter.views import headlines
+from dlprof_jupyter.views.blocks import (
+    Block,
+    Code,
+    Figure,
+    Figures,
+    Heading,
+    Link,
+    Text,
+    ViewOptions,
+)
+from dlprof_jupyter.views.units import duration, is_known, percent
+
+
+def findings(profile: Profile, options: ViewOptions) -> Iterator[Block]:
+    found, case = profile.findings, Case(slowest_rank_of(profile))
+    if found:
+        yield Text(f"{len(found)} to try, the largest estimated saving first.", "verdict")
+        yield Text(
+            "Savings are estimates for the whole profile. They overlap, so do not add them up. "
+            f"Operator times are {headlines.basis(profile)}."
+        )
+    else:
+        yield Text("No check found anything to change.", "verdict")
+    if case.on_gpu:
+        yield Text("This work ran on a GPU, so the checks about CPU work were left out.")
+    elif profile.stats.setup is None:
+        yield Text("Some checks need facts that this file lacks. A run under %%dlprof has them.")
+    for number, finding in enumerate(found, 1):
+        yield Heading(f"{number}. {finding.title}")
+        yield Text(finding.evidence)
+        yield Figures("", list(_figures(case, finding)))
+        yield Code(finding.code)
+        if finding.remedy:
+            yield from _trial(case, finding)
+    if figures := list(headlines.usage_figures(case.profile)):
+        yield Figures("Measured by the system", figures)
+    if case.usage.no_counters:
+        yield Text(
+            "Instructions per cycle and cache misses need hardware counters, and "
+            f"{case.usage.no_counters}."
+        )
+
+
+def _figures(case: Case, finding: Finding) -> Iterator[Figure]:
+    if is_known(finding.saving_ms):
+        saving = f"{duration(finding.saving_ms)} ({percent(finding.saving_ms, case.whole_ms)})"
+        yield Figure("Estimated saving", saving, finding.method or "")
+    if finding.module:
+        yield Figure("Mostly in", headlines.shortened(finding.module))
+
+
+def _trial(case: Case, finding: Finding) -> Iterator[Block]:
+    trial = _last_trial(finding.remedy)
+    if trial is None:
+        if "dl.optimize(" not in finding.code:
+            yield Text("To measure it on a copy, with a function that runs one step:")
+            yield Code(optimize_call(case, finding.remedy))
+        return
+    figures = [Figure("Outcome", trial.outcome, trial.remedies.replace("+", " + "))]
+    if is_known(trial.before_ms) and is_known(trial.after_ms):
+        figures.append(Figure("Step before", duration(trial.before_ms)))
+        figures.append(Figure("Step after", duration(trial.after_ms)))
+    if is_known(trial.speedup):
+        interval = f"{trial.low:.2f} to {trial.high:.2f}" if is_known(trial.low) else ""
+        figures.append(Figure("Speed-up", f"{trial.speedup:.2f}×", interval))
+    yield Figures("Measured in the latest dl.optimize run", figures)
+    if isinstance(trial.detail, str) and trial.detail:
+        yield Text(trial.detail)
+    yield Link("Show the trial", "optimization")
+
+
+def _last_trial(remedy: str | None) -> Any:
+    report = reports.latest.get("optimization")
+    trials = () if report is None else report.trials.itertuples()
+    fitting = [trial for trial in trials if trial.remedies.split("+")[-1] == remedy]
+    return fitting[-1] if fitting else None
