@@ -79,7 +79,7 @@ class _Levels(TorchDispatchMode):
     """Whether matrix products count depends on lookups that may come later, so both are kept."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.by_products, self.by_lookups = _Rule(), _Rule()
         self.has_lookups = False
 

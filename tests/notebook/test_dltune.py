@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 import torch
 
@@ -48,8 +50,66 @@ def test_the_inter_op_pool_is_fixed_once(fresh_kernel):
         assert "Eager PyTorch does not use" in result.printed and "stay at" not in result.printed
     refused = run(f"%dltune intra=1 inter={default + 2}")
     assert refused.error is None
-    assert f"intra=1 inter={default + 1}" in refused.printed
+    assert f"Scheduler's pools: {default + 2};" in refused.printed
+    assert f"torch's own inter-op pool: {default + 1}." in refused.printed
     assert "once per process" in refused.printed
+    assert "Scheduler's pools: automatic" in run("%dltune reset").printed
+
+
+TRAINING = """optimizer.zero_grad()
+net(torch.randn(4, 8)).sum().backward()
+optimizer.step()
+"""
+STATE = "repr((net.state_dict(), optimizer.state_dict(), hash(bytes(torch.get_rng_state()))))"
+
+
+@pytest.fixture
+def state(kernel):
+    kernel.run("net = torch.nn.Linear(8, 2); optimizer = torch.optim.Adam(net.parameters())")
+    kernel.run(TRAINING)
+    yield kernel.run(STATE).value
+    kernel.run("%dltune reset")
+
+
+def test_a_clear_winner_is_applied_and_training_is_untouched(kernel, state):
+    # The copy's clock is planted: a step costs a millisecond for each thread.
+    kernel.run("""%dltune intra=3
+def plant_clock():
+    from dlprof_jupyter.tuning.search import replica
+    replica.step_times = lambda *_: [float(torch.get_num_threads())]
+from dlprof_jupyter.tuning.search import process_options
+process_options.options_here = lambda *_, **__: []""")
+    result = kernel.run(f"%%dltune --budget 100 -o found\nplant_clock()\n{TRAINING}")
+    assert "Running a copy" in result.printed and "Applied" in result.printed
+    assert "intra=1 is faster than intra=3: 3.00×" in result.displays[0]["text/html"]
+    assert kernel.run("found.intra, torch.get_num_threads()").value == "(1, 1)"
+    assert kernel.run(STATE).value == state
+
+
+def test_an_interrupted_search_leaves_nothing(kernel, state):
+    def interrupt(text):
+        if "Running a copy" in text:
+            threading.Timer(1, kernel.manager.interrupt_kernel).start()
+
+    result = kernel.run(f"%%dltune\n{TRAINING}import time; time.sleep(60)", on_print=interrupt)
+    assert result.error == "KeyboardInterrupt"
+    assert kernel.run(STATE).value == state
+    assert kernel.run("import psutil; psutil.Process().children()").value == "[]"
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"),
+    [
+        ("%%dltune --budget soon\n1", "Usage: %%dltune"),
+        ("%%dltune --budget -1\n1", "positive"),
+        ("%%dltune intra=2\n1", "Usage: %%dltune"),
+        ("%%dltune -o 2x\n1", "variable name"),
+        ("%%dltune # added by the panel\nmissing_name", "NameError"),
+    ],
+)
+def test_a_search_that_cannot_run_says_why(kernel, cell, message):
+    result = kernel.run(cell)
+    assert result.error == "UsageError" and message in result.printed
 
 
 def test_bare_dltune_shows_sliders(kernel):

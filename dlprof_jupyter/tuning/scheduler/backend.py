@@ -63,7 +63,7 @@ def has_run() -> bool:
 @cache
 def _pools() -> Pools | None:
     runtime = openmp.runtime()
-    return runtime and Pools(runtime)
+    return Pools(runtime) if runtime else None
 
 
 class _Graph:
@@ -77,7 +77,7 @@ class _Graph:
         self._latest: Learner | None = None
         self._has_warned = False
         lowered = lower(module, inputs, self._run_pass) if _pools() else None
-        self._scheduled = lowered and lowered.call
+        self._scheduled = lowered.call if lowered else None
         self._note = lowered.note if lowered else "This build of torch does not use OpenMP."
         if self._scheduled is None:
             _publish(GraphReport(self._name, torch.get_num_threads(), note=self._note))

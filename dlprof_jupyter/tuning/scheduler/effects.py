@@ -35,7 +35,7 @@ def observe(module: fx.GraphModule, inputs: list[Any]) -> tuple[Any, list[Effect
 
 class _Watch(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.written: list[Any] = []
         self.random = self.foreign = False
 

@@ -64,8 +64,9 @@ class Learner:
             for variant, times in zip(self._plans, self._race.times(), strict=True)
             if times
         ]
+        chosen = self.variant
         passes = [
-            PassReport(direction, one.operators, self.variant and one.schedule(self.variant))
+            PassReport(direction, one.operators, one.schedule(chosen) if chosen else None)
             for direction, one in self._passes.items()
             if one.operators is not None
         ]

@@ -12,6 +12,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis
 from torch._functorch import config
 from torch._functorch.partitioners import default_partition
+from torch._guards import TracingContext
 from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_leaves
 
@@ -55,6 +56,10 @@ def lower(module: fx.GraphModule, inputs: Sequence[Any], run_pass: RunPass) -> L
 
 def _through_aot(module: fx.GraphModule, inputs: Sequence[Any], run_pass: RunPass) -> Any:
     def compiler(direction: str, graph: fx.GraphModule, _: object) -> Any:
+        # Torch reads its own setting again in backward, and takes only an empty list for "none".
+        if (context := TracingContext.try_get()) and context.fw_metadata:
+            context.fw_metadata.bw_donated_idxs = []
+        _drop_idle_views(graph, keeps_outputs=direction == "forward")
         run: Any = partial(run_pass, direction, graph)
         run._boxed_call = True
         return run
@@ -68,6 +73,22 @@ def _through_aot(module: fx.GraphModule, inputs: Sequence[Any], run_pass: RunPas
     # Donated buffers would forbid `retain_graph=True`, and nothing here reuses them.
     with config.patch(donated_buffer=False):
         return backend(module, list(inputs))
+
+
+def _drop_idle_views(module: fx.GraphModule, keeps_outputs: bool) -> None:
+    """Tracing autograd leaves many detaches and double transposes, each a call from Python."""
+    aten = torch.ops.aten
+    for node in operator_nodes(module):
+        source: Any = node.args[0] if node.args else None
+        if node.target is aten.t.default and source.target is aten.t.default:
+            source = source.args[0]
+        elif node.target is not aten.detach.default:
+            continue
+        node.replace_all_uses_with(source, lambda user: user.op != "output" or not keeps_outputs)
+    for node in reversed(operator_nodes(module)):
+        if node.target in (aten.t.default, aten.detach.default) and not node.users:
+            module.graph.erase_node(node)
+    module.recompile()
 
 
 def _holds_other_code(node: fx.Node) -> bool:

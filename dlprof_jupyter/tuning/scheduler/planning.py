@@ -115,10 +115,11 @@ class _Layout:
 
     def place(self, index: int, chain: _Chain, independent_ms: float) -> None:
         end, start, pool = min(self._option(chain, pool) for pool in range(len(self._free_at)))
+        on_sibling = pool >= self._variant.pools
         if (
             chain.alone
             or len(self._free_at) == 1
-            or self._is_better_alone(chain, start, end, independent_ms)
+            or (not on_sibling and self._is_better_alone(chain, start, end, independent_ms))
         ):
             self._close()
             slots = self._slots(chain, self._all_threads, self._free_at[0])

@@ -21,6 +21,7 @@ from dlprof_jupyter.tuning.scheduler.openmp import OpenMp
 from dlprof_jupyter.tuning.scheduler.policy import Variant
 
 _C: Any = torch._C
+_LONG_LIVED = 20
 
 
 class _Job:
@@ -75,7 +76,8 @@ class Pools:
         self.openmp = openmp
         self._workers: dict[tuple[int, bool], _Worker] = {}
         self._job: _Job | None = None
-        self._members = threading.local()
+        self._visits: dict[int, tuple[int, int]] = {}
+        """The thread that last served as each member of the team, and how many times in a row."""
         self._entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._as_team_member)
 
     def run(self, code: Code, variant: Variant, inputs: list[Any]) -> Any:
@@ -124,14 +126,19 @@ class Pools:
         return is_complete or bool(job.errors)
 
     def _as_team_member(self, _: object) -> None:
-        if not hasattr(self._members, "known"):
-            # Without this extra claim, ctypes makes a new Python thread state for every call.
-            ctypes.pythonapi.PyGILState_Ensure()
+        member, thread = self.openmp.member(), threading.get_native_id()
+        last, visits = self._visits.get(member, (0, 0))
+        visits = visits + 1 if last == thread else 1
+        self._visits[member] = thread, visits
+        if visits == 1:
             _initialise_thread()
-            self._members.known = True
+        elif visits == _LONG_LIVED:
+            # With this extra claim, ctypes keeps the Python thread state instead of making one for
+            # each call. It is never freed, so threads that come and go do not get one.
+            ctypes.pythonapi.PyGILState_Ensure()
         job = self._job
         if job is not None and self.openmp.team_size() >= len(job.lanes):
-            job.run_elsewhere(self.openmp.member())
+            job.run_elsewhere(member)
 
     def _on_workers(self, job: _Job, variant: Variant) -> None:
         started = []

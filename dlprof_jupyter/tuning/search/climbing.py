@@ -20,7 +20,7 @@ _CLIMB_ENDS, _RACE_ENDS = 0.45, 0.72
 # How fast a curve is taken to fall, at most, inside a gap: as this power of the thread count.
 _SLOPE = 0.45
 _WORTH_FINDING = 0.03
-_MOST_RACERS, _MOST_ROUNDS = 6, 12
+_FEWEST_RACERS, _MOST_RACERS, _MOST_ROUNDS = 3, 6, 12
 _FIRST_MARGIN = 0.12
 
 
@@ -111,8 +111,10 @@ class Search:
         racers = sorted(settings, key=self._level)
         for rounds in range(1, _MOST_ROUNDS):
             reach = self._level(racers[0]) + _FIRST_MARGIN / rounds
-            racers = [one for one in racers[:_MOST_RACERS] if self._level(one) <= reach]
-            if len(racers) == 1 and rounds > 1:
+            close = [one for one in racers[:_MOST_RACERS] if self._level(one) <= reach]
+            # One stall must not put a setting out of the race.
+            racers = close if rounds > 1 else racers[: max(len(close), _FEWEST_RACERS)]
+            if len(racers) == 1:
                 break
             for setting in racers:
                 if self._is_before(_RACE_ENDS):
@@ -122,7 +124,7 @@ class Search:
 
 
 def _dip(counts: list[int], levels: list[float], gap: int) -> float | None:
-    """The bottom of the parabola through the gap's better end and its neighbours, if well inside."""
+    """The bottom of a parabola through the gap's better end and its neighbours, if inside it."""
     middle = gap if levels[gap] < levels[gap + 1] else gap + 1
     around = slice(middle - 1, middle + 2)
     if not 0 < middle < len(counts) - 1 or not np.isfinite(levels[around]).all():

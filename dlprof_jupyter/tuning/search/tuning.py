@@ -159,7 +159,7 @@ def _started(
 
 def _notes(bench: Bench, objective: str, topology: Topology) -> Iterator[str]:
     if bench.was_learning:
-        yield "The budget ended while the scheduler was still learning, so those times are too high."
+        yield "The budget ended while the scheduler was learning, so some times are too high."
     if objective == "p99" and bench.fewest_steps < 100:
         yield (
             f"Some blocks held only {bench.fewest_steps} steps, so their 99th percentile is "

@@ -1,0 +1,108 @@
+"""The operator scheduler against eager PyTorch at its best thread count, and against aot_eager.
+
+python -m benchmarks.scheduler [MODEL ...] [--mode inference|training] [--quick]
+
+Contestants take turns in one process. Between turns OpenMP's idle threads are ended and each
+contestant runs untimed for a while, so none inherits another's spinning threads or cold caches.
+A training step includes the loss and an SGD update.
+"""
+
+import argparse
+import copy
+import statistics
+from collections import defaultdict
+from collections.abc import Callable
+
+import torch
+
+from benchmarks.scheduler_models import CASES
+from dlprof_jupyter import reports
+from dlprof_jupyter.machine.topology import read_topology
+from dlprof_jupyter.trials.timing import block_ms, speedup_of, step_times
+from dlprof_jupyter.tuning.scheduler import backend, openmp, policy
+
+Step = Callable[[], object]
+
+
+def step_of(model: torch.nn.Module, inputs: tuple, training: bool, compiler: str | None) -> Step:
+    model = copy.deepcopy(model).train(training)
+    call = torch.compile(model, backend=compiler) if compiler else model
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+
+    def train() -> None:
+        optimizer.zero_grad()
+        call(*inputs).square().mean().backward()
+        optimizer.step()
+
+    def infer() -> None:
+        with torch.no_grad():
+            call(*inputs)
+
+    return train if training else infer
+
+
+def contest(name: str, batch: int, training: bool, rounds: int) -> tuple[float, float]:
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    model, inputs = CASES[name].build(batch)
+    cores = read_topology().usable
+    steps = {c: step_of(model, inputs, training, c) for c in (None, "aot_eager", "dlprof")}
+    torch.set_num_threads(cores)
+    learning_steps = 0
+    while not learning_steps or backend.is_learning():
+        steps["dlprof"]()
+        learning_steps += 1
+
+    entries = [(c, n) for c in (None, "aot_eager") for n in policy.thread_ladder(cores)]
+    times = defaultdict(list)
+    for _ in range(rounds):
+        for compiler, threads in [*entries, ("dlprof", cores)]:
+            openmp.runtime().rest()
+            torch.set_num_threads(threads)
+            step_times(steps[compiler], 0.03)
+            times[compiler, threads].append(block_ms(steps[compiler], 0.08))
+
+    def best(compiler: str | None) -> tuple[str | None, int]:
+        own = (entry for entry in times if entry[0] == compiler)
+        return min(own, key=lambda entry: statistics.median(times[entry]))
+
+    ours, aot = (
+        speedup_of(list(zip(times[best(None)], times[best(compiler)], strict=True)))
+        for compiler in ("dlprof", "aot_eager")
+    )
+    plan = reports.latest["schedule"][-1].chosen or "Dynamo's own graph"
+    print(
+        f"| {name} | {batch} | {'training' if training else 'inference'} "
+        f"| {ours.baseline_ms:.2f} ({best(None)[1]}) | {aot.ratio:.2f} "
+        f"| {ours.ratio:.2f} ({ours.low:.2f} to {ours.high:.2f}) | {plan} | {learning_steps} |",
+        flush=True,
+    )
+    return ours.ratio, aot.ratio
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=list(CASES))
+    parser.add_argument("--mode", choices=["inference", "training"])
+    parser.add_argument("--quick", action="store_true", help="small batches, three rounds")
+    arguments = parser.parse_args()
+    torch._dynamo.config.recompile_limit = 64
+    print(
+        "| Model | Batch | Mode | Eager ms (threads) | aot_eager | dlprof | Plan | Steps to learn |"
+    )
+    print("| --- " * 8 + "|")
+    ratios = defaultdict(list)
+    for mode in [arguments.mode] if arguments.mode else ["inference", "training"]:
+        for name in arguments.models:
+            for batch in CASES[name].batches[: 1 if arguments.quick else 2]:
+                result = contest(name, batch, mode == "training", 3 if arguments.quick else 9)
+                ratios["wide models" if CASES[name].wide else "chains", mode].append(result)
+    print()
+    for (group, mode), results in ratios.items():
+        ours, aot = (statistics.geometric_mean(column) for column in zip(*results, strict=True))
+        least = min(result[0] for result in results)
+        print(f"- {group}, {mode}: {ours:.2f}x (least {least:.2f}x); aot_eager {aot:.2f}x")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+import random
+import statistics
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+import dlprof_jupyter as dl
+from benchmarks.simulated_machines import MACHINES, SHAPES, TrialBudget, outcomes
+from dlprof_jupyter import reports
+from dlprof_jupyter.errors import TrialError
+from dlprof_jupyter.machine.topology import Topology
+from dlprof_jupyter.trials.progress import Deadline
+from dlprof_jupyter.tuning.search import process_options
+from dlprof_jupyter.tuning.search.bench import cost_of
+from dlprof_jupyter.tuning.search.climbing import Search, seeds
+from dlprof_jupyter.tuning.search.report import ProcessOption, Setting
+from dlprof_jupyter.views.blocks import ViewOptions
+from dlprof_jupyter.views.catalogue import build_report, encoded
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_simulated_searches_end_near_the_optimum_on_a_fifth_of_the_trials(machine):
+    for shape in SHAPES:
+        regrets, shares, _ = zip(*outcomes(MACHINES[machine], shape, 20), strict=True)
+        assert statistics.fmean(regrets) < 0.03, shape
+        assert max(shares) <= 0.2, shape
+
+
+@pytest.mark.parametrize("candidates", [2, 30])
+def test_equal_candidates_seldom_give_a_winner(candidates):
+    def claims(seed):
+        chance, budget = random.Random(seed), TrialBudget(200)
+
+        def measure(_):
+            budget.trials += 1
+            return chance.lognormvariate(0, 0.1)
+
+        start = [Setting(n + 1) for n in range(candidates)]
+        return Search(measure, budget).run(start, candidates)[1].wins
+
+    assert sum(map(claims, range(200))) <= 10
+
+
+def test_pools_are_searched_only_for_a_scheduled_step():
+    machine = Topology.uniform(24, sockets=2)
+    assert {one.inter for one in seeds(Setting(48), 3.5, machine, False)} == {None}
+    assert {one.inter for one in seeds(Setting(48), 3.5, machine, True)} == {None, 1, 2, 3, 4}
+    assert {48, 24, 16} <= {one.intra for one in seeds(Setting(48), 3.5, machine, False)}
+
+
+def test_serving_costs():
+    times = [[10.0] * 98 + [50.0] * 2, [10.0] * 98 + [50.0] * 2]
+    assert (cost_of(times, "p50"), cost_of(times, "p99")) == (10, 50)
+    assert cost_of([[10.0], [10.0], [20.0]], "throughput") == pytest.approx(4)
+
+
+@pytest.mark.parametrize(("retried_ms", "wins"), [(8, True), (9.9, False)])
+def test_a_process_option_must_win_again_in_new_processes(retried_ms, wins):
+    options = [
+        ProcessOption("good", "a", {"A": "it's $1"}),
+        ProcessOption("worse", "a", {"A": "2"}),
+        ProcessOption("broken", "b"),
+    ]
+
+    @contextmanager
+    def start(option):
+        if option and option.name == "broken":
+            raise TrialError("crashed")
+        is_screening = option in options
+        ms = {"good": 8, "worse": 9}[option.name] if is_screening else retried_ms
+        yield lambda: ms if option else 10
+
+    found = process_options.try_options(options, lambda: 10, start, Deadline(60))
+    assert (found.best.name, found.wins, bool(found.code)) == ("good", wins, wins)
+    if wins:
+        script = found.code[0][1] + '; printf %s "$A"'
+        assert subprocess.check_output(["sh", "-c", script], text=True) == "it's $1"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="preloading is offered only on Linux")
+def test_installed_libraries_are_offered(tmp_path, monkeypatch):
+    monkeypatch.setenv("LD_PRELOAD", "/mine.so")
+    (tmp_path / "libjemalloc.so.2").touch()
+    inter, library, *rest = process_options.options_here([3], True, [tmp_path])
+    assert inter.torch_inter == 3
+    assert library.environment == {"LD_PRELOAD": f"{tmp_path}/libjemalloc.so.2:/mine.so"}
+    assert {option.group for option in rest} <= {"binding", "waiting"}
+
+
+def test_serving_fills_the_cores_with_replicas(monkeypatch):
+    from dlprof_jupyter.tuning.search import tuning
+
+    monkeypatch.setattr(tuning, "read_topology", lambda: Topology.uniform(96, quota=2))
+    monkeypatch.setattr(tuning, "seeds", lambda now, *_: [now, Setting(1 if now[0] > 1 else 2)])
+    x = torch.ones(8, 8)
+    result = dl.tune(lambda: x @ x, budget=0.1, objective="throughput")
+    assert result.trials.set_index("intra").replicas[1] == 2
+    assert (result.speedup, result.intra) == (1, torch.get_num_threads())
+    assert "budget ended" in repr(result) and "Steps a second" in result._repr_html_()
+    assert encoded(build_report("tuning", ViewOptions()))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [({"budget": 0}, "budget"), ({"objective": "fast"}, "p99"), ({"step": 3}, "function")],
+)
+def test_bad_arguments(arguments, message):
+    before = reports.latest.get("tuning")
+    with pytest.raises(dl.DlprofError, match=message):
+        dl.tune(**({"step": print} | arguments))
+    assert reports.latest.get("tuning") is before
