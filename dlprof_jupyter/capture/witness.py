@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
+from msgspec.structs import replace
 from torch import nn
 
 from dlprof_jupyter.analysis.events import ModuleNode
@@ -42,8 +43,8 @@ class Witness:
         self.optimizers: dict[int, _Stepper | None] = {}
         self._called: dict[str, tuple[bool, str | None]] = {}
         self._parameters: dict[int, _Parameter] = {}
-        self._loaders: dict[tuple[str, int, bool], str | None] = {}
-        self._starts: Counter[tuple[str, int, bool]] = Counter()
+        self._loaders: dict[Loader, Loader] = {}
+        self._starts: Counter[Loader] = Counter()
         self._children_cpu_ms: float | None = None
 
     def module_called(self, node: ModuleNode, module: nn.Module) -> None:
@@ -73,12 +74,16 @@ class Witness:
     def loader_starts(self) -> None:
         with suppress(Exception):
             loader = _argument_of_caller("dlprof_jupyter.capture.torch_internals")
-            dataset, workers = type(loader.dataset).__name__, int(loader.num_workers)
-            key = (dataset, workers, bool(loader.persistent_workers))
+            key = Loader(
+                dataset=type(loader.dataset).__name__,
+                workers=int(loader.num_workers),
+                persistent=bool(loader.persistent_workers),
+                batches=loader.batch_sampler is not None,
+            )
             if key not in self._loaders:
-                self._loaders[key] = variable_holding(loader)
+                self._loaders[key] = replace(key, variable=variable_holding(loader))
             self._starts[key] += 1
-            if workers and self._children_cpu_ms is None:
+            if key.workers and self._children_cpu_ms is None:
                 self._children_cpu_ms = children_cpu_ms()
 
     def worker_cpu_ms(self) -> float | None:
@@ -99,16 +104,7 @@ class Witness:
                 )
                 for one in steppers
             ],
-            loaders=[
-                Loader(
-                    dataset=key[0],
-                    workers=key[1],
-                    persistent=key[2],
-                    variable=variable,
-                    starts=self._starts[key],
-                )
-                for key, variable in self._loaders.items()
-            ],
+            loaders=[replace(one, starts=self._starts[key]) for key, one in self._loaders.items()],
             data_samples=self.data.by_activity(),
             data_hotspot=self.data.hotspot(),
             onednn_enabled=bool(torch.backends.mkldnn.enabled),

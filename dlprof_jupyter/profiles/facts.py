@@ -60,6 +60,8 @@ class Loader(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     dataset: str
     workers: int = 0
     persistent: bool = False
+    batches: bool = True
+    """Whether it collates items, rather than passing on what the dataset gives."""
     variable: str | None = None
     starts: int = 1
 

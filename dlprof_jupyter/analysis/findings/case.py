@@ -46,7 +46,7 @@ class Case:
     @cached_property
     def on_gpu(self) -> bool:
         return bool(len(self.profile.kernels) or self.stats.device_busy_ms) or self.ran(
-            r"cudnn|miopen|^nccl|^cuda[A-Z]|^hip[A-Z]"
+            r"(cudnn|miopen)_(convolution|batch_norm|rnn)|^nccl|^cuda[A-Z]|^hip[A-Z]"
         )
 
     @cached_property

@@ -25,8 +25,7 @@ class Cached(torch.utils.data.Dataset):
 """
 _SLICES = """\
 # Index the tensors once for each batch, instead of once for each item.
-batches = torch.utils.data.BatchSampler({0}.sampler, {0}.batch_size, {0}.drop_last)
-{0} = torch.utils.data.DataLoader({0}.dataset, sampler=batches, batch_size=None)"""
+{0} = torch.utils.data.DataLoader({0}.dataset, sampler={0}.batch_sampler, batch_size=None)"""
 _HINTS = {
     "reading": "Keep the files in memory or on a local disk.",
     "decoding": "Decode once and keep the result, or use a faster decoder.",
@@ -53,15 +52,7 @@ def data_wait(case: Case) -> Finding | None:
         code = _rebuilt(name, f"num_workers={loader.workers}, persistent_workers=True")
     elif loader.workers or case.ran("_MultiProcessingDataLoaderIter"):
         detail = "Workers make the batches. Profile with num_workers=0 to see what takes them long."
-        workers = loader.workers + max(_spare_cores(case), 1) if loader.workers else None
-        more = workers or f"{name}.num_workers + 1"
-        full = (
-            loader.workers and _spare_cores(case) < 1 and _worker_cores(case) > loader.workers / 2
-        )
-        code = _rebuilt(name, f"num_workers={more}, persistent_workers=True")
-        if full:
-            detail += " No core is free for another worker."
-            code = _rebuilt(name, "num_workers=0")
+        code = _more_workers(case, loader, name) or _cached(name)
     else:
         detail, code = _split(case), _faster_in_process(case, loader, name)
     return Finding(
@@ -111,11 +102,6 @@ def _worker_cores(case: Case) -> float:
     return (case.usage.worker_cpu_ms or 0) / (case.profile.wall_ms + (case.stats.paused_ms or 0))
 
 
-def _spare_cores(case: Case) -> int:
-    taken = (case.machine.intra_threads or 0) + _main_loader(case).workers
-    return (case.machine.usable_cores or 0) - taken
-
-
 def _split(case: Case) -> str:
     samples = case.setup.data_samples
     number = sum(samples.values())
@@ -130,21 +116,38 @@ def _split(case: Case) -> str:
 
 
 def _faster_in_process(case: Case, loader: Loader, name: str) -> str:
-    if loader.dataset == "TensorDataset":
+    if loader.dataset == "TensorDataset" and loader.batches:
         return _SLICES.format(name)
-    samples = case.setup.data_samples
-    repeated = samples.get("reading", 0) + samples.get("decoding", 0) > sum(samples.values()) / 2
-    if repeated and _spare_cores(case) < 1:
-        return _CACHE + "\n" + _rebuilt(name, "num_workers=0", f"Cached({name}.dataset)")
-    workers = min(max(_spare_cores(case), 1), 8)
-    return _rebuilt(name, f"num_workers={workers}, persistent_workers=True")
+    return _more_workers(case, loader, name) or _cached(name)
+
+
+def _more_workers(case: Case, loader: Loader, name: str) -> str | None:
+    """None where more workers would only take cores that the model needs."""
+    cores, threads = case.machine.usable_cores, case.machine.intra_threads
+    if not (cores and threads):
+        return _rebuilt(name, f"num_workers={name}.num_workers + 2, persistent_workers=True")
+    workers = max(2 * loader.workers, min(max(cores - threads, cores // 4), 8), 1)
+    code = _rebuilt(name, f"num_workers={workers}, persistent_workers=True")
+    # Fetches that mostly wait for a disk or a network need no core of their own.
+    if loader.workers:
+        waiting = _worker_cores(case) < loader.workers / 4
+    else:
+        samples = case.setup.data_samples
+        waiting = samples.get("reading", 0) > sum(samples.values()) / 2
+    if waiting or case.on_gpu or workers + threads <= cores:
+        return code
+    return f"{code}\ntorch.set_num_threads({cores - workers})" if 2 * workers < cores else None
+
+
+def _cached(name: str) -> str:
+    return _CACHE + "\n" + _rebuilt(name, "num_workers=0", f"Cached({name}.dataset)")
 
 
 def _rebuilt(name: str, settings: str, dataset: str | None = None) -> str:
     return (
         f"{name} = torch.utils.data.DataLoader(\n"
         f"    {dataset or f'{name}.dataset'},\n"
-        f"    batch_sampler={name}.batch_sampler,  # for an IterableDataset, give batch_size\n"
+        f"    batch_sampler={name}.batch_sampler,  # or the batch_size and sampler that it had\n"
         f"    collate_fn={name}.collate_fn,\n"
         f"    {settings},\n"
         ")"

@@ -30,15 +30,15 @@ def frozen_batch_norm(case: Case) -> Finding | None:
         norms = norms[norms["path"].isin(multiplying) & ~norms["path"].isin(_one_call(sites))]
     times = norms["forward_ms"] + norms["backward_ms"]
     ms = float(times.sum()) if case.profile.source == "run" else _scale_and_shift_ms(case)
-    if not case.exceeds(ms, 0.04):
+    if not case.exceeds(ms, 0.015):
         return None
-    subject = f"{len(norms):,} frozen batch norms" if len(norms) > 1 else "Frozen batch norm"
+    where = f" in {len(norms):,} modules" if len(norms) > 1 else ""
     return Finding(
         id="frozen_batch_norm",
         title="Fold frozen batch norm into the convolutions",
         evidence=(
-            f"{subject}, run as separate multiplications and additions: {case.amount(ms)}. "
-            "A fixed scale and shift can go into the weights of the convolution before it."
+            f"Frozen batch norm{where} runs as separate multiplications and additions, which take "
+            f"{case.amount(ms)}. A fixed scale and shift can go into the convolution before it."
         ),
         saving_ms=case.saving(ms, 0.5),
         method="half of the time in those norms",
@@ -58,7 +58,7 @@ def unfolded_batch_norm(case: Case) -> Finding | None:
     ]
     norms = modules[modules["path"].isin(paths)]
     ms = total(norms, "forward_ms")
-    if case.trains or not case.exceeds(ms, 0.08):
+    if case.trains or not case.exceeds(ms, 0.12):
         return None
     return Finding(
         id="unfolded_batch_norm",

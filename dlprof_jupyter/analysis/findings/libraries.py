@@ -15,6 +15,8 @@ _REFERENCE = r"(^|[:_])ref([_:]|$)"
 _NATIVE_CONVOLUTIONS = r"^aten::(_slow_conv2d_|slow_conv3d_forward|slow_conv_(dilated|transpose))"
 _ROUNDS_OF_NEW_SHAPES = 4
 _MANY_SHAPES = 16
+# The time of a smaller reorder is that of waking the threads, which the next call would pay.
+_SMALL_REORDER_BYTES = 32_768
 
 
 def reorders(case: Case) -> Finding | None:
@@ -47,6 +49,7 @@ def reorders(case: Case) -> Finding | None:
 
 def weight_reorders(case: Case) -> Finding | None:
     calls = _reorders(case, of_weights=True)
+    calls = calls[~(calls["bytes"] < _SMALL_REORDER_BYTES * calls["calls"])]
     # A framework that packs its weights once reorders far less often than it convolves.
     users = case.onednn[case.onednn["kind"].isin(("convolution", "inner_product", "matmul"))]
     repeated = total(calls, "calls") >= max(total(users, "calls") / 2, 3 * len(calls))
@@ -64,8 +67,10 @@ def weight_reorders(case: Case) -> Finding | None:
         saving_ms=case.saving(total(calls), 0.75),
         method="three quarters of the time in those reorders",
         code=(
+            "import torch._inductor.config\n\n"
             "# Freezing packs the weights. Call the model under torch.no_grad().\n"
-            f'{model} = torch.compile({model}.eval(), options={{"freezing": True}})'
+            "torch._inductor.config.freezing = True\n"
+            f"{model} = torch.compile({model}.eval())"
         ),
         module=module,
         remedy="prepack",

@@ -179,7 +179,7 @@ def _faster_optimizer(
             "# This starts with fresh moments. Give it the settings that yours has.\n"
             f"{name} = Lamb({model_of(case)}.parameters(), lr={name}.param_groups[0]['lr'])"
         )
-        return 0.5, code, "fused_optimizer"
+        return 0.5, code, None
     if kind in ("RMSprop", "NAdam", "RAdam", "Adamax", "Adadelta") and package == "torch":
         code = f"update = torch.compile({name}.step)  # call update() in place of {name}.step()"
         return 0.25, code, None
@@ -190,7 +190,9 @@ def _composed_loss_ms(case: Case, alike: pd.DataFrame) -> float:
     """Zero for a loss that is one of torch's own, or a few operators."""
     loss = alike[alike["phase"] == "loss"]
     passes = loss[matches(loss["name"], _ELEMENTWISE) & loss["bytes"].notna()]
-    if total(passes, "calls") < _PASSES_OF_A_COMPOSED_LOSS * max(case.steps, 1):
+    few = total(passes, "calls") < _PASSES_OF_A_COMPOSED_LOSS * max(case.steps, 1)
+    # Our own focal loss makes many passes too, but over chunks that stay in cache.
+    if few or case.ran("^_FocalLoss$"):
         return 0
     backward = alike[(alike["phase"] == "backward") & matches(alike["name"], _ELEMENTWISE)]
     forward_ms = total(loss, "self_ms")

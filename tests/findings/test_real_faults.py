@@ -1,0 +1,275 @@
+"""Each fault is really run, and then run again with its fix: where possible, the finding's code."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import dlprof_jupyter as dl
+from benchmarks.workloads import FrozenNorm, focal_loss
+from dlprof_jupyter.analysis.findings.case import Case
+
+from support.findings import finding
+
+needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
+
+
+@pytest.fixture(autouse=True)
+def any_share_of_the_time_counts(monkeypatch):
+    """So that no outcome depends on how busy the machine is."""
+    monkeypatch.setattr(Case, "exceeds", lambda self, ms, share: ms > 0)
+
+
+def profiled(step, times=3):
+    with dl.record(full=True) as recording:
+        for _ in range(times):
+            step()
+    return recording.profile
+
+
+def trained(model, inputs, optimizer=None, loss=torch.sum):
+    def step():
+        loss(model(inputs)).backward()
+        if optimizer:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return profiled(step)
+
+
+def inferred(model, inputs):
+    with torch.no_grad():
+        return profiled(lambda: model(inputs))
+
+
+def pasted(found, **variables):
+    variables["torch"] = torch
+    exec(found.code, variables)
+    return variables
+
+
+def convolutions(norm=nn.Identity):
+    return nn.Sequential(nn.Conv2d(32, 32, 3), norm(32), nn.ReLU(), nn.Conv2d(32, 32, 3))
+
+
+def images():
+    return torch.randn(4, 32, 20, 20)
+
+
+def linears():
+    return nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16))
+
+
+@needs_onednn
+def test_reorders():
+    model = convolutions()
+    found = finding(trained(model, images()), "reorders")
+    assert found.module in ("model.0", "model.3") and found.remedy == "channels_last"
+    inputs = pasted(found, model=model, inputs=images())["inputs"]
+    assert not finding(trained(model, inputs, loss=lambda out: (out * out).sum()), "reorders")
+
+
+@needs_onednn
+def test_weight_reorders():
+    model = convolutions().eval()
+    assert finding(inferred(model, images()), "weight_reorders").remedy == "prepack"
+    assert not finding(trained(model, images()), "weight_reorders")
+
+
+@needs_onednn
+def test_convolutions_outside_onednn(monkeypatch):
+    model, inputs = convolutions().double(), images().double()
+    found = finding(inferred(model, inputs), "onednn_coverage")
+    assert "float64" in found.evidence
+    inputs = pasted(found, model=model, inputs=inputs)["inputs"]
+    assert not finding(inferred(model, inputs), "onednn_coverage")
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    assert "switched off" in finding(inferred(model, inputs), "onednn_coverage").evidence
+
+
+@needs_onednn
+def test_changing_shapes():
+    model = nn.Sequential(nn.Conv2d(11, 13, 3))
+
+    def run(sizes, prepare=lambda batch: batch):
+        batches = (prepare(torch.randn(4, 11, size, size)) for size in sizes)
+        with torch.no_grad():
+            return profiled(lambda: model(next(batches)), len(sizes))
+
+    found = finding(run(range(20, 30)), "changing_shapes")
+    assert found.module == "model.0"
+    assert not finding(run(range(40, 50), pasted(found)["padded"]), "changing_shapes")
+    assert not finding(run([70] * 9 + [71]), "changing_shapes")
+
+
+def test_frozen_batch_norm():
+    model = convolutions(FrozenNorm)
+    profile = trained(model, images())
+    found = finding(profile, "frozen_batch_norm")
+    assert (found.module, found.remedy) == ("model.1", "fold_norm")
+    profile.source = "trace"
+    profile.modules = profile.modules.iloc[:0]
+    assert finding(profile, "frozen_batch_norm").module is None
+    assert not finding(trained(convolutions(nn.BatchNorm2d), images()), "frozen_batch_norm")
+
+
+def test_unfolded_batch_norm():
+    model = convolutions(nn.BatchNorm2d).eval()
+    assert finding(inferred(model, images()), "unfolded_batch_norm").module == "model.1"
+    model[0], model[1] = nn.utils.fuse_conv_bn_eval(model[0], model[1]), nn.Identity()
+    assert not finding(inferred(model, images()), "unfolded_batch_norm")
+
+
+def test_backward_through_layers_that_no_optimizer_holds():
+    net, inputs = linears(), torch.randn(4, 16)
+    sgd = torch.optim.SGD(net[2].parameters())
+    found = finding(trained(net, inputs, sgd), "frozen_backward")
+    assert found.module in ("net.0", "net.1")
+    pasted(found, net=net, sgd=sgd)
+    assert [one.requires_grad for one in net.parameters()] == [False, False, True, True]
+    assert not finding(trained(net, inputs, sgd), "frozen_backward")
+
+
+def test_backward_through_frozen_layers_to_the_input():
+    model, inputs = linears(), torch.randn(4, 16, requires_grad=True)
+    model[0].requires_grad_(False)
+    optimizer = torch.optim.SGD(model[2].parameters())
+    found = finding(trained(model, inputs, optimizer), "frozen_backward")
+    detached = pasted(found, inputs=inputs)["inputs"]
+    assert not finding(trained(model, detached, optimizer), "frozen_backward")
+    learns_the_input = torch.optim.SGD([inputs, *model[2].parameters()])
+    assert not finding(trained(model, inputs, learns_the_input), "frozen_backward")
+
+
+def test_frozen_layers_after_trained_ones_need_their_backward():
+    model, critic, inputs = linears(), linears().requires_grad_(False), torch.randn(4, 16)
+    model[2].requires_grad_(False)
+    optimizer = torch.optim.SGD(model[0].parameters())
+    profile = trained(lambda x: critic(x) - critic(model(x)), inputs, optimizer)
+    assert not finding(profile, "frozen_backward")
+
+
+def test_autograd_in_inference():
+    model, inputs = linears().eval(), torch.randn(4, 16)
+    found = finding(profiled(lambda: model(inputs)), "autograd_in_inference")
+    assert found.module == "model"
+    fixed = profiled(lambda: pasted(found, model=model, inputs=inputs))
+    assert not finding(fixed, "autograd_in_inference")
+    assert not finding(trained(model, inputs), "autograd_in_inference")
+    model.forward = torch.no_grad()(model.forward)
+    assert not finding(profiled(lambda: model(inputs)), "autograd_in_inference")
+
+
+@pytest.mark.parametrize("with_grad", [True, False])
+def test_autograd_in_an_evaluation_after_training(with_grad):
+    model, inputs = linears(), torch.randn(4, 16)
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def epoch():
+        model.train()(inputs).sum().backward()
+        optimizer.step()
+        with torch.set_grad_enabled(with_grad):
+            for _ in range(3):
+                model.eval()(inputs)
+
+    assert bool(finding(profiled(epoch, 1), "autograd_in_inference")) == with_grad
+
+
+@pytest.mark.parametrize("kind", ["Adam", "AdamW", "Adagrad", "SGD"])
+def test_unfused_optimizer(kind):
+    model, inputs = linears(), torch.randn(4, 16)
+    settings = {"momentum": 0.9} if kind == "SGD" else {}
+    stepper = getattr(torch.optim, kind)(model.parameters(), **settings)
+    found = finding(trained(model, inputs, stepper), "unfused_optimizer")
+    assert kind in found.title and found.remedy == "fused_optimizer"
+    pasted(found, stepper=stepper)
+    assert not finding(trained(model, inputs, stepper), "unfused_optimizer")
+
+
+def test_plain_sgd_has_nothing_to_fuse():
+    model = linears()
+    profile = trained(model, torch.randn(4, 16), torch.optim.SGD(model.parameters()))
+    assert not finding(profile, "unfused_optimizer")
+
+
+def test_expensive_loss():
+    model, inputs, targets = nn.Linear(8, 100), torch.randn(600, 8), torch.zeros(600, 100)
+
+    def advice(loss):
+        return finding(trained(model, inputs, loss=loss), "expensive_loss")
+
+    focal = advice(lambda logits: focal_loss(logits, targets))
+    assert focal.remedy == "focal_loss" and "600 × 100" in focal.evidence
+    assert not advice(lambda logits: pasted(focal, logits=logits, targets=targets)["loss"])
+    composed = advice(lambda out: ((out - targets).abs().add(1).log() * out.exp()).sum())
+    assert composed.remedy == "compile"
+    assert not advice(lambda out: functional.cross_entropy(out, torch.zeros(600).long()))
+    assert not advice(lambda out: functional.binary_cross_entropy_with_logits(out, targets))
+
+
+@pytest.mark.parametrize(
+    ("loss", "is_narrow"),
+    [
+        (lambda out: out.square().mean(), True),
+        (lambda out: out.square().sum(), True),
+        (lambda out: functional.mse_loss(out, torch.ones_like(out)), True),
+        (lambda out: functional.cross_entropy(out, torch.zeros(8).long()), True),
+        (lambda out: out.float().square().mean(), False),
+        (lambda out: out.square().sum(dtype=torch.float32), False),
+        (torch.autocast("cpu")(lambda out: functional.mse_loss(out, out.detach())), False),
+    ],
+)
+def test_loss_in_bf16(loss, is_narrow):
+    profile = trained(linears().bfloat16(), torch.randn(8, 16).bfloat16(), loss=loss)
+    assert bool(finding(profile, "bf16_loss")) == is_narrow
+
+
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+def test_dense_embedding(kind):
+    model = nn.Sequential(kind(5000, 16), nn.Linear(16, 1))
+    tokens, optimizer = torch.randint(5000, (4, 5)), torch.optim.SGD(model.parameters())
+    found = finding(trained(model, tokens, optimizer), "dense_embedding")
+    assert found.module == "model.0" and "20 rows of a 5,000 × 16" in found.evidence
+    assert not finding(trained(model, tokens.repeat(100, 1), optimizer), "dense_embedding")
+    pasted(found, model=model)
+    assert not finding(trained(model, tokens, optimizer), "dense_embedding")
+
+
+def test_a_tied_embedding_stays_dense():
+    model = nn.Sequential(nn.Embedding(5000, 16), nn.Linear(16, 5000))
+    model[1].weight = model[0].weight
+    assert not finding(trained(model, torch.arange(4)), "dense_embedding")
+
+
+def test_an_odd_module_name_is_quoted():
+    model = nn.Sequential()
+    model.add_module("it's\n\")", nn.Embedding(5000, 16))
+    pasted(finding(trained(model, torch.arange(4)), "dense_embedding"), model=model)
+    assert model[0].sparse
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_well_written_models_have_no_fault_in_their_structure(trains):
+    """Even where any share of the time counts, only what depends on the machine is left."""
+    faults = {"frozen_batch_norm", "frozen_backward", "autograd_in_inference", "unfused_optimizer"}
+    faults |= {"expensive_loss", "bf16_loss", "dense_embedding", "changing_shapes", "data_wait"}
+    encoder = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    for model, inputs in (
+        (nn.Sequential(nn.Embedding(20, 16), encoder), torch.randint(20, (4, 8))),
+        (convolutions(nn.BatchNorm2d), images()),
+    ):
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        profile = trained(model, inputs, optimizer) if trains else inferred(model.eval(), inputs)
+        assert not faults & {one.id for one in profile.findings}
+
+
+def test_an_lstm_that_asks_about_cudnn_is_cpu_work():
+    assert not Case(inferred(nn.LSTM(4, 4), torch.randn(3, 2, 4))).on_gpu
+
+
+def test_sliced_batches_equal_collated_ones():
+    data = torch.utils.data.TensorDataset(torch.arange(10))
+    batches = torch.utils.data.DataLoader(data, batch_size=4)
+    found = finding(profiled(lambda: list(batches)), "data_wait")
+    sliced = pasted(found, batches=batches)["batches"]
+    assert [one[0].tolist() for one in sliced] == [one[0].tolist() for one in batches]
