@@ -1,10 +1,12 @@
 """Step times rebuilt from GPU traces: `python -m benchmarks.gpu_traces FOLDER`. Nothing is timed.
 
 Every step is predicted in turn, and a trace's error is the mean of its steps' absolute errors.
-Shared overheads are pooled from the other traces only.
+Shared overheads are pooled from the other traces only, leaving out those from before torch 1.10,
+whose profiler cost several times as much for each event.
 """
 
 import argparse
+import math
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -18,6 +20,7 @@ from dlprof_jupyter.projection.simulator.kernel_models import KernelModels
 from dlprof_jupyter.projection.simulator.overheads import Overheads, overheads_of, pooled
 from dlprof_jupyter.projection.simulator.recorded import RecordedSteps
 from dlprof_jupyter.projection.simulator.simulating import kernel_sum
+from dlprof_jupyter.projection.simulator.tasks import Program
 
 FEWEST_KERNELS = 10
 
@@ -44,6 +47,18 @@ def read(folder: Path) -> tuple[dict[str, RecordedSteps], dict[str, str]]:
     return traces, refused
 
 
+def is_from_old_profiler(steps: RecordedSteps) -> bool:
+    """Since torch 1.10 a backward node lies inside an event of autograd's engine."""
+    outermost = {task.path[0] for task in steps.programs[steps.chosen][0] if task.path}
+    return "torch::autograd::AccumulateGrad" in outermost
+
+
+def kernel_error(measured: Program, modelled: Program) -> float:
+    """The mean over the kernels that were modelled, weighted by their time."""
+    pairs = [(a.ms, b.ms) for a, b in zip(measured, modelled, strict=True) if a.ms != b.ms]
+    return 100 * sum(abs(a - b) for a, b in pairs) / (sum(a for a, _ in pairs) or math.nan)
+
+
 def errors_of(steps: RecordedSteps, shared: Overheads) -> dict[str, float]:
     models, errors, shares = KernelModels(steps.every_program()), defaultdict(list), []
     for number, measured in steps.measured_ms.items():
@@ -62,13 +77,18 @@ def errors_of(steps: RecordedSteps, shared: Overheads) -> dict[str, float]:
     return {
         **{name: fmean(values) for name, values in errors.items()},
         "share modelled": 100 * fmean(shares),
+        "kernel error": kernel_error(ready[0], modelled[0][0]),
         "steps": len(steps.numbers),
         "ms": fmean(steps.measured_ms.values()),
     }
 
 
 def evaluate(traces: dict[str, RecordedSteps]) -> tuple[pd.DataFrame, Overheads]:
-    own = {name: overheads_of(list(steps.every_program())) for name, steps in traces.items()}
+    own = {
+        name: overheads_of(list(steps.every_program()))
+        for name, steps in traces.items()
+        if not is_from_old_profiler(steps)
+    }
     rows = {
         name: errors_of(steps, pooled(one for other, one in own.items() if other != name))
         for name, steps in traces.items()

@@ -175,7 +175,7 @@ class _Reader:
         return [kernel for kernel, _ in self.device_events]
 
     def add_runtime_calls(self, timeline: Timeline, tree: CallTree, origin: int) -> dict[int, int]:
-        """Keeps the calls that launch or wait, and gives each device event's launch by its place."""
+        """Keeps the calls that launch or wait. Gives each device event's launch, by its place."""
         launching = {args.correlation for _, args in self.device_events}
         numbers: dict[Hashable, int] = {}
         for correlation, (thread, start, end, _, name) in self._launches.items():

@@ -118,12 +118,15 @@ def sharding_as_text(plan: ShardingPlan) -> str:
 
 def _verdict(result: Scaling) -> Iterator[Block]:
     ran = result.table.dropna(subset="step_ms")
-    base: Any = ran.iloc[0]
+    best: Any
+    runner_up: Any
     words = f"{counted(result.ranks, 'rank')} × {counted(result.threads, 'thread')}"
     if len(ran) == 1:
         yield Text(f"Only {words} ran, so there is nothing to compare.", "verdict")
     else:
-        gain = f"{_times(ran['throughput'].max())} that of {base.ranks} × {base.threads}"
+        best, runner_up = ran.nlargest(2, "throughput").itertuples()
+        lead = _times(best.throughput / runner_up.throughput)
+        gain = f"{lead} that of the next, {runner_up.ranks} × {runner_up.threads}"
         yield Text(f"{words} has the highest throughput: {gain}, measured.", "verdict")
     yield from map(Text, result.notes)
     for row in result.table.dropna(subset="problem").to_dict("records"):

@@ -120,7 +120,7 @@ class KernelModels:
             return None
         terms = np.array([(1.0, *one[1]) for one in seen])
         times, units = np.array([one[2] for one in seen]), np.maximum(terms.max(axis=0), 1)
-        # Between absolute errors, which only see large shapes, and relative ones, which favour small.
+        # Between absolute errors, which see only large shapes, and relative ones.
         weights = times**-0.5
         rates = nnls(terms / units * weights[:, None], times * weights)[0] / units
         wanted = np.array([1.0, demand[0] * scale, demand[1] * scale])

@@ -98,7 +98,8 @@ class StepReader:
         self._starts = [event.start_ms for event in events if event.kind != "runtime"]
         self._loading = [event for event in events if event.name.startswith("enumerate(DataL")]
         self._sized = [event for event in events if event.name.startswith("nccl:")]
-        self._gloo, self._unlaunched = gloo, list(gloo)
+        self._gloo = _one_at_a_time(gloo)
+        self._unlaunched = list(self._gloo)
         program: Program = []
         reached, previous = start, ""
         for top, node in enumerate(_outermost(events)):
@@ -197,6 +198,16 @@ def _outermost(events: list[Any]) -> list[_Node]:
     return tops
 
 
+def _one_at_a_time(labels: list[Any]) -> list[Any]:
+    """gloo's threads share one link, so time in which collectives overlap counts once."""
+    reached, apart = -math.inf, []
+    for label in labels:
+        start = max(reached, label.start_ms)
+        reached = max(start, label.start_ms + label.total_ms)
+        apart.append(label._replace(start_ms=start, total_ms=reached - start))
+    return apart
+
+
 def _phase(event: Any) -> str:
     return event.phase if isinstance(event.phase, str) else "other"
 
@@ -215,7 +226,7 @@ def _blocks(call: str, launched: str) -> bool:
 
 
 def _streams_resolved(program: Program) -> Program:
-    """A stream that is synchronised is the one last used, and a collective's own waits are implied."""
+    """The stream that is synchronised is the last one used. A collective implies its own waits."""
     resolved: Program = []
     lane, waits = EVERY_LANE, list[int]()
     for task in program:
@@ -239,7 +250,7 @@ def end_of_backward(program: Program) -> int:
 
 
 def _with_gloo_waits(program: Program) -> Program:
-    """DDP awaits its gradients when the backward pass ends; any other collective is awaited at once."""
+    """DDP awaits its gradients when backward ends; any other collective is awaited at once."""
     wait, last = Task("sync", "wait", lane=GLOO_LANE), end_of_backward(program)
     waiting: Program = []
     for place, task in enumerate(program, 1):

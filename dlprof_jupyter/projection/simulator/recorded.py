@@ -27,9 +27,10 @@ class RecordedSteps:
         ]
         common = sorted(set.intersection(*(set(table.index) for table in tables)))
         if not common:
+            several = len(self.ranks) > 1
             raise DlprofError(
-                f"{profile.name} holds no step that was recorded on every rank. Mark steps with "
-                "the profiler's step(), or record with full=True."
+                f"{profile.name} holds no recorded step{' that all ranks share' * several}. Mark "
+                "steps with the profiler's step(), or record with full=True."
             )
         if wanted is not None and wanted not in common:
             raise ArgumentError(
@@ -99,8 +100,7 @@ def _check(profile: Profile) -> None:
             f"{profile.name} does not say when its kernels were launched. Load the trace that "
             "torch.profiler's export_chrome_trace writes."
         )
-    names = events["name"].cat.categories
-    if "kernel" not in kinds and any(name.startswith("nccl:") for name in names):
+    if "kernel" not in kinds and events["name"].str.startswith("nccl:", na=False).any():
         raise DlprofError(f"{profile.name} ran on a GPU, but holds none of its kernels.")
 
 

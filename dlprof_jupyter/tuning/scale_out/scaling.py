@@ -50,8 +50,9 @@ def scale(
     results: dict[Layout, list[Measured]] = {}
     reasons: dict[Layout, str] = {}
     with snapshot_of(step, _model_of(step, model), resize) as snapshot:
+        listed = ", ".join(f"{ranks}×{threads}" for ranks, threads in wanted)
         announce(
-            f"Running a copy of the step under torchrun in {len(wanted)} layout{'s' * (len(wanted) > 1)}. "
+            f"Running a copy of the step under torchrun, in layouts {listed}. "
             "Your variables stay as they are; files that the step writes do not."
         )
         with progress_bar("Scaling", len(wanted)) as bar:

@@ -91,7 +91,7 @@ def _table(number: int, table: Any, lookups: Any) -> Table:
         )
     if len(flat) and not 0 <= flat.min() <= flat.max() < rows:
         raise ArgumentError(
-            f"Table {number} has {rows:,} rows, but its indices run from {flat.min()} to {flat.max()}."
+            f"Table {number} has {rows:,} rows, but indices from {flat.min()} to {flat.max()}."
         )
     return Table(rows, width, flat.astype(np.int64), offsets.astype(np.int64))
 

@@ -31,7 +31,7 @@ class ShardingPlan:
         return pd.DataFrame([reuse_factors(table.indices) for table in self._tables])
 
     def measure(self, *, rounds: int = 7, timeout: float = 300) -> "ShardingPlan":
-        """Run the candidates that fit on real ranks, and give the plan with `measured_ms` filled."""
+        """Run the candidates that fit on real ranks. Gives the plan with `measured_ms` filled."""
         from dlprof_jupyter.trials.progress import announce
         from dlprof_jupyter.tuning.scale_out.job import run_on_ranks
         from dlprof_jupyter.tuning.scale_out.layouts import free_bytes

@@ -37,7 +37,7 @@ class Table:
         return len(self.indices) / self.batch
 
     def demands(self) -> list[float]:
-        """A call, its lookups, the values they read, its output, and the values that miss caches."""
+        """A call, its lookups, the values they read, its output, and values that miss caches."""
         lookups, distinct = len(self.indices), len(np.unique(self.indices))
         rare = sum(reuse_factors(self.indices)[:_RARE_BINS])
         uncached = distinct * self.width * self.bytes / (self.bytes + _CACHE_BYTES)
