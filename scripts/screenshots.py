@@ -1,9 +1,10 @@
 """Photographs every view in both themes, narrow and wide, into screenshots/.
 
-PYTHONPATH=tests .venv/bin/python scripts/screenshots.py
+PYTHONPATH=tests .venv/bin/python scripts/screenshots.py [TAB...]
 """
 
 import json
+import sys
 import tempfile
 from pathlib import Path
 
@@ -20,7 +21,7 @@ def photograph_views(lab: Lab, explorer: Locator, prefix: str) -> None:
     for tick in explorer.get_by_role("checkbox").all()[:2]:
         tick.check()
     explorer.get_by_role("button", name="Compare", exact=True).click()
-    for title in explorer.get_by_role("tab").all_inner_texts():
+    for title in sys.argv[1:] or explorer.get_by_role("tab").all_inner_texts():
         lab.tab(title, explorer)
         for _ in range(2):
             closed = explorer.locator("[aria-expanded=false]")
@@ -40,6 +41,7 @@ def main() -> None:
         try:
             lab = Lab(launch_chromium(playwright), server, viewport=(1400, 860))
             cells = [setup, "%%dlprof --memory\ntrain_one_epoch()", "%dltune intra=1"]
+            cells.append("%%dltune --budget 8\nmodel(torch.randn(8, 3, 32, 32))")
             lab.open(cells, name="training.ipynb")
             lab.command("application:toggle-left-area")
             lab.run(0)
@@ -52,6 +54,11 @@ def main() -> None:
             lab.page.screenshot(path=OUT / "lab.png")
             lab.run(2)
             lab.run(1)
+            lab.tab("Projection")
+            lab.panel.get_by_role("button", name="Project", exact=True).click()
+            lab.page.wait_for_timeout(4000)
+            lab.panel.screenshot(path=OUT / "projecting.png")
+            lab.run(3)
             lab.page.set_viewport_size({"width": 1200, "height": 1400})
             for size in ("narrow", "wide"):
                 if size == "wide":

@@ -35,6 +35,6 @@ class FrozenBatchNorm2d(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"{self.num_features}, eps={self.eps}"
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         state.pop(f"{prefix}num_batches_tracked", None)
         super()._load_from_state_dict(state, prefix, *rest)

@@ -66,12 +66,11 @@ while not os.path.exists('go-on'): time.sleep(0.05)
     expect(lab.panel).to_contain_text("Changed intra-op threads: 2 → 1")
 
 
-def test_a_second_inter_op_value_asks_for_a_restart_and_is_then_applied(lab):
+def test_a_second_inter_op_value_applies_at_once_and_reaches_torch_after_a_restart(lab):
     lab.open(["import torch; kept = 1", f"import torch; {READ_THREADS}; print('kept' in dir())"])
     lab.run(0)
     expect(lab.panel).to_contain_text("intra=2")
-    default = int(lab.slider("Inter").input_value())
-    first, second = [count for count in (1, 3, 4) if count != default][:2]
+    first, second = 3, 4
     lab.slider("Intra").fill("1")
     lab.slider("Inter").fill(str(first))
     expect(lab.panel).to_contain_text(f"inter={first}")
@@ -80,7 +79,7 @@ def test_a_second_inter_op_value_asks_for_a_restart_and_is_then_applied(lab):
     restart.click()
     lab.page.get_by_role("button", name="Cancel").click()
     assert lab.run(1) == f"1 {first}\nTrue"
-    expect(lab.slider("Inter")).to_have_value(str(first))
+    expect(lab.slider("Inter")).to_have_value(str(second))
     restart.click()
     lab.page.locator(".jp-Dialog").get_by_role("button", name="Restart").click()
     expect(lab.panel).to_contain_text(f"In force: intra=1 inter={second}")

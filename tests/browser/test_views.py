@@ -35,7 +35,8 @@ def test_every_view_draws_and_fits_a_narrow_panel(lab):
     assert lab.page.evaluate("window.Bokeh") is None
 
     lab.panel.get_by_role("tab", name="Overview").press("ArrowRight")
-    expect(lab.panel.get_by_role("tab", name="Operators")).to_be_focused()
+    expect(lab.panel.get_by_role("tab", name="Findings")).to_be_focused()
+    lab.tab("Operators")
     lab.panel.get_by_label("Filter Operators").fill("addmm")
     lab.panel.get_by_role("button", name="aten::addmm", exact=True).click()
     lab.panel.get_by_role("button", name="[8, 4096]").click()

@@ -82,7 +82,7 @@ def _convolution(
         dense = (source.to_dense(), weight, bias)
         return partial(deconvolve, *dense, padding, extra, *window, *activation)
     if transposed:
-        return partial(torch.convolution, *operands, *geometry)
+        return partial(torch.ops.aten.convolution, *operands, *geometry)
     if not fused:
         return partial(torch.mkldnn_convolution, *operands, padding, *window)
     addition = (weight, bias, padding, *window, "add", None, *_optional(activation))

@@ -43,7 +43,9 @@ def axes_of(call: LibraryCall) -> list[Axis]:
         raise ValueError(f"{call.problem} has no spatial size")
     return [
         Axis(
-            *(sizes[letter + axis] for letter in "iok"),
+            sizes[f"i{axis}"],
+            sizes[f"o{axis}"],
+            sizes[f"k{axis}"],
             sizes.get(f"s{axis}", 1),
             sizes.get(f"d{axis}", 0) + 1,
             sizes.get(f"p{axis}", 0),

@@ -72,10 +72,10 @@ def _batch_normalization(call: LibraryCall) -> Attempts:
 
     def normalise(source: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         training = not problems.uses_given_statistics(call)
-        statistics = [torch.zeros(channels), torch.ones(channels)]
+        mean, variance = torch.zeros(channels), torch.ones(channels)
         if not training:
-            weight, bias, *statistics = (t.to_mkldnn() for t in (weight, bias, *statistics))
-        return torch.batch_norm(source, weight, bias, *statistics, training, 0.1, 1e-5, False)
+            weight, bias, mean, variance = (t.to_mkldnn() for t in (weight, bias, mean, variance))
+        return torch.batch_norm(source, weight, bias, mean, variance, training, 0.1, 1e-5, False)
 
     return _on_source(call, normalise, [channels], [channels])
 

@@ -1,0 +1,89 @@
+from playwright.sync_api import expect
+
+from support.lab import PROFILE, SETUP
+
+# Each report is its own list of blocks, so that no search has to run.
+PLANT = """import sys, threading, types
+from dlprof_jupyter import reports
+from dlprof_jupyter.views.blocks import *
+from dlprof_jupyter.views.charts import *
+for kind in ('tuning', 'schedule', 'optimization'):
+    module = sys.modules[f'dlprof_jupyter.views.{kind}'] = types.ModuleType(kind)
+    setattr(module, kind, lambda report, options: report)
+line = Line([1, 2, 4], [9, 5, 4], 'red', [8, 4, 3], [10, 6, 5], dashed=True)
+reports.publish('tuning', [
+    Heading('First'), Code('x = 1'), Link('To the schedule', 'schedule'),
+    Chart('Line', '', line_chart([line], [], ('x', 'y'), False, (True, False))),
+    Chart('Heat', '', heat_map([HeatCell('1', '2', 3, '3 ms', '')], ('x', 'y'), False)),
+])"""
+FROM_A_THREAD = "threading.Timer(0.2, reports.publish, ('schedule', [Text(f'Plan {n}')])).start()"
+NOTE_MAGIC = """def note(line, cell): print('tuning', repr(line), repr(cell.strip()))
+get_ipython().register_magic_function(note, 'cell', 'dltune')"""
+
+
+def selected_tab(lab):
+    return lab.panel.get_by_role("tab", selected=True)
+
+
+def test_reports_get_tabs_with_or_without_a_profile(lab):
+    optimized = """import dlprof_jupyter.views.findings as view
+view.findings = lambda *_: [Text('Tried already')]
+reports.publish('optimization', [Link('Back', 'findings')])"""
+    schedules = [f"n = {n}; {FROM_A_THREAD}" for n in (1, 2)]
+    lab.open([PLANT, *schedules, SETUP, PROFILE, optimized])
+    lab.run(0)
+    lab.wait_until_drawn()
+    expect(selected_tab(lab)).to_have_text("Tuning")
+    link = lab.panel.get_by_role("button", name="To the schedule")
+    expect(link).to_have_count(0)
+    lab.run(1)
+    expect(link).to_be_visible()
+    expect(selected_tab(lab)).to_have_text("Tuning")
+    link.click()
+    expect(lab.panel).to_contain_text("Plan 1")
+    lab.run(2)
+    expect(lab.panel).to_contain_text("Plan 2")
+
+    lab.run(3)
+    lab.run(4)
+    expect(selected_tab(lab)).to_have_text("Overview")
+    lab.tab("Findings")
+    lab.run(5)
+    lab.panel.get_by_role("button", name="Back", exact=True).click()
+    expect(lab.panel).to_contain_text("Tried already")
+
+
+def test_auto_tune_takes_the_shown_cell_or_else_the_selected_one(lab):
+    lab.open([f"{SETUP}\n{NOTE_MAGIC}", "1 + 1", PROFILE])
+    lab.run(0)
+    lab.select(1)
+    lab.command("dlprof-jupyter:auto-tune")
+    expect(lab.cell(1)).to_contain_text("tuning '# added by the panel' '1 + 1'")
+    assert lab.run(1) == "2"
+    lab.run(2)
+    lab.wait_until_drawn()
+    lab.select(1)
+    lab.panel.get_by_role("button", name="Auto-tune").click()
+    expect(lab.cell(2)).to_contain_text("tuning '# added by the panel' 'trainer.train(4)'")
+
+
+def test_a_projection_starts_only_when_asked_and_previews_the_slider(lab):
+    # Planted, as the real sentences depend on how many cores there are.
+    setup = f"""{SETUP}
+import dlprof_jupyter.views.projection as view
+view.previews = lambda profile, most: [f'Sentence {{n + 1}}' for n in range(most)]"""
+    lab.open([setup, "%%dlprof -q -o p\ntorch.ones(300, 300).exp()", "p.project();"])
+    lab.run(0)
+    lab.run(1)
+    lab.tab("Projection")
+    project = lab.panel.get_by_role("button", name="Project", exact=True)
+    expect(project).to_be_enabled()
+    assert lab.requests_sent("act") == 0
+    lab.run(2)
+    expect(lab.panel).to_contain_text("Efficiency")
+
+    lab.run(1)
+    project.click()
+    expect(lab.panel).to_contain_text("Efficiency", timeout=90_000)
+    lab.slider("Intra").fill("3")
+    expect(lab.panel.locator(".dlprof-preview")).to_have_text("Sentence 3")
