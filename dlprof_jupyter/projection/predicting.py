@@ -1,0 +1,155 @@
+"""`dl.predict`."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import pandas as pd
+import psutil
+import torch
+
+from dlprof_jupyter.errors import TrialError
+from dlprof_jupyter.machine.thread_counts import checked_count
+from dlprof_jupyter.projection.ceilings import measure_ceilings
+from dlprof_jupyter.projection.prediction.cold_caches import cold_ms
+from dlprof_jupyter.projection.prediction.dry_run import Trace, TracedCall, kernel_calls
+from dlprof_jupyter.projection.prediction.kernel_times import Kernel, kernel_times
+from dlprof_jupyter.projection.prediction.overheads import calibrate, measure_fault_ms
+from dlprof_jupyter.projection.prediction.tracing import PAGE, count_page_faults, trace_copy
+from dlprof_jupyter.projection.replay.bench import BUSY_NOTE, OUT_OF_TIME, Bench, cpus_in_use
+from dlprof_jupyter.projection.replay.calls import Call, Refusal
+from dlprof_jupyter.projection.results import Prediction, table_of
+from dlprof_jupyter.trials.allocator import KEEP_MEMORY, keeps_memory
+from dlprof_jupyter.trials.copying import snapshot_of
+from dlprof_jupyter.trials.progress import Deadline, announce, checked_budget
+from dlprof_jupyter.trials.worker import Worker
+
+T = TypeVar("T")
+
+# How far each kind of time is trusted, as a share of itself.
+_DOUBT = {"replayed": 0.1, "modelled": 0.2, "roofline": 3.0, "overhead": 0.4}
+# glibc always maps blocks of this size afresh.
+_ALWAYS_MAPPED = 32 << 20
+
+
+def predict(
+    step: Callable[..., object], *inputs: Any, threads: int | None = None, budget: float = 300
+) -> Prediction:
+    """Predict the time of `step(*inputs)` once it is warmed up, without doing its arithmetic.
+
+    A copy of the step is traced in a worker process, and its distinct operators are timed alone.
+    """
+    threads = checked_count("threads", threads) or torch.get_num_threads()
+    deadline = Deadline(checked_budget(budget))
+    environment = KEEP_MEMORY if keeps_memory() else {}
+    with (
+        snapshot_of(step, *inputs) as snapshot,
+        Worker(environment, cpus_in_use(threads)) as tracer,
+        Bench(deadline, threads) as bench,
+    ):
+        announce("Tracing a copy of the step in a worker process; files that it writes are real.")
+        try:
+            trace = tracer.call(trace_copy, snapshot, timeout=deadline.left)
+        except TrialError as error:
+            raise TrialError(f"The step could not be traced. {error}") from error
+        ceilings = _needed(bench, measure_ceilings, "ceilings", threads)
+        overheads = _needed(bench, calibrate, "overheads", 1)
+        fault_ms = _needed(bench, measure_fault_ms, "page fault", threads)
+        kernels = kernel_times(trace, bench, threads, ceilings)
+        peak_bytes = _peak_bytes(trace, kernels)
+        faults = _page_faults(trace, kernels, peak_bytes, tracer)
+    losses = cold_ms(trace, ceilings, overheads.cold_call_ms, peak_bytes)
+    table = _table(trace, kernels, losses)
+    parts = {
+        "kernels": float(table["kernel_ms"].sum()),
+        "cold caches": float(table["cold_ms"].sum()),
+        "page faults": faults * fault_ms,
+        "Python and dispatch": overheads.python_ms(trace),
+    }
+    doubts = [_DOUBT[basis] * ms for basis, ms in table.groupby("basis")["kernel_ms"].sum().items()]
+    doubts += [_DOUBT["overhead"] * ms for part, ms in parts.items() if part != "kernels"]
+    total = sum(parts.values())
+    return Prediction(
+        threads=threads,
+        parts=parts,
+        margin=math.hypot(_DOUBT["replayed"] * total, *doubts) / total if total else 0,
+        peak_bytes=peak_bytes,
+        table=table,
+        depends_on_data=bool(trace.guessed or trace.from_data or trace.varies),
+        notes=[*_notes(trace, table, peak_bytes), *[BUSY_NOTE] * bench.was_busy],
+    )
+
+
+def _needed(bench: Bench, function: Callable[[Any], T], job: str, threads: int) -> T:
+    result = bench.measure(function, [job], threads, "Calibrating")[job]
+    if isinstance(result, Refusal):
+        advice = " Raise budget; what was measured is kept." * (result is OUT_OF_TIME)
+        raise TrialError(f"This machine could not be calibrated: {result.reason}.{advice}")
+    return result
+
+
+def _peak_bytes(trace: Trace, kernels: Mapping[Call, Kernel]) -> int:
+    def during(traced: TracedCall) -> int:
+        kernel = kernels.get(traced.call) if traced.call else None
+        working = max(accumulate(kernel.allocations), default=0) if kernel else 0
+        return traced.live_bytes + max(working, sum(spec.bytes for spec in traced.made))
+
+    return max(map(during, trace.calls), default=0)
+
+
+def _page_faults(
+    trace: Trace, kernels: Mapping[Call, Kernel], peak_bytes: int, tracer: Worker
+) -> float:
+    allocations = {call: kernel.allocations for call, kernel in kernels.items()}
+    if not any(allocations.values()):
+        return 0
+    if peak_bytes < psutil.virtual_memory().available / 2:
+        return statistics.fmean(tracer.call(count_page_faults, allocations))
+    sizes = (size for call in kernel_calls(trace) for size in allocations[call])
+    return 0 if keeps_memory() else sum(size for size in sizes if size >= _ALWAYS_MAPPED) / PAGE
+
+
+def _table(trace: Trace, kernels: Mapping[Call, Kernel], losses: list[float]) -> pd.DataFrame:
+    rows: dict[tuple[str, ...], dict[str, Any]] = {}
+    for traced, loss in zip(trace.calls, losses, strict=True):
+        kernel = kernels.get(traced.call) if traced.call else None
+        if kernel is None or traced.call is None:
+            continue
+        shapes = str([list(spec.shape) for spec in traced.call.tensors()])
+        identity = {"name": f"aten::{traced.call.name}", "shapes": shapes, "basis": kernel.basis}
+        row = rows.setdefault(tuple(identity.values()), {**identity})
+        amounts = {
+            "calls": 1,
+            "kernel_ms": kernel.ms,
+            "cold_ms": loss,
+            "total_ms": kernel.ms + loss,
+        }
+        for column, amount in amounts.items():
+            row[column] = row.get(column, 0) + amount
+    return table_of("prediction", sorted(rows.values(), key=lambda row: -row["total_ms"]))
+
+
+def _notes(trace: Trace, table: pd.DataFrame, peak_bytes: int) -> Iterator[str]:
+    def listed(names: Iterable[str]) -> str:
+        return ", ".join(sorted(set(names))[:6])
+
+    if trace.guessed:
+        yield (
+            f"Shapes or branches depend on computed values ({listed(trace.guessed)}). Stand-in "
+            "values decided them here, so the real step may do other work."
+        )
+    if trace.from_data:
+        yield f"Shapes depend on the data ({listed(trace.from_data)}); these inputs decided them."
+    if trace.varies:
+        yield "The step does not call the same operators every time. This is its second run."
+    unknown = [one.name for one in trace.calls if not one.call and "profiler::" not in one.name]
+    if unknown:
+        yield f"The time of these operators is not included: {listed(unknown)}."
+    if len(guesses := table["name"][table["basis"] == "roofline"]):
+        yield f"These could not be replayed, and count only at their roofline: {listed(guesses)}."
+    if trace.is_compiled:
+        yield "The step uses a compiled model; this is the prediction for running it eagerly."
+    if peak_bytes > psutil.virtual_memory().total:
+        yield "The step needs more memory than this machine has."

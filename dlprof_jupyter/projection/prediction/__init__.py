@@ -1,0 +1,1 @@
+"""The step time of code that is not run."""

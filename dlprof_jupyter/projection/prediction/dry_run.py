@@ -1,0 +1,305 @@
+"""In the worker: runs a step's Python without its arithmetic, and notes each operator call.
+
+Shapes and strides come from fake tensors. The step itself is handed ordinary tensors whose memory
+is never written, because libraries that see a fake tensor take other paths. Small and integer
+work on the step's own data is really done, so that indices, masks and counters are true.
+"""
+
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from dlprof_jupyter.errors import TrialError
+from dlprof_jupyter.projection.prediction.describing import described, tensors_in
+from dlprof_jupyter.projection.replay.calls import Call, TensorSpec
+from dlprof_jupyter.projection.replay.operands import spec_of
+
+_MOST_REAL_ELEMENTS, _SCALAR_ELEMENTS = 1 << 20, 64
+_MOST_OPERATORS = 500_000
+_CHOOSING = ("topk", "sort", "max", "min", "kthvalue", "median", "mode")
+_ALLOCATING = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "set_")
+
+Allocator = Callable[[Call | None, list[TensorSpec]], list[torch.Tensor]]
+"""Makes the outputs of a call that is not run."""
+
+
+@dataclass(eq=False, slots=True)
+class Memory:
+    """What is known about one storage."""
+
+    number: int
+    bytes: int
+    is_true: bool
+    """Whether it holds what a real step would."""
+    is_written: bool = True
+
+
+@dataclass(slots=True)
+class TracedCall:
+    name: str
+    call: Call | None
+    """None if it cannot be made again."""
+    inputs: list[int]
+    """Memory numbers, in the order of `call.tensors()`."""
+    outputs: list[int]
+    made: tuple[TensorSpec, ...]
+    """The outputs that are new memory."""
+    live_bytes: int
+    """Of the memory that has been seen so far, before this call."""
+    in_backward: bool
+
+
+@dataclass
+class Trace:
+    calls: list[TracedCall] = field(default_factory=list)
+    gaps_ms: list[float] = field(default_factory=list)
+    """The time before each call, and after the last."""
+    guessed: set[str] = field(default_factory=set)
+    """Operators that gave a shape or a decision from values that were not computed."""
+    from_data: set[str] = field(default_factory=set)
+    """Operators whose output shape came from the step's own data."""
+    varies: bool = False
+    is_compiled: bool = False
+
+
+def kernel_calls(trace: Trace) -> Iterator[Call]:
+    # Tracing makes autograd detach each tensor that it saves; a real step does not.
+    return (one.call for one in trace.calls if one.call and one.call.name != "detach")
+
+
+class DryRun(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._fake = FakeTensorMode(allow_fallback_kernels=False)
+        self._layouts: dict[Any, Any] = {}
+        self._numbers = count()
+        self._live_bytes = 0
+        self._counts_memory = True
+        self._trace = Trace()
+        self._allocate: Allocator = _unwritten
+        self._left = 0.0
+
+    def run(
+        self, step: Callable[[], object], counts_memory: bool, allocate: Allocator | None = None
+    ) -> Trace:
+        """Counting memory slows the Python between the calls, so timed runs go without."""
+        self._trace, self._counts_memory = Trace(), counts_memory
+        self._allocate = allocate or _unwritten
+        with self:
+            self._left = time.perf_counter()
+            step()
+            self._trace.gaps_ms.append(1e3 * (time.perf_counter() - self._left))
+        return self._trace
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # The wrapper that this adds costs more than the Python that is being timed.
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        trace = self._trace
+        trace.gaps_ms.append(1e3 * (time.perf_counter() - self._left))
+        if len(trace.calls) > _MOST_OPERATORS:
+            raise TrialError(
+                f"The step made over {_MOST_OPERATORS:,} operator calls. Pass a single step; a "
+                "loop that waits for a value, such as a loss, cannot end without the arithmetic."
+            )
+        result = self._dispatch(func, args, kwargs or {})
+        self._left = time.perf_counter()
+        return result
+
+    def _dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
+        inputs = tensors_in((args, kwargs))
+        if any(tensor.device.type not in ("cpu", "meta") for tensor in inputs):
+            raise TrialError("The step uses a GPU. dl.predict models CPUs; see dl.simulate.")
+        memories = [self._memory_of(tensor, True) for tensor in inputs]
+        is_true = all(memory.is_true for memory in memories)
+        call = described(func, args, kwargs, lambda one: self._memory_of(one, True).is_true)
+        live = self._live_bytes
+        layouts = self._layouts_of(func, call, args, kwargs, inputs)
+        if layouts is None or _is_done_for_real(func, layouts, inputs, is_true):
+            result = self._really(func, args, kwargs, inputs, is_true)
+        else:
+            is_true = False
+            result = self._pretend(func, call, layouts, inputs)
+        outputs = tensors_in(result)
+        read = [memory.number for memory in memories]
+        written = [self._memory_of(tensor, is_true).number for tensor in outputs]
+        made = tuple(
+            spec_of(tensor)
+            for tensor, number in zip(outputs, written, strict=True)
+            if number not in read and tensor.layout == torch.strided
+        )
+        in_backward = torch._C._current_graph_task_id() >= 0
+        traced = TracedCall(func.name(), call, read, written, made, live, in_backward)
+        self._trace.calls.append(traced)
+        if not is_true:
+            for tensor in _written_by(func, args, kwargs):
+                self._memory_of(tensor, False).is_true = False
+        return result
+
+    def _really(self, func: Any, args: Any, kwargs: Any, inputs: list[Any], is_true: bool) -> Any:
+        if func.namespace in ("c10d", "_c10d_functional"):
+            raise TrialError("The step communicates with other ranks. See dl.simulate.")
+        if not _only_relabels(func):
+            for tensor in inputs:
+                self._make_plausible(tensor)
+        result = func(*args, **kwargs)
+        name = func._opname
+        if torch.Tag.dynamic_output_shape in func.tags and _shape_needs_values(name, inputs):
+            masks = [one for one in inputs if one.dtype == torch.bool or name != "index"]
+            known = all(self._memory_of(one, True).is_true for one in masks)
+            (self._trace.from_data if known else self._trace.guessed).add(name)
+        elif type(result) in (bool, int) and torch.Tag.data_dependent_output in func.tags:
+            self._trace.guessed |= set() if is_true else {"item"}
+        return result
+
+    def _pretend(self, func: Any, call: Call | None, layouts: Any, inputs: list[Any]) -> Any:
+        new = [leaf.spec for leaf in _leaves(layouts) if leaf.place is None]
+        made = iter(self._allocate(call, new))
+
+        def output(leaf: _Output) -> torch.Tensor:
+            if leaf.place is not None:
+                return inputs[leaf.place]  # type: ignore[no-any-return]
+            tensor = next(made)
+            self._memory_of(tensor, False).is_written = False
+            if tensor.numel() <= _SCALAR_ELEMENTS:
+                # `tolist` and `numpy` read memory without an operator.
+                self._make_plausible(tensor)
+            return tensor
+
+        return tree_map_only(_Output, output, layouts)
+
+    def _layouts_of(self, func: Any, call: Call | None, args: Any, kwargs: Any, inputs: Any) -> Any:
+        """The outputs as fake tensors give them, or None if only running it can tell."""
+        if _only_relabels(func) or any(tensor.is_mkldnn for tensor in inputs):
+            return None
+        if any(tensor.is_sparse for tensor in inputs):
+            return _Output(spec_of(inputs[0]), 0) if _updates_dense(func, inputs) else None
+        if call is not None and call in self._layouts:
+            return self._layouts[call]
+        try:
+            with self._fake:
+                fakes = {id(tensor): _like(tensor) for tensor in inputs}
+                faked = tree_map_only(torch.Tensor, lambda one: fakes[id(one)], (args, kwargs))
+                result = func(*faked[0], **faked[1])
+            places = {id(fakes[id(tensor)]): place for place, tensor in enumerate(inputs)}
+            layouts = tree_map_only(
+                torch.Tensor, lambda one: _Output(spec_of(one), places.get(id(one))), result
+            )
+            # An `out` argument that is resized, or a result that is no tensor, needs a real run.
+            resized = any(fakes[id(tensor)].shape != tensor.shape for tensor in inputs)
+            layouts = None if resized or not isinstance(result, _RESULTS) else (layouts or ())
+        except Exception:
+            layouts = None
+        self._layouts[call] = layouts
+        return layouts
+
+    def _memory_of(self, tensor: torch.Tensor, is_true: bool) -> Memory:
+        if tensor.is_sparse:
+            tensor = tensor._values()
+        elif tensor.layout != torch.strided:
+            return Memory(-1, 0, False)
+        storage: Any = tensor.untyped_storage()
+        memory: Memory | None = getattr(storage, "_dlprof_memory", None)
+        if memory is None:
+            # Whatever comes from the weights is never computed, however small the model.
+            is_true = is_true and not isinstance(tensor, torch.nn.Parameter)
+            memory = storage._dlprof_memory = Memory(next(self._numbers), storage.nbytes(), is_true)
+            if self._counts_memory:
+                self._live_bytes += memory.bytes
+                weakref.finalize(storage, self._freed, memory.bytes)
+        return memory
+
+    def _freed(self, size: int) -> None:
+        self._live_bytes -= size
+
+    def _make_plausible(self, tensor: torch.Tensor) -> None:
+        memory = self._memory_of(tensor, True)
+        if memory.is_written or tensor.layout != torch.strided:
+            return
+        memory.is_written = True
+        whole = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
+        if whole.is_floating_point():
+            whole.uniform_(0.05, 1)
+        else:
+            whole.zero_()
+
+
+_RESULTS = (torch.Tensor, tuple, list, type(None))
+
+
+@dataclass(frozen=True, slots=True)
+class _Output:
+    spec: TensorSpec
+    place: int | None
+    """Of the input that is returned, if one is."""
+
+
+def _leaves(layouts: Any) -> list[_Output]:
+    if isinstance(layouts, tuple | list):
+        return [leaf for item in layouts for leaf in _leaves(item)]
+    return [layouts] if isinstance(layouts, _Output) else []
+
+
+def _is_done_for_real(func: Any, layouts: Any, inputs: list[Any], is_true: bool) -> bool:
+    outputs = [leaf.spec for leaf in _leaves(layouts)]
+    if outputs and not any("float" in spec.dtype or "complex" in spec.dtype for spec in outputs):
+        return True
+    if func._opname in _CHOOSING:
+        return True
+    sizes = [*(tensor.numel() for tensor in inputs), *(spec.span for spec in outputs)]
+    return is_true and max(sizes, default=0) <= _MOST_REAL_ELEMENTS and func._opname not in _HEAVY
+
+
+_HEAVY = ("mm", "bmm", "addmm", "convolution")
+
+
+def _only_relabels(func: Any) -> bool:
+    name = func._opname
+    return bool(
+        func.is_view
+        or torch.Tag.inplace_view in func.tags
+        or name in _ALLOCATING
+        or name in ("_unsafe_view", "_nnz", "sparse_dim", "dense_dim", "is_coalesced")
+        or name.startswith(("_sparse_coo_tensor", "_record_function"))
+    )
+
+
+def _updates_dense(func: Any, inputs: list[Any]) -> bool:
+    return bool(func._opname.endswith("_") and not inputs[0].is_sparse)
+
+
+def _shape_needs_values(name: str, inputs: list[Any]) -> bool:
+    if name == "index":
+        return any(tensor.dtype == torch.bool for tensor in inputs[1:])
+    return name not in ("one_hot", "_ctc_loss")
+
+
+def _written_by(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    if not func._schema.is_mutable:
+        return []
+    given = dict(zip((one.name for one in func._schema.arguments), args, strict=False)) | kwargs
+    written = [one for one in func._schema.arguments if one.alias_info and one.alias_info.is_write]
+    return tensors_in([given.get(one.name) for one in written])
+
+
+def _like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+
+
+def _unwritten(_: Call | None, specs: list[TensorSpec]) -> list[torch.Tensor]:
+    return [unwritten(spec) for spec in specs]
+
+
+def unwritten(spec: TensorSpec) -> torch.Tensor:
+    dtype = getattr(torch, spec.dtype)
+    return torch.empty_strided(spec.shape, spec.strides, dtype=dtype, device="cpu")

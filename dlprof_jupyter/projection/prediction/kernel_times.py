@@ -1,0 +1,79 @@
+"""A time for each distinct call of a trace: replayed, modelled, or failing both its roofline."""
+
+import math
+from typing import NamedTuple
+
+import msgspec
+
+from dlprof_jupyter.errors import TrialError
+from dlprof_jupyter.projection.prediction.dry_run import Trace, kernel_calls
+from dlprof_jupyter.projection.prediction.kernel_models import KernelModels, Modelled, Replayed
+from dlprof_jupyter.projection.replay.bench import OUT_OF_TIME, Bench
+from dlprof_jupyter.projection.replay.calls import Call, Replay, TensorSpec
+from dlprof_jupyter.projection.replay.stopwatch import time_call
+from dlprof_jupyter.projection.replay.traffic import bytes_moved
+from dlprof_jupyter.projection.roofline import Ceilings
+
+
+class Kernel(NamedTuple):
+    ms: float
+    basis: str
+    allocations: tuple[int, ...]
+
+
+def kernel_times(
+    trace: Trace, bench: Bench, threads: int, ceilings: Ceilings
+) -> dict[Call, Kernel]:
+    known = bench.known(time_call, threads)
+    models, calls = KernelModels(known), dict.fromkeys(kernel_calls(trace))
+    made = {one.call: one.made for one in trace.calls}
+    modelled = {call: models.estimate(call) for call in calls if call not in known}
+    unmodelled = (call for call in calls if not modelled.get(call))
+    replays = bench.measure(time_call, unmodelled, threads, "Timing operators")
+    if any(result is OUT_OF_TIME for result in replays.values()):
+        raise TrialError(
+            f"The budget of {bench.deadline.seconds:g} s ran out while timing operators. What was "
+            "measured is kept: predict again, or raise budget."
+        )
+    kernels = {}
+    for call in calls:
+        if isinstance(replay := replays.get(call), Replay):
+            kernels[call] = Kernel(replay.typical_ms, "replayed", replay.allocations)
+        elif model := modelled.get(call) or _from_a_part(call, models, bench, threads):
+            blocks = _rescaled(model.nearest, [*call.tensors(), *made[call]])
+            kernels[call] = Kernel(model.typical_ms, "modelled", blocks)
+        else:
+            floor = ceilings.floor(math.nan, bytes_moved(call, made[call]), None)
+            kernels[call] = Kernel(floor.ms, "roofline", tuple(one.bytes for one in made[call]))
+    return kernels
+
+
+def _from_a_part(call: Call, models: KernelModels, bench: Bench, threads: int) -> Modelled | None:
+    """For a call too large to replay: the same call on a part of its batch."""
+    if model := models.estimate(call, at_any_distance=True):
+        return model
+    batch = max(call.tensors(), key=lambda spec: spec.bytes, default=TensorSpec((), ())).shape[:1]
+    for divisor in (n for n in (4, 16, 64, 256, 1024) if batch and batch[0] >= n):
+        size = batch[0] // divisor
+        arguments = tuple(
+            msgspec.structs.replace(one, shape=(size, *one.shape[1:]))
+            if isinstance(one, TensorSpec) and one.shape[:1] == batch
+            else one
+            for one in call.arguments
+        )
+        part, scale = Call(call.name, call.overload, arguments), batch[0] / size
+        if isinstance(replay := bench.measure(time_call, [part], threads, "Timing")[part], Replay):
+            return Modelled(replay.typical_ms * scale, Replayed(part, replay), scale)
+    return None
+
+
+def _rescaled(nearest: Replayed, tensors: list[TensorSpec]) -> tuple[int, ...]:
+    """Each block grows as the input or output does that is closest to it in size."""
+    before = (*nearest.call.tensors(), *nearest.replay.outputs)
+    sizes = [(old.bytes, new.bytes) for old, new in zip(before, tensors, strict=False) if old.bytes]
+
+    def rescaled(block: int) -> int:
+        old, new = min(sizes, key=lambda pair: abs(math.log(pair[0] / block)), default=(1, 1))
+        return block * new // old
+
+    return tuple(rescaled(n) if n > 0 else -rescaled(-n) for n in nearest.replay.allocations)

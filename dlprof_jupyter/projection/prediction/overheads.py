@@ -1,0 +1,146 @@
+"""What a step costs beyond its kernels, calibrated on small programs of our own."""
+
+import mmap
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from msgspec import Struct
+from scipy.optimize import lsq_linear
+from torch import nn
+
+from dlprof_jupyter.machine.caches import read_caches
+from dlprof_jupyter.projection.prediction.dry_run import DryRun, Trace, kernel_calls
+from dlprof_jupyter.projection.prediction.tracing import PAGE, faults_so_far, steady_trace
+from dlprof_jupyter.projection.replay.calls import Call, Replay
+from dlprof_jupyter.projection.replay.stopwatch import time_call
+from dlprof_jupyter.trials.timing import step_times
+
+# A longer gap is the user's own work, which tracing does not slow.
+_GLUE_MS = 0.1
+_FAULTED_BYTES = 48 << 20
+_PRIVATE: dict[str, Any] = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+
+
+class Overheads(Struct, frozen=True):
+    weights: tuple[float, ...]
+    """Of `gap_features`: they turn the gaps of a traced step into those of a real one."""
+    cold_call_ms: float
+    """What a call costs extra when the one before it has emptied the core's caches."""
+
+    def python_ms(self, trace: Trace) -> float:
+        own_work = sum(max(0.0, gap - _GLUE_MS) for gap in trace.gaps_ms)
+        return own_work + max(0.0, float(np.dot(self.weights, gap_features(trace))))
+
+
+def gap_features(trace: Trace) -> list[float]:
+    backward = sum(one.in_backward for one in trace.calls)
+    return [sum(min(gap, _GLUE_MS) for gap in trace.gaps_ms), len(trace.calls) - backward, backward]
+
+
+def calibrate(_: Literal["overheads"]) -> Overheads:
+    """Fits real time = kernels + weighted gaps, over programs that stress different paths."""
+    features, rests = [], []
+    for build in _PROGRAMS:
+        trace, step = steady_trace(DryRun(), build()), build()
+        step_times(step, 0.02, fewest=3)
+        before = statistics.median(step_times(step, 0.04))
+        replays = {call: time_call(call) for call in set(kernel_calls(trace))}
+        real = (before + statistics.median(step_times(step, 0.04))) / 2
+        features.append(np.array(gap_features(trace)) / real)
+        rests.append(1 - _kernels_ms(trace, replays) / real)
+    bounds = ([0.3, -0.05, -0.05], [1.0, 0.05, 0.05])
+    weights = lsq_linear(np.array(features), np.array(rests), bounds).x
+    return Overheads(tuple(map(float, weights)), _cold_call_ms())
+
+
+def measure_fault_ms(_: Literal["page fault"]) -> float:
+    """Writing a page for the first time and handing it back, over writing it again."""
+
+    def costs() -> tuple[float, int]:
+        faults, started = faults_so_far(), time.perf_counter()
+        block = mmap.mmap(-1, _FAULTED_BYTES, **_PRIVATE)
+        tensor = torch.frombuffer(block, dtype=torch.float32)
+        tensor.fill_(1)
+        faulted = time.perf_counter()
+        tensor.fill_(2)
+        rewritten = time.perf_counter()
+        del tensor
+        block.close()
+        extra = time.perf_counter() - started - 2 * (rewritten - faulted)
+        return extra, max(1, min(faults_so_far() - faults, _FAULTED_BYTES // PAGE))
+
+    return max(
+        0.0, 1e3 * statistics.median(s / faults for s, faults in (costs() for _ in range(5)))
+    )
+
+
+def _kernels_ms(trace: Trace, replays: Mapping[Call, object]) -> float:
+    found = (replays[call] for call in kernel_calls(trace))
+    return sum(replay.typical_ms for replay in found if isinstance(replay, Replay))
+
+
+def _cold_call_ms() -> float:
+    private = max(cache.bytes for cache in read_caches() if cache.private or cache.name == "L2")
+    sweep = torch.ones(private * torch.get_num_threads())
+    data = torch.ones(4, 8, requires_grad=True)
+    layers: Sequence[nn.Module] = (nn.Softplus(), nn.LayerNorm(8), nn.Softmax(1), nn.Tanh())
+
+    def ms(layer: nn.Module, is_cold: bool) -> float:
+        (sweep.neg_ if is_cold else partial(layer, data))()
+        started = time.perf_counter()
+        layer(data)
+        return 1e3 * (time.perf_counter() - started)
+
+    return statistics.fmean(
+        max(0.0, statistics.median(ms(layer, True) - ms(layer, False) for _ in range(15)))
+        for layer in layers
+    )
+
+
+def _arithmetic() -> Callable[[], object]:
+    values = torch.ones(8, 8)
+
+    def step() -> None:
+        for _ in range(10):
+            (values * values + 1).t().sum(0)[2:].sqrt()
+
+    return step
+
+
+def _network() -> nn.Module:
+    stages = ((nn.Linear(12, 12), nn.LayerNorm(12), nn.Tanh(), nn.Dropout()) for _ in range(3))
+    return nn.Sequential(*(nn.Sequential(*stage) for stage in stages))
+
+
+def _inference() -> Callable[[], object]:
+    return torch.no_grad()(partial(_network().eval(), torch.ones(2, 3, 12)))
+
+
+def _gradients() -> Callable[[], object]:
+    model, data = _network(), torch.ones(6, 12)
+    return lambda: (model.zero_grad(), model(data).square().mean().backward())
+
+
+def _recurrence() -> Callable[[], object]:
+    cell, data = nn.GRUCell(6, 6), torch.ones(2, 6)
+    return lambda: cell(data, cell(data, cell(data))).sum().backward()
+
+
+def _updates() -> Callable[[], object]:
+    model = _network()
+    model(torch.ones(6, 12)).sum().backward()
+    return torch.optim.RMSprop(model.parameters(), momentum=0.5, weight_decay=0.1).step
+
+
+def _training() -> Callable[[], object]:
+    model, data = _network(), torch.ones(6, 12)
+    optimizer = torch.optim.Adamax(model.parameters())
+    return lambda: (optimizer.zero_grad(), model(data).abs().mean().backward(), optimizer.step())
+
+
+_PROGRAMS = (_arithmetic, _inference, _gradients, _recurrence, _updates, _training)

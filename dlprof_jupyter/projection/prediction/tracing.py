@@ -1,0 +1,104 @@
+"""In the worker: what a copy of the step calls, how long its Python takes, and its page faults."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import psutil
+import torch
+
+from dlprof_jupyter.capture.torch_internals import is_compiled
+from dlprof_jupyter.projection.prediction.dry_run import DryRun, Trace, unwritten
+from dlprof_jupyter.projection.replay.calls import ITEM_BYTES, Call, TensorSpec
+from dlprof_jupyter.trials.copying import Snapshot
+from dlprof_jupyter.trials.serving import kept
+
+PAGE = 4096
+
+_TIMED_SECONDS, _FEWEST_TIMED, _MOST_TIMED = 0.5, 2, 15
+_SETTLING_STEPS, _COUNTED_STEPS = 2, 3
+
+
+def trace_copy(snapshot: Snapshot) -> Trace:
+    """A compiled model is traced as if it were not compiled."""
+    step, *inputs = snapshot.restore()
+    torch.compiler.set_stance("force_eager")
+    kept["step"], kept["dry run"] = partial(step, *inputs), DryRun()
+    trace = steady_trace(kept["dry run"], kept["step"])
+    modules = (one for one in gc.get_objects() if issubclass(type(one), torch.nn.Module))
+    trace.is_compiled = any(map(is_compiled, modules))
+    return trace
+
+
+def steady_trace(dry_run: DryRun, step: Callable[[], object]) -> Trace:
+    """The second step, when the optimizer has its state, with the median gaps of later ones."""
+    dry_run.run(step, counts_memory=True)
+    trace = dry_run.run(step, counts_memory=True)
+    gaps: list[list[float]] = []
+    started = time.perf_counter()
+    for runs in range(_MOST_TIMED):
+        if runs >= _FEWEST_TIMED and time.perf_counter() - started > _TIMED_SECONDS:
+            break
+        again = dry_run.run(step, counts_memory=False)
+        if [one.name for one in again.calls] == [one.name for one in trace.calls]:
+            gaps.append(again.gaps_ms)
+        else:
+            trace.varies = True
+    if gaps:
+        trace.gaps_ms = [statistics.median_low(each) for each in zip(*gaps, strict=True)]
+    return trace
+
+
+def count_page_faults(allocations: Mapping[Call, tuple[int, ...]]) -> list[int]:
+    """Asks the real allocator for what each call would, in order, and writes to every page."""
+    toucher = _Toucher(allocations)
+    counts = []
+    for _ in range(_SETTLING_STEPS + _COUNTED_STEPS):
+        toucher.faults = 0
+        kept["dry run"].run(kept["step"], counts_memory=False, allocate=toucher.outputs)
+        counts.append(toucher.faults)
+    return counts[_SETTLING_STEPS:]
+
+
+def faults_so_far() -> int:
+    try:
+        import resource
+    except ImportError:
+        return int(psutil.Process().memory_info().num_page_faults)  # type: ignore[attr-defined]
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
+class _Toucher:
+    def __init__(self, allocations: Mapping[Call, tuple[int, ...]]) -> None:
+        self.faults = 0
+        self._allocations = allocations
+
+    def outputs(self, call: Call | None, specs: list[TensorSpec]) -> list[torch.Tensor]:
+        held: list[torch.Tensor] = []
+        for size in self._allocations.get(call, ()) if call else ():
+            if size > 0:
+                held.append(self._touched(size))
+            elif same := [n for n, block in enumerate(held) if len(block) == -size]:
+                del held[same[0]]
+        outputs = [self._taken_from(held, spec) for spec in specs]
+        if held and outputs:
+            # Such as an LSTM's workspace, which fake tensors give no size.
+            outputs[-1].untyped_storage()._dlprof_rest = held  # type: ignore[attr-defined]
+        return outputs
+
+    def _touched(self, size: int) -> torch.Tensor:
+        block = torch.empty(size, dtype=torch.uint8, device="cpu")
+        before = faults_so_far()
+        block[::PAGE] = 0
+        self.faults += faults_so_far() - before
+        return block
+
+    def _taken_from(self, held: list[torch.Tensor], spec: TensorSpec) -> torch.Tensor:
+        needed = spec.span * ITEM_BYTES.get(spec.dtype, 1)
+        fitting = [n for n, block in enumerate(held) if needed <= len(block) <= 1.2 * needed]
+        if not fitting:
+            return unwritten(spec)
+        tensor = torch.empty(0, dtype=getattr(torch, spec.dtype), device="cpu")
+        return tensor.set_(held.pop(fitting[0]).untyped_storage(), 0, spec.shape, spec.strides)

@@ -1,0 +1,1 @@
+"""Running single operators alone in a worker process, and remembering their times."""

@@ -1,0 +1,186 @@
+"""Takes measurements in a worker, within a budget, unless the store already has them."""
+
+import hashlib
+import os
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeVar, get_type_hints
+
+import msgspec
+import psutil
+import torch
+
+from dlprof_jupyter.errors import TrialError, WorkerLost
+from dlprof_jupyter.machine import store
+from dlprof_jupyter.machine.caches import read_caches
+from dlprof_jupyter.machine.cores import count_cores, processor_name, read_text
+from dlprof_jupyter.machine.topology import read_topology
+from dlprof_jupyter.projection.replay.calls import Refusal
+from dlprof_jupyter.trials.allocator import KEEP_MEMORY
+from dlprof_jupyter.trials.progress import Deadline, progress_bar
+from dlprof_jupyter.trials.worker import Worker
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+OUT_OF_TIME = Refusal("the time budget ran out")
+BUSY_NOTE = "Other programs were using the cores during the replays, which are therefore too slow."
+
+_KEPT_SECONDS, _KEPT_SECONDS_IF_BUSY = 30 * 86400, 300
+_BUSY_SHARE = 0.1
+_MOST_CRASHES = 5
+_SETTINGS = ("OMP_", "KMP_", "GOMP_", "MKL_", "ONEDNN_", "DNNL_", "ATEN_", "DLPROF_BENCHDNN")
+
+
+class Bench:
+    """Use it in a `with` block. A worker starts only when something has to be measured."""
+
+    def __init__(self, deadline: Deadline, most_threads: int) -> None:
+        self.deadline = deadline
+        self.measured = 0
+        self._cpus = cpus_in_use(most_threads)
+        self._worker: Worker | None = None
+        self._crashes = 0
+        self._busy_ns = self._running_ns = 0
+        self._machine = _machine_key(len(self._cpus or ()))
+
+    def __enter__(self) -> "Bench":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._worker is not None:
+            self._worker.close()
+
+    @property
+    def was_busy(self) -> bool:
+        """Whether other programs kept the worker waiting for its cores."""
+        return self._busy_ns > _BUSY_SHARE * self._running_ns
+
+    def start(self) -> Worker:
+        """Callers that know they will measure can overlap the start with other work."""
+        if self._worker is None or not self._worker.alive:
+            quiet = {f"{name}_VERBOSE": None for name in ("ONEDNN", "DNNL", "MKL")}
+            self._worker = Worker({**KEEP_MEMORY, **quiet}, self._cpus)
+        return self._worker
+
+    def known(self, function: Callable[[Job], Result], threads: int) -> dict[Job, Result]:
+        """Everything that the store holds for this function."""
+        job_type, decoder = next(iter(get_type_hints(function).values())), _decoder(function)
+        found = {}
+        for key, value in store.recall(self._scope(function, threads)).items():
+            with suppress(msgspec.MsgspecError):
+                if (result := decoder.decode(value).result) is not None:
+                    found[msgspec.json.decode(key, type=job_type)] = result
+        return found
+
+    def measure(
+        self, function: Callable[[Job], Result], jobs: Iterable[Job], threads: int, title: str
+    ) -> dict[Job, Result | Refusal]:
+        """Runs `function` on each job in order. An interrupt keeps what was measured."""
+        scope, decoder = self._scope(function, threads), _decoder(function)
+        stored = store.recall(scope)
+        results: dict[Job, Result | Refusal] = {}
+        missing = []
+        for job in dict.fromkeys(jobs):
+            try:
+                entry = decoder.decode(stored[msgspec.json.encode(job)])
+                results[job] = entry.refusal or entry.result
+            except (KeyError, msgspec.MsgspecError):
+                missing.append(job)
+        new: dict[bytes, bytes] = {}
+        try:
+            with progress_bar(title, len(missing)) as bar:
+                for job in missing:
+                    results[job], lasts = self._run(function, job, threads)
+                    if lasts:
+                        part = "refusal" if isinstance(results[job], Refusal) else "result"
+                        new[msgspec.json.encode(job)] = msgspec.json.encode({part: results[job]})
+                    bar.update()
+        finally:
+            store.remember(scope, new, _KEPT_SECONDS_IF_BUSY if self.was_busy else _KEPT_SECONDS)
+        return results
+
+    def _run(self, function: Callable[[Job], Any], job: Job, threads: int) -> tuple[Any, bool]:
+        """The result, and whether it would be the same another time."""
+        if not self.deadline.left:
+            return OUT_OF_TIME, False
+        if self._crashes >= _MOST_CRASHES:
+            return Refusal("too many replays crashed before it"), False
+        worker = self.start()
+        try:
+            result, running, waiting = worker.call(
+                _run_job, function, job, threads, timeout=self.deadline.left
+            )
+        except WorkerLost as error:
+            self._crashes += 1
+            return Refusal(str(error)[:200]) if self.deadline.left else OUT_OF_TIME, False
+        except TrialError as error:
+            return Refusal(str(error).removeprefix("MemoryError: ")[:200]), False
+        self.measured += 1
+        self._running_ns += running
+        self._busy_ns += waiting
+        return result, True
+
+    def _scope(self, function: Callable[..., Any], threads: int) -> str:
+        return f"{self._machine} {function.__name__} {threads}"
+
+
+def cpus_in_use(threads: int) -> list[int] | None:
+    """Those of the caller's threads, narrowed to its memory node if the threads fit on it."""
+    if not hasattr(os, "sched_getaffinity"):
+        return None
+    process, allowed = psutil.Process(), set()
+    # With OMP_PROC_BIND, each thread's own mask is a single core.
+    for thread in process.threads():
+        with suppress(OSError):
+            allowed |= os.sched_getaffinity(thread.id)
+    cores, here = read_topology().cores, process.cpu_num()
+    node = next((core.node for core in cores if here in core.cpus), None)
+    nearby = [core for core in cores if core.node == node]
+    if len(cores) > len(nearby) >= threads:
+        return [cpu for core in nearby for cpu in core.cpus]
+    return sorted(allowed)
+
+
+def _run_job(function: Callable[[Any], Any], job: Any, threads: int) -> tuple[Any, int, int]:
+    if torch.get_num_threads() != threads:
+        torch.set_num_threads(threads)
+    started, waited = time.perf_counter_ns(), _waited_ns()
+    result = function(job)
+    # With more threads than cores, waiting is part of what is being measured.
+    waited = _waited_ns() - waited if threads <= len(_own_cpus()) else 0
+    return result, time.perf_counter_ns() - started, waited
+
+
+def _own_cpus() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+
+
+def _waited_ns() -> int:
+    fields = read_text(Path("/proc/thread-self/schedstat")).split()
+    return int(fields[1]) if len(fields) > 1 else 0
+
+
+def _decoder(function: Callable[..., Any]) -> "msgspec.json.Decoder[Any]":
+    returned = get_type_hints(function)["return"]
+    kinds = [kind for kind in getattr(returned, "__args__", ()) if kind is not Refusal]
+    result = kinds[0] if Refusal in getattr(returned, "__args__", ()) else returned
+    fields = [("result", result | None, None), ("refusal", Refusal | None, None)]
+    return msgspec.json.Decoder(msgspec.defstruct("Entry", fields))
+
+
+def _machine_key(cpus: int) -> str:
+    facts = (
+        (processor_name(), read_caches(), count_cores().usable, cpus),
+        (torch.__version__, torch.version.git_version, version("dlprof-jupyter")),
+        sorted(
+            (name, value)
+            for name, value in os.environ.items()
+            if name.startswith(_SETTINGS) and not name.endswith(("_OK", "_THREADS", "_TIMESTAMP"))
+        ),
+        os.environ.get("LD_PRELOAD"),
+    )
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]

@@ -1,0 +1,270 @@
+"""The Projection view: measured against projected, the roofline, and what could be fused."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dlprof_jupyter.profiles.profile import Profile
+from dlprof_jupyter.projection.results import Projection
+from dlprof_jupyter.projection.roofline import Ceilings
+from dlprof_jupyter.views.blocks import (
+    Action,
+    Block,
+    Chart,
+    Column,
+    Figure,
+    Figures,
+    Row,
+    Table,
+    Text,
+    ViewOptions,
+    number_cell,
+    text_cell,
+)
+from dlprof_jupyter.views.charts import Bar, Line, Point, bar_chart, line_chart
+from dlprof_jupyter.views.theme import ACCENT, PHASE_COLOURS, colour_of, ink, legend_of
+from dlprof_jupyter.views.units import count, counted, duration, percent, rate, scaled
+
+_BARS, _SUMMARY_ROWS, _MOST_ROWS, _MOST_POINTS = 8, 6, 300, 200
+_TO_WIN = PHASE_COLOURS["data"]
+_BEST_CASE = "A best case: each call replayed alone, with warm caches and no page faults."
+
+
+def projection(profile: Profile, options: ViewOptions) -> Iterator[Block]:
+    result = profile.projection
+    if len(profile.kernels):
+        yield Text("This work ran on a GPU, which replay does not cover. Use dl.simulate.")
+        return
+    if result is None:
+        yield Text("How fast could this be, on this machine?", "verdict")
+        yield Text(
+            "Each distinct operator is replayed alone in a separate process, for a few seconds "
+            "and at most a minute. The cell is not run again."
+        )
+        yield Action("Project", "project")
+        return
+    yield from _headline(result)
+    yield _gains_chart(result, options)
+    if result.ceilings:
+        yield _roofline_chart(result, result.ceilings, options)
+    if len(result.step_curve) > 1:
+        yield _curve_chart(result, options)
+    yield _replays_table("By time to be won", result.table, _MOST_ROWS)
+    if len(result.primitives) and result.primitives is not result.table:
+        yield _replays_table("Library calls", result.primitives, _MOST_ROWS)
+    if len(result.fusions):
+        yield _fusions_table(result.fusions, _MOST_ROWS)
+    if result.ceilings:
+        yield Figures("Measured ceilings", list(_ceiling_figures(result.ceilings)))
+
+
+def summary(result: Projection) -> Iterator[Block]:
+    yield from _headline(result)
+    yield _replays_table("By time to be won", result.table, _SUMMARY_ROWS, brief=True)
+    if len(worthwhile := result.fusions[result.fusions["worthwhile"]]):
+        yield _fusions_table(worthwhile, _SUMMARY_ROWS // 2, brief=True)
+
+
+def previews(profile: Profile, most_threads: int) -> list[str]:
+    """A sentence for each position of the thread slider."""
+    curve = profile.projection.step_curve if profile.projection else {}
+    if len(curve) < 2:
+        return []
+    counts = sorted(curve, reverse=True)
+    what = "a step" if profile.stats.step_p50_ms else "for the cell"
+
+    def sentence(threads: int) -> str:
+        if not counts[-1] <= threads <= counts[0]:
+            return f"No prediction for {counted(threads, 'thread')}: more than the usable cores."
+        # By Amdahl's law, time is linear in one over the threads.
+        ms = np.interp(1 / threads, [1 / n for n in counts], [curve[n] for n in counts])
+        basis = "Measured" if threads == profile.environment.intra_threads else "Predicted"
+        return f"{basis}: {duration(ms)} {what} with {counted(threads, 'thread')}"
+
+    return [sentence(threads) for threads in range(1, most_threads + 1)]
+
+
+def _headline(result: Projection) -> Iterator[Block]:
+    table, threads = result.table, counted(result.threads, "thread")
+    what = "Library calls" if table is result.primitives else "Operators"
+    if result.coverage > 0:
+        yield Text(
+            f"{what} took {duration(result.measured_ms)}; at best they take "
+            f"{duration(result.projected_ms)} here on {threads}.",
+            "verdict",
+        )
+    else:
+        yield Text("Nothing could be replayed.", "verdict")
+    figures = [
+        Figure("Efficiency", percent(result.efficiency), "replayed over measured time"),
+        Figure("Coverage", percent(result.coverage), "of the measured time was replayed"),
+    ]
+    if np.isfinite(result.step_ms):
+        figures.append(Figure("Real step", duration(result.step_ms), f"expected on {threads}"))
+    by_bound = table.groupby("bound")["measured_ms"].sum()
+    figures += [
+        Figure(f"{str(bound).capitalize()}-bound", percent(ms, result.measured_ms), "of the time")
+        for bound, ms in by_bound.items()
+    ]
+    yield Figures("", figures)
+    yield Text(f"{_BEST_CASE} What was not replayed keeps its measured time.")
+    yield from (Text(note, "warning") for note in result.notes)
+
+
+def _by_name(table: pd.DataFrame) -> pd.DataFrame:
+    sums = ["calls", "measured_ms", "projected_ms", "gain_ms"]
+    return table.groupby("name")[sums].sum().sort_values("gain_ms", ascending=False)
+
+
+def _gains_chart(result: Projection, options: ViewOptions) -> Chart:
+    bars = []
+    for name, _, measured, projected, gain in _by_name(result.table).head(_BARS).itertuples():
+        won = max(0.0, gain)
+        segments = [
+            (measured - won, ACCENT, f"Projected {duration(projected)}"),
+            (won, _TO_WIN, f"{duration(won)} to be won, of {duration(measured)}"),
+        ]
+        bars.append(Bar(name, f"{duration(measured)} → {duration(projected)}", segments))
+    return Chart(
+        "Measured against projected",
+        "A whole bar is the measured time.",
+        bar_chart(bars, options.dark),
+        [("projected", ACCENT), ("to be won", _TO_WIN)],
+    )
+
+
+def _roofline_chart(result: Projection, ceilings: Ceilings, options: ViewOptions) -> Chart:
+    table = result.table
+    placed = table[(table["flops"] > 0) & (table["bytes"] > 0) & (table["measured_ms"] > 0)]
+    placed = placed.nlargest(_MOST_POINTS, "measured_ms")
+    row: Any
+    points = []
+    for row in placed.itertuples():
+        speed = row.flops / row.measured_ms / 1e6
+        size = round(5 + 16 * (row.measured_ms / result.measured_ms) ** 0.5)
+        detail = f"{_inputs(row)}: {rate(speed)} GFLOP/s, {row.bound}-bound"
+        colour = colour_of(row.phase)
+        points.append(Point(row.flops / row.bytes, speed, colour, "circle", size, row.name, detail))
+    dtype = placed.groupby("dtype")["flops"].sum().idxmax() if placed["dtype"].any() else "float32"
+    peak = ceilings.peak(str(dtype)) / 1e9
+    left = min([0.1, *(point.x for point in points)])
+    right = max([100.0, *(point.x for point in points)])
+    roofs = []
+    for level in ceilings.levels:
+        slope = level.bytes_per_second / 1e9
+        xs = [left, min(right, max(left, peak / slope)), right]
+        ys = [min(peak, slope * x) for x in xs]
+        roofs.append(Line(xs, ys, ink(options.dark).muted, dashed=level.bytes is not None))
+    labels = ("FLOPs per byte", "GFLOP/s")
+    caches = ", ".join(level.name for level in ceilings.levels[:-1])
+    return Chart(
+        "Roofline",
+        f"Measured speed under this machine's {dtype} roofs: memory solid, {caches} dashed. "
+        "Larger points took longer.",
+        line_chart(roofs, points, labels, options.dark, log=(True, True)),
+        legend_of(placed["phase"]),
+    )
+
+
+def _curve_chart(result: Projection, options: ViewOptions) -> Chart:
+    counts, times = zip(*sorted(result.step_curve.items()), strict=True)
+    points = [
+        Point(threads, ms, ACCENT, "circle", 7, counted(threads, "thread"), duration(ms))
+        for threads, ms in zip(counts, times, strict=True)
+    ]
+    plot = line_chart([Line(counts, times, ACCENT)], points, ("Threads", "Time (ms)"), options.dark)
+    return Chart("Step time by threads", "Predicted from the measured step and the replays.", plot)
+
+
+def _inputs(row: Any) -> str:
+    return str(row.problem if hasattr(row, "problem") else row.shapes or "")
+
+
+def _replays_table(title: str, table: pd.DataFrame, most: int, brief: bool = False) -> Table:
+    def cells(name: str, calls: float, measured: float, projected: float, gain: float) -> list[Any]:
+        return [
+            text_cell(name),
+            number_cell(gain, duration),
+            *(number_cell(ms, duration) for ms in (measured, projected)),
+        ] + ([] if brief else [number_cell(calls, count)])
+
+    def details(row: Any) -> Row:
+        name = f"{_inputs(row)} ({row.phase})" if row.phase != "undef" else _inputs(row)
+        return Row(
+            [
+                *cells(name, row.calls, row.measured_ms, row.projected_ms, row.gain_ms),
+                *(number_cell(share, percent) for share in (row.efficiency, row.coverage)),
+                text_cell(row.bound),
+                text_cell(row.note),
+            ]
+        )
+
+    rows, groups = [], dict(tuple(table.groupby("name")))
+    for name, calls, measured, projected, gain in _by_name(table).head(most).itertuples():
+        group = groups[name]
+        covered = (group["coverage"] * group["measured_ms"]).sum() / (measured or 1)
+        efficiency = 1 - gain / measured if covered else None
+        bounds = group.groupby("bound")["measured_ms"].sum()
+        own = [
+            *cells(name, calls, measured, projected, gain),
+            *(number_cell(share, percent) for share in (efficiency, covered)),
+            text_cell(bounds.idxmax() if len(bounds) else None),
+        ]
+        if brief:
+            rows.append(Row(own))
+        else:
+            rows.append(Row([*own, text_cell(None)], [*map(details, group.head(60).itertuples())]))
+    columns = [
+        Column("Name", numeric=False, essential=True),
+        Column("To win", essential=True),
+        *map(Column, ("Measured", "Projected", *["Calls"] * (not brief), "Efficiency", "Coverage")),
+        Column("Bound", numeric=False),
+        *[Column("Note", numeric=False)] * (not brief),
+    ]
+    return Table(title, "" if brief else _BEST_CASE, columns, rows)
+
+
+def _fusions_table(fusions: pd.DataFrame, most: int, brief: bool = False) -> Table:
+    def size(value: float) -> str:
+        return scaled(value, "B")
+
+    def factor(value: float) -> str:
+        return f"{value:.2f}×"
+
+    def details(row: Any) -> Row:
+        return Row(
+            [
+                text_cell(f"{row.module or row.shape}: {row.operators}"),
+                number_cell(row.ceiling, factor),
+                number_cell(row.training_ceiling, factor),
+                *(number_cell(ms, duration) for ms in (row.saving_ms, row.measured_ms)),
+                *(number_cell(n, size) for n in (row.bytes_saved, row.training_bytes_saved)),
+                text_cell(row.reason if row.worthwhile else f"Not worth it. {row.reason}"),
+            ]
+        )
+
+    rows = [details(row) for row in fusions.head(most).itertuples()]
+    for row, kind in zip(rows, fusions["kind"], strict=False):
+        row.cells.insert(1, text_cell(kind))
+    columns = [
+        Column("Where", numeric=False, essential=True),
+        Column("Kind", numeric=False),
+        Column("Ceiling", essential=True),
+        *map(Column, ("In training", "Saves", "Measured", "Bytes saved", "Bytes in training")),
+        Column("Why", numeric=False),
+    ]
+    kept = 5 if brief else len(columns)
+    caption = "Roofline ceilings for the forward pass, which real kernels do not reach. "
+    caption += "Rows overlap, so their savings do not add up."
+    return Table("Fusion candidates", caption, columns[:kept], [Row(r.cells[:kept]) for r in rows])
+
+
+def _ceiling_figures(ceilings: Ceilings) -> Iterator[Figure]:
+    for dtype, peak in ceilings.flops_per_second.items():
+        yield Figure(dtype, scaled(peak, "OP/s" if dtype == "int8" else "FLOP/s"))
+    for level in ceilings.levels:
+        size = scaled(level.bytes, "B") if level.bytes else ""
+        yield Figure(level.name, scaled(level.bytes_per_second, "B/s"), size)
+    yield Figure("Smallest call", duration(ceilings.call_ms))
