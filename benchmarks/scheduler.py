@@ -9,6 +9,7 @@ A training step includes the loss and an SGD update.
 
 import argparse
 import copy
+import os
 import statistics
 from collections import defaultdict
 from collections.abc import Callable
@@ -86,6 +87,10 @@ def main() -> None:
     parser.add_argument("--mode", choices=["inference", "training"])
     parser.add_argument("--quick", action="store_true", help="small batches, three rounds")
     arguments = parser.parse_args()
+    if unknown := set(arguments.models) - set(CASES):
+        parser.error(f"no model named {', '.join(unknown)}; choose from {', '.join(CASES)}")
+    if "OMP_WAIT_POLICY" in os.environ:
+        print("OMP_WAIT_POLICY is set, so eager is not at its default.\n")
     torch._dynamo.config.recompile_limit = 64
     print(
         "| Model | Batch | Mode | Eager ms (threads) | aot_eager | dlprof | Plan | Steps to learn |"

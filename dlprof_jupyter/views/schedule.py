@@ -19,7 +19,7 @@ from dlprof_jupyter.views.blocks import (
     text_cell,
 )
 from dlprof_jupyter.views.charts import Box, Line, Point, box_chart, line_chart
-from dlprof_jupyter.views.theme import ACCENT, PHASE_COLOURS, colour_of
+from dlprof_jupyter.views.theme import PHASE_COLOURS, colour_of
 from dlprof_jupyter.views.units import count, counted, duration
 
 _MOST_OPERATORS, _MOST_BOXES, _MOST_ROWS = 60, 1500, 16
@@ -60,7 +60,7 @@ def _by_core(one: PassReport, plan: Schedule, variant: Variant, cores: int, dark
     for stage in plan.stages:
         for pool, slots in enumerate(stage):
             first = pool * variant.threads if pool < variant.pools else cores + per_row - 1
-            colour = colour_of(one.direction) if len(stage) > 1 else ACCENT
+            colour = colour_of(one.direction if len(stage) > 1 else "other")
             for slot in slots:
                 operator, start, end = one.operators[slot.operator], slot.start_ms, slot.end_ms
                 detail = f"{duration(end - start)} on {counted(slot.threads, 'thread')}"
@@ -74,7 +74,7 @@ def _by_core(one: PassReport, plan: Schedule, variant: Variant, cores: int, dark
         f"{one.direction.capitalize()} schedule by core",
         f"{caption}. Projected from each operator's measured time.",
         box_chart(boxes, plan.total_ms, dark),
-        [("side by side", colour_of(one.direction)), ("alone", ACCENT)],
+        [("side by side", colour_of(one.direction)), ("alone", colour_of("other"))],
         full_width=True,
     )
 

@@ -6,7 +6,7 @@ import pytest
 
 from dlprof_jupyter.machine.topology import Topology
 from dlprof_jupyter.tuning.scheduler.planning import Operator, best_counts, plan
-from dlprof_jupyter.tuning.scheduler.policy import Variant, variants
+from dlprof_jupyter.tuning.scheduler.policy import Variant, cores_for, variants
 from dlprof_jupyter.tuning.scheduler.race import Race
 
 
@@ -77,6 +77,13 @@ def test_schedules_keep_every_order_and_fit_the_cores(seed):
             widths = [max(slot.threads for slot in pool) for pool in stage if pool]
             assert sum(widths) <= topology.usable + variant.sibling
             assert len(stage) == 1 or not any(graph[s.operator].alone for p in stage for s in p)
+
+
+def test_each_requested_pool_may_have_intra_threads():
+    machine = Topology.uniform(28)
+    asked = [(14, None), (14, 2), (28, 2), (1, 2), (99, None), (1, 30)]
+    assert [cores_for(*one, machine) for one in asked] == [14, 28, 28, 2, 28, 30]
+    assert Variant(2, 14, False) in variants(28, 2, machine)
 
 
 def raced(forward, backward, seed):

@@ -18,8 +18,9 @@ from torch.utils.checkpoint import checkpoint
 import dlprof_jupyter as dl
 from dlprof_jupyter import reports
 from dlprof_jupyter.tuning import threads
-from dlprof_jupyter.tuning.scheduler import backend, policy, pools
+from dlprof_jupyter.tuning.scheduler import backend, learner, policy, pools
 from dlprof_jupyter.tuning.scheduler.policy import Variant
+from dlprof_jupyter.tuning.scheduler.race import Race
 from dlprof_jupyter.views.blocks import Chart, ViewOptions
 from dlprof_jupyter.views.catalogue import build_report, encoded
 
@@ -47,7 +48,7 @@ class RandomGraph(nn.Module):
         chance = random.Random(seed)
         self.weights = nn.ParameterList(torch.randn(32, 32) / 6 for _ in range(3))
         self.steps = [
-            (chance.randrange(9), chance.randrange(2 + n), chance.randrange(2 + n))
+            (chance.randrange(11), chance.randrange(2 + n), chance.randrange(2 + n))
             for n in range(24)
         ]
 
@@ -69,6 +70,11 @@ class RandomGraph(nn.Module):
                 new = a.view_as(a)
             elif kind == 6:
                 new = a + torch.rand(32, 32)
+            elif kind == 9:
+                new = functional.relu(functional.linear(a + 0, self.weights[j % 3])) + 0
+            elif kind == 10:
+                product = functional.linear(a + 0, self.weights[j % 3])
+                new = functional.relu(product) - product
             else:
                 new = functional.dropout(a, 0.2) if kind == 7 else (a + b).sin()
             values.append(new)
@@ -134,6 +140,78 @@ def test_modes_and_autocast_reach_the_pools(mode):
         output = assert_same_as_eager(model, images, atol=0.05, rtol=0.05)(images)
     assert output.dtype == torch.bfloat16 and not output.requires_grad
     assert co_runs(latest()) == [True]
+
+
+def test_sparse_gradients_are_made_side_by_side():
+    class Tables(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bags = nn.ModuleList(nn.EmbeddingBag(20, 8, sparse=True) for _ in range(4))
+
+        def forward(self, indices):
+            return torch.stack([bag(indices) for bag in self.bags])
+
+    assert_same_as_eager(Tables(), torch.randint(20, (16, 3)))
+    assert not any(operator.alone for operator in latest().passes[1].operators)
+
+
+def test_a_result_that_backward_also_needs_keeps_its_gradient_and_its_guard():
+    layer = nn.Linear(8, 8)
+
+    def results(x):
+        hidden = layer(x).relu()
+        return hidden, hidden.detach(), layer(hidden).tanh()
+
+    scheduled, x = compiled(results), torch.randn(4, 8)
+    for _ in range(STEPS):
+        outputs = [call(x) for call in (scheduled, results)]
+        assert [one.requires_grad for one in outputs[0]] == [True, False, True]
+        assert_close(*(torch.autograd.grad((a + c).sum(), layer.weight) for a, _, c in outputs))
+    last = scheduled(x)[2]
+    last.detach().zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        last.sum().backward()
+
+
+@pytest.mark.parametrize("as_views", [False, True])
+def test_weights_behind_an_unused_output_get_no_gradient(as_views):
+    layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(3))
+
+    def heads(x):
+        hidden = layers[0](x).tanh()
+        return [one(hidden).view(-1) if as_views else one(hidden) for one in layers[1:]]
+
+    losses = [lambda a, b: a.sum(), lambda a, b: b.sum(), lambda a, b: a.sum() + 0 * b.sum()]
+    scheduled, x = compiled(heads), torch.randn(4, 8)
+    for loss in losses * 3:
+        weights = list(layers.parameters())
+        both = (loss(*call(x)) for call in (scheduled, heads))
+        assert_close(*(torch.autograd.grad(one, weights, allow_unused=True) for one in both))
+    assert latest().chosen == ON_THE_TEAM
+
+
+def test_learning_is_reported_until_the_plan_is_chosen():
+    scheduled, x, answers = compiled(lambda x: x.sin() + x.cos()), torch.ones(8), []
+    for _ in range(STEPS + 2):
+        scheduled(x)
+        answers.append(backend.is_learning())
+        assert backend.is_learning() == answers[-1]
+    assert answers[0] and not answers[-1] and answers == sorted(answers, reverse=True)
+
+
+def test_a_graph_with_no_winning_plan_is_called_directly(monkeypatch):
+    class FallbackWins(Race):
+        def _judge(self):
+            self.winner = 0
+
+    monkeypatch.setattr(learner, "Race", FallbackWins)
+    scheduled, x = compiled(lambda x: x.sin() + x.cos()), torch.ones(8)
+    for _ in range(STEPS):
+        scheduled(x)
+    assert latest().chosen is None
+    monkeypatch.delattr(backend._Graph, "_call_alone")
+    monkeypatch.delattr(torch.fx._lazy_graph_module._LazyGraphModule, "real_recompile")
+    assert_close(scheduled(x), x.sin() + x.cos())
 
 
 def test_modes_changed_inside_the_graph():

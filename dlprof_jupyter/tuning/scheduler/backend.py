@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch.autograd import profiler
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from dlprof_jupyter import reports
 from dlprof_jupyter.errors import ArgumentError, DlprofWarning
@@ -31,7 +32,10 @@ class _Process:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         """Held by the one thread that may use the pools. Others run their graphs unscheduled."""
-        self.is_in_a_pass = self.is_a_fork = self.has_learned = self.has_run = False
+        self.is_in_a_pass = self.is_a_fork = self.has_run = False
+        self.was_called = self.has_learned = False
+        """Since `is_learning` was last asked."""
+        self.is_learning = False
         self.numbers = itertools.count(1)
         self.reports: dict[str, GraphReport] = {}
 
@@ -50,9 +54,15 @@ def dlprof(module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Cal
 
 
 def is_learning() -> bool:
-    """Whether any graph was still learning in a call made since this was last asked."""
-    answer, _process.has_learned = _process.has_learned, False
-    return answer
+    """Whether any graph in use is still learning. Run a step, then step again while this holds.
+
+    In use means called since the previous question, as a graph that Dynamo has replaced never
+    finishes. With no call in between, the answer stays the same.
+    """
+    if _process.was_called:
+        _process.is_learning = _process.has_learned
+        _process.was_called = _process.has_learned = False
+    return _process.is_learning
 
 
 def has_run() -> bool:
@@ -69,7 +79,11 @@ def _pools() -> Pools | None:
 class _Graph:
     def __init__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
         self._name = f"Graph {next(_process.numbers)} ({len(operator_nodes(module))} calls)"
+        # Until then, `forward` is a stand-in that goes through `Module.__call__` every time.
+        _LazyGraphModule.force_recompile(module)
         self._unscheduled = module.forward
+        self._declined: set[int | None] = set()
+        """The requests for pools under which no plan won, if the graph has only one shape."""
         self._sizes = [place for place, one in enumerate(inputs) if isinstance(one, torch.SymInt)]
         self._learners: dict[int | None, dict[tuple[int, ...], Learner]] = defaultdict(dict)
         """By the pools requested, and then by the graph's dynamic sizes."""
@@ -83,7 +97,10 @@ class _Graph:
             _publish(GraphReport(self._name, torch.get_num_threads(), note=self._note))
 
     def call(self, *inputs: Any) -> Any:
-        if self._scheduled is None or _must_stay_on_this_thread() or self._is_profiled():
+        _process.was_called = True
+        if self._scheduled is None or threads.requested.pools in self._declined:
+            return self._unscheduled(*inputs)
+        if _must_stay_on_this_thread() or self._is_profiled():
             return self._unscheduled(*inputs)
         lock = _process.lock
         try:
@@ -108,6 +125,8 @@ class _Graph:
                 name = self._name + (f", sizes {' '.join(map(str, sizes))}" if sizes else "")
                 name += f", inter={requested}" if requested else ""
                 _publish(learner.report(name, self._note))
+                if learner.variant is None and not sizes:
+                    self._declined.add(requested)
             return outputs
         return (scheduled if learner and learner.variant else self._unscheduled)(*inputs)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.nn import functional
 
 from dlprof_jupyter.tuning.scheduler import policy
 from dlprof_jupyter.tuning.scheduler.effects import operator_nodes
@@ -27,6 +28,12 @@ _BINDINGS = {
     for owner, names in ((torch, _FUNCTIONS), (torch._C.TensorBase, _METHODS))
     for name in names.split()
 }
+_ATEN = torch.ops.aten
+_RELUS = (functional.relu, torch.relu, _ATEN.relu.default)
+_NEW_MEMORY = (
+    *(functional.linear, functional.conv1d, functional.conv2d, functional.conv3d),
+    *(functional.batch_norm, _ATEN.addmm.default, _ATEN.mm.default, _ATEN.convolution.default),
+)
 # A waiting lane looks up this often, so a failure elsewhere can never leave it stuck.
 _WAIT = "while not locks[{}].acquire(True, 0.02):\n        if errors: return"
 
@@ -145,6 +152,8 @@ class _Writer:
 
     def _call(self, node: fx.Node) -> str:
         arguments = [self._text(one) for one in node.args]
+        if _may_reuse_its_input(node):
+            return f"{arguments[0]}.relu_()"
         arguments += [f"{name}={self._text(one)}" for name, one in node.kwargs.items()]
         target: Any = node.target
         if node.op == "call_method":
@@ -184,3 +193,9 @@ class _Writer:
         source = "\n    ".join([f"def lane({parameters}):", *lines])
         exec(compile(source, "<dlprof schedule>", "exec"), self._globals)
         return self._globals["lane"]
+
+
+def _may_reuse_its_input(node: fx.Node) -> bool:
+    """AOT autograd undoes even the user's own `inplace=True`, which costs fresh pages."""
+    source = node.args[0] if node.target in _RELUS and node.args else None
+    return isinstance(source, fx.Node) and source.target in _NEW_MEMORY and len(source.users) == 1

@@ -84,7 +84,11 @@ class _Observer(fx.Interpreter):
         if watch.random:
             written.add(_RANDOM)
         # An operator from another library may do anything, and these may share memory unseen.
-        alone = watch.foreign or any(t.layout != torch.strided for t in _tensors([tensors, result]))
+        alone = watch.foreign or any(t.layout != torch.strided for t in tensors)
+        alone |= any(t.layout != torch.strided for t in _tensors(result)) and not (
+            # An embedding's sparse gradient, which nothing in the graph touches again.
+            n.graph.output_node() in n.users and len(n.users) == 1 and not written
+        )
         alone |= n.target in ("set_", "requires_grad_", "detach_", "retain_grad")
 
         after = {self._places[one] for one in n.all_input_nodes if one in self._places}

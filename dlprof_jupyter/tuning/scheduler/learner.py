@@ -23,7 +23,7 @@ Call = Callable[..., Any]
 class Learner:
     def __init__(self, pools: Pools, requested_pools: int | None) -> None:
         self._pools, self._topology = pools, read_topology()
-        self.cores = max(min(torch.get_num_threads(), self._topology.usable), requested_pools or 1)
+        self.cores = policy.cores_for(torch.get_num_threads(), requested_pools, self._topology)
         self._variants = policy.variants(self.cores, requested_pools, self._topology)
         self._passes: dict[str, Pass] = {}
         self._plans: list[Variant | None] = [None]
@@ -67,8 +67,8 @@ class Learner:
         chosen = self.variant
         passes = [
             PassReport(direction, one.operators, one.schedule(chosen) if chosen else None)
-            for direction, one in self._passes.items()
-            if one.operators is not None
+            for direction in ("forward", "backward")
+            if (one := self._passes.get(direction)) and one.operators is not None
         ]
         return GraphReport(name, self.cores, self.variant, plans, passes, note)
 

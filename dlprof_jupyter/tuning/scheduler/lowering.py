@@ -16,6 +16,7 @@ from torch._guards import TracingContext
 from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_leaves
 
+from dlprof_jupyter.tuning.scheduler import unused_outputs
 from dlprof_jupyter.tuning.scheduler.effects import operator_nodes
 
 RunPass = Callable[[str, fx.GraphModule, list[Any]], Any]
@@ -57,10 +58,14 @@ def lower(module: fx.GraphModule, inputs: Sequence[Any], run_pass: RunPass) -> L
 def _through_aot(module: fx.GraphModule, inputs: Sequence[Any], run_pass: RunPass) -> Any:
     def compiler(direction: str, graph: fx.GraphModule, _: object) -> Any:
         # Torch reads its own setting again in backward, and takes only an empty list for "none".
+        results = None
         if (context := TracingContext.try_get()) and context.fw_metadata:
             context.fw_metadata.bw_donated_idxs = []
-        _drop_idle_views(graph, keeps_outputs=direction == "forward")
+            results = context.fw_metadata.num_forward
+        _drop_idle_views(graph, results if direction == "forward" else 0)
         run: Any = partial(run_pass, direction, graph)
+        if direction == "backward":
+            run = unused_outputs.pruning(run, graph)
         run._boxed_call = True
         return run
 
@@ -72,19 +77,27 @@ def _through_aot(module: fx.GraphModule, inputs: Sequence[Any], run_pass: RunPas
     )
     # Donated buffers would forbid `retain_graph=True`, and nothing here reuses them.
     with config.patch(donated_buffer=False):
-        return backend(module, list(inputs))
+        return unused_outputs.watching(backend(module, list(inputs)))
 
 
-def _drop_idle_views(module: fx.GraphModule, keeps_outputs: bool) -> None:
-    """Tracing autograd leaves many detaches and double transposes, each a call from Python."""
+def _drop_idle_views(module: fx.GraphModule, results: int | None) -> None:
+    """Tracing autograd leaves many detaches and double transposes, each a call from Python.
+
+    Autograd tells the first `results` outputs (None for all) apart by identity, so they stay, and
+    no tensor that is saved for backward may turn into one of them.
+    """
     aten = torch.ops.aten
+    kept = set(tree_leaves(module.graph.output_node().args[0])[:results])
     for node in operator_nodes(module):
         source: Any = node.args[0] if node.args else None
         if node.target is aten.t.default and source.target is aten.t.default:
             source = source.args[0]
         elif node.target is not aten.detach.default:
             continue
-        node.replace_all_uses_with(source, lambda user: user.op != "output" or not keeps_outputs)
+        stays = node in kept or source in kept or source.op == "placeholder"
+        for user in list(node.users):
+            if user.op != "output" or not stays:
+                user.replace_input_with(node, source)
     for node in reversed(operator_nodes(module)):
         if node.target in (aten.t.default, aten.detach.default) and not node.users:
             module.graph.erase_node(node)

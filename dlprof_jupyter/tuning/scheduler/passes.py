@@ -1,6 +1,5 @@
 """One forward or backward graph: learning its operators' times, and running it under a plan."""
 
-import statistics
 import time
 from collections import defaultdict
 from typing import Any
@@ -66,9 +65,10 @@ class Pass:
         return result
 
     def _climb_or_finish(self, effects: list[Effects]) -> None:
-        # A count's first step makes its oneDNN primitives, which the lower median leaves out.
+        # The least of each: stalls and making oneDNN's primitives only add, and one slow sample
+        # taken for the truth would unbalance the plan for good.
         times = {
-            count: [statistics.median_low(one) for one in zip(*samples, strict=True)]
+            count: [min(one) for one in zip(*samples, strict=True)]
             for count, samples in sorted(self._samples.items())
         }
         untried = [count for count in self._ladder if count not in times]

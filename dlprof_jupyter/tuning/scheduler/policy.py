@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from dlprof_jupyter.machine.topology import Topology
 
 # Learning each operator's time.
-SAMPLES_PER_COUNT = 3
+SAMPLES_PER_COUNT = 4
 CLIMB_GAIN = 0.03
 """The climb goes on while a doubling of threads saves this share of the graph's time."""
 BACKWARD_PATIENCE = 10
@@ -60,6 +60,12 @@ class Variant:
             name = f"{self.pools} pools × {self.threads}"
             name += ", widening" if self.widens else " throughout"
         return name + (", with a sibling" if self.sibling else "")
+
+
+def cores_for(intra: int, requested_pools: int | None, topology: Topology) -> int:
+    """Each pool that was asked for may have `intra` threads, so far as there are cores."""
+    pools = requested_pools or 1
+    return max(min(intra * pools, topology.usable), pools)
 
 
 def variants(cores: int, requested_pools: int | None, topology: Topology) -> list[Variant]:

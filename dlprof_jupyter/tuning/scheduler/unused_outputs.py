@@ -1,0 +1,59 @@
+"""Keeps a gradient None, as eager does, where only an output that the loss ignores leads to it.
+
+AOT autograd fills in zeros for such an output. An optimizer would then decay weights that eager
+leaves alone, and only on the steps that run under a plan.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_leaves
+
+_C: Any = torch._C
+_ARRIVED = "dlprof gradients"
+
+
+def watching(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes the backward node note the gradients that really arrive."""
+
+    def call(*inputs: Any) -> Any:
+        outputs = forward(*inputs)
+        tensors = [one for one in outputs if isinstance(one, torch.Tensor)]
+        for node in {(one if one._base is None else one._base).grad_fn for one in tensors}:
+            if node is not None and node.name() == "CompiledFunctionBackward":
+                node.register_prehook(_note)
+        return outputs
+
+    return call
+
+
+def pruning(backward: Callable[[list[Any]], Any], module: fx.GraphModule) -> Any:
+    """`module` is the backward graph, whose incoming gradients AOT autograd calls tangents."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    tangents = {node: place for place, node in enumerate(inputs) if "tangents" in node.name}
+    sources = {node: {place} for node, place in tangents.items()}
+    for node in module.graph.nodes:
+        sources.setdefault(node, set()).update(*(sources[one] for one in node.all_input_nodes))
+    fed_by = [sources.get(one) for one in tree_leaves(module.graph.output_node().args[0])]
+
+    def call(given: list[Any]) -> Any:
+        node = _C._current_autograd_node()
+        arrived = node.metadata.pop(_ARRIVED, None) if node else None
+        # Zeros that really arrived could not be told from those that were filled in.
+        if arrived is None or len(arrived) >= len(tangents) or any(map(_is_zero, arrived)):
+            return backward(given)
+        absent = {place for place in tangents.values() if _is_zero(given[place])}
+        pairs = zip(backward(given), fed_by, strict=True)
+        return [None if places and places <= absent else gradient for gradient, places in pairs]
+
+    return call
+
+
+def _note(gradients: Sequence[torch.Tensor | None]) -> None:
+    _C._current_autograd_node().metadata[_ARRIVED] = [one for one in gradients if one is not None]
+
+
+def _is_zero(gradient: torch.Tensor) -> bool:
+    return not gradient.any()
