@@ -39,7 +39,7 @@ def graph_width(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> 
         width = worker.call(_width_of_copy, snapshot)
     advice = recommendations(width, read_topology())
     for one in advice:
-        announce(f"{one.source + ':':<29}{one.pools} × {one.threads} (pools × threads)")
+        announce(f"{one.source + ':':<20}{one.pools} × {one.threads} (pools × threads)")
     reports.publish("tuning", TuningReport(width, advice))
     return width
 

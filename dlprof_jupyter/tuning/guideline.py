@@ -21,6 +21,6 @@ def recommendations(width: float, topology: Topology) -> list[Recommendation]:
     return [
         Recommendation("Width guideline", pools, topology.usable // pools),
         Recommendation("PyTorch's default", whole.usable, whole.usable),
-        Recommendation("Intel's recommendation", whole.sockets, whole.cores_per_socket),
-        Recommendation("TensorFlow's recommendation", whole.sockets, whole.usable),
+        Recommendation("Intel's guide", whole.sockets, whole.cores_per_socket),
+        Recommendation("TensorFlow's guide", whole.sockets, whole.usable),
     ]

@@ -1,6 +1,5 @@
 """Thread counts for torch, OpenMP and BLAS."""
 
-import operator
 import os
 import warnings
 from dataclasses import dataclass, field
@@ -9,11 +8,9 @@ from typing import Any
 import threadpoolctl
 import torch
 
-from dlprof_jupyter.errors import ArgumentError, DlprofWarning
+from dlprof_jupyter.errors import DlprofWarning
 from dlprof_jupyter.machine.cores import count_cores
-
-# OpenMP ends the process when it cannot create a thread, so a typing slip must not get there.
-MOST_THREADS = max(1024, 2 * (os.cpu_count() or 1))
+from dlprof_jupyter.machine.thread_counts import checked_count
 
 _BLAS_NAMES = {"openblas": "OpenBLAS", "mkl": "MKL", "blis": "BLIS"}
 
@@ -95,20 +92,6 @@ def reset_threads() -> ThreadSettings:
         torch.set_num_threads(_originals.intra)
     _originals.intra, _originals.pools, requested.pools = None, {}, None
     return _in_force(_resize_inter_op_pool(_originals.inter))
-
-
-def checked_count(name: str, value: Any) -> int | None:
-    if value is None:
-        return None
-    try:
-        count = 0 if isinstance(value, bool) else operator.index(value)
-    except TypeError:
-        count = 0
-    if not 1 <= count <= MOST_THREADS:
-        raise ArgumentError(
-            f"{name} must be a whole number from 1 to {MOST_THREADS}, not {value!r}."
-        )
-    return count
 
 
 def _pools() -> list[Any]:

@@ -40,7 +40,8 @@ def _blocks(report: TuningReport, options: ViewOptions | None) -> Iterator[Block
         yield from (Text(note, "warning") for note in report.notes)
         if winner := report.winner:
             pools = f", inter={winner.inter}" if winner.inter else ""
-            yield Code(f"dl.set_threads(intra={winner.intra}{pools})")
+            where = f"  # in each of {winner.replicas} processes" if winner.replicas > 1 else ""
+            yield Code(f"dl.set_threads(intra={winner.intra}{pools}){where}")
         if options is not None:
             yield _curve(report, options.dark)
         yield _trials(report)
@@ -129,7 +130,8 @@ def _trials(report: TuningReport) -> Table:
 
 
 def _process(findings: ProcessFindings) -> Iterator[Block]:
-    yield Heading("Settings that need a new process")
+    if findings.screened:
+        yield Heading("Settings that need a new process")
     if findings.best and findings.wins:
         yield Text(f"With {findings.best.name}: a further {findings.speedup}, measured.", "verdict")
     elif findings.best:

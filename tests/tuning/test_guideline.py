@@ -41,6 +41,10 @@ def test_hugging_face_models():
     resnet = transformers.ResNetForImageClassification(small).eval()
     # The first stage needs no projection at these sizes, so ResNet-50's 54 becomes 53.
     assert width_of(lambda: resnet(torch.ones(1, 3, 32, 32))) == 53 / 50
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 9}
+    bert, tokens = transformers.BertModel(transformers.BertConfig(**sizes)), torch.ones(1, 4).long()
+    # Words, positions and token types are looked up side by side.
+    assert width_of(lambda: bert(input_ids=tokens)) == 3
 
 
 def test_graph_width_runs_a_copy_and_prints_the_guideline(capsys):
@@ -49,7 +53,7 @@ def test_graph_width_runs_a_copy_and_prints_the_guideline(capsys):
         dl.graph_width(lambda x, y: model(x) + model(y), torch.ones(2, 4), y=torch.ones(2, 4)) == 2
     )
     assert model[1].num_batches_tracked == 0
-    assert "Intel's recommendation" in "".join(capsys.readouterr())
+    assert "Intel's guide" in "".join(capsys.readouterr())
 
 
 def test_recommendations():

@@ -1,7 +1,10 @@
+import json
+import os
 import random
 import statistics
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -78,6 +81,19 @@ def test_a_process_option_must_win_again_in_new_processes(retried_ms, wins):
     if wins:
         script = found.code[0][1] + '; printf %s "$A"'
         assert subprocess.check_output(["sh", "-c", script], text=True) == "it's $1"
+
+
+def test_the_pasted_line_installs_a_kernel_with_the_settings(tmp_path):
+    option = ProcessOption("", "", {"OMP_WAIT_POLICY": "passive", "LD_PRELOAD": "/it's/$a.so"})
+    line = process_options.code_for(option)[1][1]
+    subprocess.run(["sh", "-c", line], env=os.environ | {"JUPYTER_DATA_DIR": tmp_path}, check=True)
+    spec = json.loads((tmp_path / "kernels/dlprof-tuned/kernel.json").read_text())
+    assert spec["env"] == option.environment and spec["argv"][0] == sys.executable
+
+
+def test_a_step_too_long_for_the_budget_is_refused():
+    with pytest.raises(dl.DlprofError, match=r"One run takes .* raise the budget to about \d+ s"):
+        dl.tune(lambda: time.sleep(0.3), budget=1)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="preloading is offered only on Linux")

@@ -19,6 +19,8 @@ from dlprof_jupyter.tuning.search.report import ProcessOption, Setting
 
 _BLOCK_SECONDS = {"time": 0.1, "p50": 0.15, "p99": 0.4, "throughput": 0.15}
 _MEMORY_SHARE = 0.6
+# A step that never ends is given up after the budget and this long, which leaves time to compile.
+_GRACE_SECONDS = 120
 
 
 class Bench(ExitStack):
@@ -51,7 +53,7 @@ class Bench(ExitStack):
         return self._workers[0]
 
     def replicas(self, setting: Setting) -> int:
-        return max(1, min(self._topology.usable // setting.intra, self.most_replicas))
+        return max(1, min(self._topology.usable // setting.cores, self.most_replicas))
 
     def measure(self, setting: Setting) -> float:
         self.first_worker(setting)
@@ -59,7 +61,7 @@ class Bench(ExitStack):
         self._grow(count, setting)
         workers = self._workers[:count]
         for place, worker in enumerate(workers):
-            cpus = self._cpus(place, count, setting.intra)
+            cpus = self._cpus(place, count, setting.cores)
             worker.start(replica.prepare, setting, cpus, self._deadline.left)
         self.was_learning |= not all(self._results(workers))
         for worker in workers:
@@ -89,7 +91,7 @@ class Bench(ExitStack):
         self._workers += new
 
     def _results(self, workers: list[Worker]) -> list[Any]:
-        results = [worker.result() for worker in workers]
+        results = [worker.result(self._deadline.seconds + _GRACE_SECONDS) for worker in workers]
         self._on_block()
         return results
 

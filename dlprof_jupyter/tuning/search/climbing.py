@@ -17,6 +17,8 @@ from dlprof_jupyter.tuning.search.report import Setting
 
 # The shares of the budget by which the climb and the race end. The duel has the rest.
 _CLIMB_ENDS, _RACE_ENDS = 0.45, 0.72
+# Six rounds, the fewest in which a duel survives a stall. A short race is the lesser loss.
+_DUEL_BLOCKS = 12
 # How fast a curve is taken to fall, at most, inside a gap: as this power of the thread count.
 _SLOPE = 0.45
 _WORTH_FINDING = 0.03
@@ -81,6 +83,10 @@ class Search:
     def _is_before(self, share: float) -> bool:
         return self._deadline.used < share * self._deadline.seconds
 
+    def _blocks_left(self) -> float:
+        blocks = sum(map(len, self.samples.values()))
+        return self._deadline.left * blocks / max(self._deadline.used, 1e-9)
+
     def _climb(self, most_threads: int) -> None:
         while self._is_before(_CLIMB_ENDS):
             leader = min(self.samples, key=self._level)
@@ -117,7 +123,7 @@ class Search:
             if len(racers) == 1:
                 break
             for setting in racers:
-                if self._is_before(_RACE_ENDS):
+                if self._is_before(_RACE_ENDS) and self._blocks_left() > _DUEL_BLOCKS:
                     self.sample(setting)
             racers.sort(key=self._level)
         return racers[0]

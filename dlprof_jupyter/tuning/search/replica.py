@@ -11,7 +11,7 @@ import torch
 
 from dlprof_jupyter.trials.copying import Snapshot
 from dlprof_jupyter.trials.serving import kept
-from dlprof_jupyter.trials.timing import step_times, warm_up
+from dlprof_jupyter.trials.timing import step_times
 from dlprof_jupyter.tuning import threads
 from dlprof_jupyter.tuning.graph_width import width_of
 from dlprof_jupyter.tuning.scheduler import openmp
@@ -33,13 +33,17 @@ def load(snapshot: Snapshot, setting: Setting, torch_inter: int) -> None:
     if torch_inter != torch.get_num_interop_threads():
         torch.set_num_interop_threads(torch_inter)
     (kept["step"],) = snapshot.restore()
-    kept.update(setting=None, warmed=set(), step_ms=0)
     threads.requested.pools = setting.inter
-    warm_up(kept["step"])
+    # The first steps create primitives and optimizer state, and grow the heap.
+    kept.update(setting=None, warmed=set(), step_ms=min(step_times(kept["step"], 0.2, fewest=2)))
     if "torch._dynamo" in sys.modules:
         # Dynamo compiles again for each thread count, and would give up after eight.
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
     _rest()
+
+
+def warm_step_ms() -> float:
+    return float(kept["step_ms"])
 
 
 def facts() -> StepFacts:

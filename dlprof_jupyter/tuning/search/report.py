@@ -20,6 +20,11 @@ class Setting(NamedTuple):
     inter: int | None = None
     """The scheduler's pools. None lets it choose, and suits a step that does not use it."""
 
+    @property
+    def cores(self) -> int:
+        """How many it can keep busy."""
+        return self.intra * (self.inter or 1)
+
 
 class Trial(NamedTuple):
     intra: int

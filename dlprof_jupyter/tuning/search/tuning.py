@@ -32,6 +32,8 @@ from dlprof_jupyter.tuning.search.report import (
 DEFAULT_BUDGET = 40
 _THREADS_SHARE = 0.6
 _BLOCKS_FOR_AN_INTERVAL = 4
+# Warming up, the width, two settings and the shortest duel; and what gives a fair search.
+_FEWEST_RUNS, _ENOUGH_RUNS = 13, 40
 
 
 class Tuning:
@@ -80,7 +82,7 @@ def tune(
     with snapshot_of(step) as snapshot:
         announce(
             f"Running a copy of the code many times in worker processes, for up to about "
-            f"{deadline.seconds:g} s. Your variables stay as they are; files it writes do not."
+            f"{deadline.seconds:g} s. Your variables are safe, but files are really written."
         )
         with progress_bar("Tuning", deadline.seconds) as bar:
 
@@ -102,7 +104,9 @@ def _search(
     deadline: Deadline,
 ) -> TuningReport:
     current = Setting(torch.get_num_threads(), threads.requested.pools)
-    facts = bench.first_worker(current).call(replica.facts)
+    worker = bench.first_worker(current)
+    _check_that_it_fits(worker.call(replica.warm_step_ms) / 1000, deadline)
+    facts = worker.call(replica.facts)
     start_up = deadline.used
     for_threads = deadline.share(_THREADS_SHARE if deadline.left > 5 * start_up else 1)
     search = Search(bench.measure, for_threads)
@@ -125,8 +129,11 @@ def _search(
         sorted(pools - {torch.get_num_interop_threads()}) if facts.forks else [],
         may_bind=objective == "time" and topology.usable == len(topology.cores),
     )
+    if best.cores == 1 and not facts.forks:
+        # A lone thread waits for no other, and has no team to bind.
+        options = [one for one in options if one.group == "allocator"]
     process = ProcessFindings([(option.name, math.nan) for option in options])
-    if deadline.left > 2 * start_up:
+    if options and deadline.left > 2 * start_up:
         bench.is_shared = True
         baseline, started = partial(bench.measure, best), partial(_started, new_bench, best)
         baseline()
@@ -142,6 +149,15 @@ def _search(
         process,
         list(_notes(bench, objective, topology)),
     )
+
+
+def _check_that_it_fits(step_seconds: float, deadline: Deadline) -> None:
+    if step_seconds * _FEWEST_RUNS > max(deadline.seconds, _FEWEST_RUNS / 4):
+        raise ArgumentError(
+            f"One run takes {step_seconds:.2g} s, so a budget of {deadline.seconds:g} s cannot "
+            "compare two settings. Tune one step rather than a whole loop, or raise the budget "
+            f"to about {math.ceil(step_seconds * _ENOUGH_RUNS)} s."
+        )
 
 
 @contextmanager
