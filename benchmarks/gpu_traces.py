@@ -108,6 +108,9 @@ def main() -> None:
     print("Error of the step time, in percent")
     print(table.to_string(float_format="{:.1f}".format, na_rep=""))
     print("\nPooled overheads (ms):", {name: round(ms, 4) for name, ms in shared.general.items()})
+    for name, steps in traces.items():
+        if len(times := steps.rank_ms) > 1:
+            print(f"{name} is held to the median of ranks at {min(times)} to {max(times)} ms")
     for name, reason in refused.items():
         print(f"Not predicted, {name}: {reason}")
 

@@ -87,6 +87,9 @@ def _words(result: Simulation) -> Iterator[Block]:
         )
     yield Text(verdict, "verdict")
     miss = result.unchanged_ms / result.measured_ms - 1 if result.measured_ms else 0
+    # A CPU step that was scaled to the run, or kept its own gaps, agrees by construction.
+    is_tested = result.on_gpu or abs(miss) > 1e-6
+    basis = f"measured; simulation {miss:+.1%}" if is_tested else "measured"
     active = "Device active" if result.on_gpu else "In operators"
     share = percent(result.active_ms, result.step_ms)
     yield Figures(
@@ -94,7 +97,7 @@ def _words(result: Simulation) -> Iterator[Block]:
         [
             Figure("Step", duration(result.step_ms), "simulated"),
             Figure(active, duration(result.active_ms), f"simulated, {share} of the step"),
-            Figure("As it ran", duration(result.measured_ms), f"measured; simulation {miss:+.1%}"),
+            Figure("As it ran", duration(result.measured_ms), basis),
         ],
     )
     yield from map(Text, result.notes)

@@ -77,6 +77,8 @@ def _general(tasks: list[Task]) -> dict[str, float]:
     return figures
 
 
-# `pooled` over seven public traces, as `python -m benchmarks.gpu_traces FOLDER` prints it. The
+# `pooled` over five public traces, as `python -m benchmarks.gpu_traces FOLDER` prints it. The
 # page on simulation names them. They were taken under the profiler, and include its cost.
-SHARED = Overheads({"T1": 0.01, "T2": 0.01, "T3": 0.01, "T4": 0.01, "T5": 0.01, NESTED: 0.01})
+SHARED = Overheads(
+    {"T1": 0.0162, "T2": 0.002, "T3": 0.005, "T4": 0.0055, "T5": 0.0033, NESTED: 0.0033}
+)

@@ -16,7 +16,9 @@ from dlprof_jupyter.analysis.step_times import main_steps
 from dlprof_jupyter.profiles.profile import Profile
 from dlprof_jupyter.projection.simulator.kernel_models import tensors_of
 from dlprof_jupyter.projection.simulator.tasks import (
+    ACCUMULATE,
     EVERY_LANE,
+    SPARSE_ALL_REDUCE,
     Operator,
     Program,
     Task,
@@ -124,10 +126,17 @@ class StepReader:
 
     def _launches(self, top: _Node, common: dict[str, Any]) -> Iterator[Task]:
         reached, count = top.start, 0
+        # Compiled code launches from outside any operator, so nothing lies before or after.
+        in_operator = top.event.kind != "runtime"
         for node, around in top.walk():
+            if node.event.name == ACCUMULATE:
+                # It may launch nothing, but it says when a gradient is ready, and how large.
+                yield Task("work", ACCUMULATE, operator=self._operator(node.event), **common)
             if node.event.kind != "runtime":
                 continue
-            yield self._overhead("T5" if count else "T2", reached, node.start, str(count), common)
+            if in_operator:
+                name = "T5" if count else "T2"
+                yield self._overhead(name, reached, node.start, str(count), common)
             call, launched = node.event.name, self._launched.get(node.event.launch, ())
             blocks = "Synchronize" in call or any(_blocks(call, one.name) for one in launched)
             # The length of a call that blocks is a wait, which the simulation has to find itself.
@@ -142,7 +151,8 @@ class StepReader:
             elif blocks and "EventSynchronize" not in call:
                 yield Task("sync", call, lane="", **common)
             reached, count = node.end, count + 1
-        yield self._overhead("T3" if count else "T5", reached, top.end, "end", common)
+        if in_operator:
+            yield self._overhead("T3" if count else "T5", reached, top.end, "end", common)
 
     def _device_task(
         self, event: Any, launch: _Node, around: tuple[_Node, ...], common: dict[str, Any]
@@ -170,7 +180,9 @@ class StepReader:
             yield replace(task, path=node.path, call=event.Index)
             if event.name.startswith("c10d::") and self._unlaunched:
                 label = self._unlaunched.pop(0)
-                kind, size = collective_kind(label.name) or "other", label.message_bytes
+                kind = collective_kind(label.name) or "other"
+                # A sparse gradient is recorded with the shape of its whole table.
+                size = math.nan if kind == SPARSE_ALL_REDUCE else label.message_bytes
                 yield Task(
                     "collective", kind, label.total_ms, GLOO_LANE, message_bytes=size, **common
                 )
@@ -245,7 +257,8 @@ def _streams_resolved(program: Program) -> Program:
 
 def end_of_backward(program: Program) -> int:
     """The place after the last task of autograd's last node."""
-    nodes = (n for n, task in enumerate(program) if task.path and NODE_PREFIX in task.path[0])
+    starts = (NODE_PREFIX, ACCUMULATE)
+    nodes = (n for n, task in enumerate(program) if task.path and task.path[0].startswith(starts))
     return max(nodes, default=len(program) - 1) + 1
 
 

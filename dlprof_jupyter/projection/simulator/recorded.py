@@ -42,6 +42,7 @@ class RecordedSteps:
         self.on_gpu = readers[0].on_gpu
         self.programs: dict[int, list[Program]] = {}
         self.measured_ms: dict[int, float] = {}
+        self.rank_ms = [float(table["total_ms"][self.chosen]) for table in tables]
         for number in self.numbers:
             rows = [table.loc[number] for table in tables]
             programs = [

@@ -29,6 +29,8 @@ from dlprof_jupyter.projection.simulator.results import Simulation
 from dlprof_jupyter.projection.simulator.tasks import Program
 from dlprof_jupyter.reports import publish
 
+_UNEVEN = 1.1
+
 
 def simulate(
     profile: Profile | PathLike | Iterable[PathLike],
@@ -77,6 +79,12 @@ def simulate(
             f"{len(recorded.ranks)} of {recorded.world_size} ranks were loaded, so the time of a "
             "collective includes waiting for the others."
         )
+    shortest, longest = min(recorded.rank_ms), max(recorded.rank_ms)
+    if longest > _UNEVEN * shortest:
+        notes.append(
+            f"The ranks began or ended this step apart: it took them {shortest:,.1f} to "
+            f"{longest:,.1f} ms. The measured time is their median."
+        )
     unchanged = play(programs)
 
     changes = []
@@ -91,7 +99,8 @@ def simulate(
         changes.append(f"{batch_scale:g}× the batch")
     if network is not None or ranks not in (None, recorded.world_size):
         ranks = ranks or (recorded.world_size if own_network or not network else network.ranks)
-        programs = _on_ranks(programs, own_network, network, ranks)
+        programs = _on_ranks(programs, own_network, network, ranks, batch_scale)
+        notes += _network_notes(network or own_network, ranks)
         changes.append(f"{ranks} rank{'s' * (ranks > 1)}, each with its own batch")
     if bandwidth_scale != 1:
         programs = _with_bandwidth(programs, network or own_network, bandwidth_scale)
@@ -199,7 +208,7 @@ def _slowed(programs: list[Program], factor: float) -> list[Program]:
 
 
 def _on_ranks(
-    programs: list[Program], own: Network | None, given: Network | None, ranks: int
+    programs: list[Program], own: Network | None, given: Network | None, ranks: int, batch: float
 ) -> list[Program]:
     if ranks == 1:
         return [[task for task in programs[0] if task.kind != "collective"]]
@@ -211,7 +220,17 @@ def _on_ranks(
             "or what measure_network() gives on the result of dl.scale."
         )
     alone = [task for task in programs[0] if task.kind != "collective"]
-    return [what_ifs.with_data_parallel(alone, given, ranks)]
+    return [what_ifs.with_data_parallel(alone, given, ranks, batch)]
+
+
+def _network_notes(network: Network | None, ranks: int) -> list[str]:
+    if network is None or ranks == 1:
+        return []
+    if not network.samples:
+        return ["The link is known only by its bandwidth, so latency and copies are left out."]
+    if ranks != network.ranks:
+        return [f"Collectives on {ranks} ranks are projected as a ring, from {network.ranks}."]
+    return []
 
 
 def _with_bandwidth(programs: list[Program], network: Network | None, by: float) -> list[Program]:

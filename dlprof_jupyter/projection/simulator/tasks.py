@@ -10,6 +10,7 @@ Kind = Literal["overhead", "work", "kernel", "copy", "collective", "wait", "sync
 HOST, EVERY_LANE = "host", "*"
 ALL_REDUCE, ALL_GATHER, ALL_TO_ALL = "all_reduce", "all_gather", "all_to_all"
 SPARSE_ALL_REDUCE = "sparse_all_reduce"
+ACCUMULATE = "torch::autograd::AccumulateGrad"
 
 
 class Operator(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
+from dlprof_jupyter.analysis.events import NODE_PREFIX
 from dlprof_jupyter.errors import ArgumentError
 from dlprof_jupyter.projection.lookups import distinct_rows
 from dlprof_jupyter.projection.simulator.collectives import Network
@@ -17,6 +18,7 @@ from dlprof_jupyter.projection.simulator.kernel_models import (
 )
 from dlprof_jupyter.projection.simulator.reading import GLOO_LANE, end_of_backward
 from dlprof_jupyter.projection.simulator.tasks import (
+    ACCUMULATE,
     ALL_REDUCE,
     ALL_TO_ALL,
     SPARSE_ALL_REDUCE,
@@ -25,7 +27,7 @@ from dlprof_jupyter.projection.simulator.tasks import (
 )
 
 _COMPUTING = ("kernel", "work")
-_ACCUMULATE = "torch::autograd::AccumulateGrad"
+_REDUCER = "reducer::"
 _SPARSE_BACKWARD = "aten::embedding_sparse_backward"
 # DistributedDataParallel's defaults.
 _FIRST_BUCKET_BYTES, _BUCKET_BYTES = 1 << 20, 25 << 20
@@ -35,16 +37,22 @@ _GRADIENT_ITEM_BYTES = 4
 def with_batch(
     program: Program, scale: float, models: KernelModels, network: Network | None
 ) -> Program:
-    """The update and the exchange of gradients depend on the weights only; the rest grows."""
+    """The update and the exchange of dense gradients depend on the weights only; the rest grows."""
+    sparse = {table for table, _ in _sparse_gradients(program).values()}
 
     def scaled(task: Task) -> Task:
-        if task.phase == "optimizer" or any(_ACCUMULATE in name for name in task.path):
-            return task
-        if task.kind == "collective" and task.name == ALL_TO_ALL:
+        if task.kind == "collective" and task.name in (ALL_TO_ALL, SPARSE_ALL_REDUCE):
             size, factor = task.message_bytes, scale
             if network is not None and network.curves and size > 0:
                 factor = network.ms(task.name, size * scale) / network.ms(task.name, size)
             return replace(task, ms=task.ms * factor, message_bytes=size * scale)
+        if task.phase == "optimizer":
+            return replace(task, ms=task.ms * scale) if _first_shape(task) in sparse else task
+        if any(ACCUMULATE in name or _REDUCER in name for name in task.path):
+            return task
+        # On a CPU, an autograd node's own time is bookkeeping.
+        if task.kind == "work" and task.name.startswith(NODE_PREFIX):
+            return task
         if task.kind in _COMPUTING:
             now, then = (task.operator and models.ms(task.operator, x) for x in (1, scale))
             return replace(task, ms=task.ms * (then / now if now and then else scale))
@@ -102,15 +110,22 @@ def with_network(program: Program, old: Network, new: Network, ranks: int) -> Pr
     return [moved(task) for task in program]
 
 
-def with_data_parallel(program: Program, network: Network, ranks: int) -> Program:
+def with_data_parallel(
+    program: Program, network: Network, ranks: int, batch_scale: float
+) -> Program:
     """What DistributedDataParallel adds to a step that ran alone."""
     streams = [task.lane for task in program if task.kind == "kernel"]
     lane = "communication" if streams else GLOO_LANE
     last = end_of_backward(program)
     result: Program = []
-    sparse: dict[str, float] = {}
+    sparse = {
+        place: (table, count * batch_scale)
+        for place, (table, count) in _sparse_gradients(program).items()
+    }
+    # The update of a table now also covers the rows that other ranks looked up.
+    growth = {table: distinct_rows(table[0], ranks * n) / n for table, n in sparse.values()}
     bucket = dense = 0.0
-    limit, lookups = _FIRST_BUCKET_BYTES, list[list[int]]()
+    limit = _FIRST_BUCKET_BYTES
 
     def exchange(kind: str, size: float) -> Task:
         ms = network.ms(kind, size, ranks)
@@ -123,26 +138,19 @@ def with_data_parallel(program: Program, network: Network, ranks: int) -> Progra
         return [Task("work", name, size / network.copy_bytes_per_ms, path=(name,))]
 
     for place, task in enumerate(program, 1):
-        shapes = tensors_of(task.operator.shapes) if task.operator else []
         if task.kind == "work":
             heavy = any(family_of(name) in (GEMM, CONVOLUTION) for name in task.path)
             slowdown = network.compute_slowdown if heavy else network.memory_slowdown
-            # The update of a table now also covers the rows that other ranks looked up.
-            rows = sparse.get(str(shapes[:1]), 1) if task.phase == "optimizer" else 1
+            rows = growth.get(_first_shape(task), 1) if task.phase == "optimizer" else 1
             task = replace(task, ms=task.ms * slowdown * rows)
         result.append(task)
-        if task.name == _SPARSE_BACKWARD and len(shapes) > 1:
-            lookups.append(shapes[1])
-        elif (gradient := _gradient_of(task)) is not None:
-            if lookups and len(gradient) == 2:
-                count = max(1, math.prod(lookups.pop(0)))
-                sparse[str([gradient])] = distinct_rows(gradient[0], ranks * count) / count
-                size = float(count * gradient[1] * _GRADIENT_ITEM_BYTES)
-                result.append(exchange(SPARSE_ALL_REDUCE, size))
-            else:
-                size = math.prod(gradient) * _GRADIENT_ITEM_BYTES
-                result += copy(size)
-                bucket, dense = bucket + size, dense + size
+        if place in sparse:
+            table, count = sparse[place]
+            result.append(exchange(SPARSE_ALL_REDUCE, count * table[1] * _GRADIENT_ITEM_BYTES))
+        elif gradient := _gradient_of(task):
+            size = math.prod(gradient) * _GRADIENT_ITEM_BYTES
+            result += copy(size)
+            bucket, dense = bucket + size, dense + size
         if bucket >= limit or (bucket and place == last):
             result.append(exchange(ALL_REDUCE, bucket))
             bucket, limit = 0, _BUCKET_BYTES
@@ -156,7 +164,21 @@ def with_data_parallel(program: Program, network: Network, ranks: int) -> Progra
     return result
 
 
-def _gradient_of(task: Task) -> list[int] | None:
-    if task.name != _ACCUMULATE or task.operator is None or not task.operator.shapes:
-        return None
-    return next(iter(tensors_of(task.operator.shapes)), None)
+def _sparse_gradients(program: Program) -> dict[int, tuple[tuple[int, ...], int]]:
+    """The table's shape and its lookups, by the place, from 1, where its gradient is ready."""
+    found, lookups = {}, []
+    for place, task in enumerate(program, 1):
+        if task.name == _SPARSE_BACKWARD and task.operator:
+            lookups += tensors_of(task.operator.shapes)[1:2]
+        elif lookups and len(table := _gradient_of(task)) == 2:
+            found[place] = table, max(1, math.prod(lookups.pop(0)))
+    return found
+
+
+def _gradient_of(task: Task) -> tuple[int, ...]:
+    return _first_shape(task) if task.name == ACCUMULATE else ()
+
+
+def _first_shape(task: Task) -> tuple[int, ...]:
+    shapes = tensors_of(task.operator.shapes) if task.operator else []
+    return tuple(shapes[0]) if shapes else ()
