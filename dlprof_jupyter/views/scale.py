@@ -91,8 +91,9 @@ def training_as_text(result: TrainingTime) -> str:
             else "More ranks stop helping here: they gain less than 10%."
         )
     caption = (
-        f"Projected at {counted(result.threads, 'thread')} a rank, with the links between "
-        "machines as fast as those within this one."
+        f"Projected at {counted(result.threads, 'thread')} a rank, from runs on up to "
+        f"{counted(result.measured_ranks, 'rank')}, with the links between machines as fast as "
+        "those within this one."
     )
     return blocks_as_text([Text(verdict, "verdict"), _table("", caption, result.table, columns)])
 

@@ -63,7 +63,7 @@ def torchrun_line(cpus: list[list[int]], script: list[str], pinned: bool) -> str
     start = f"OMP_NUM_THREADS={threads} torchrun --standalone --nproc-per-node={len(cpus)}"
     if not pinned:
         return f"{start} {shlex.join(script)}"
-    # torchrun cannot pin by itself.
+    # torchrun cannot pin by itself. `chrt` sets the policy under which the ranks were measured.
     cases = " ".join(f"{rank}) c={','.join(map(str, own))};;" for rank, own in enumerate(cpus))
-    pin = f'case $LOCAL_RANK in {cases} esac; exec taskset -c $c python "$@"'
+    pin = f'case $LOCAL_RANK in {cases} esac; chrt -b -p 0 $$; exec taskset -c $c python "$@"'
     return f"{start} --no-python {shlex.join(['sh', '-c', pin, 'sh', *script])}"

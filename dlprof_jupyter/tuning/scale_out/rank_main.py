@@ -22,6 +22,10 @@ def main(folder: Path, rank: int) -> None:
     _write(folder / f"pid{rank}", os.getpid())
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, cpus[rank])
+        # gloo's event thread spins on a lock. If waking lets it push the lock's holder off their
+        # shared core, a collective stalls for a whole time slice. This policy forbids that.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     stack = os.open(folder / f"stack{rank}", os.O_WRONLY | os.O_CREAT)
     faulthandler.dump_traceback_later(max(0.1, deadline - time.time()), file=stack)
     status = 0

@@ -12,7 +12,7 @@ from dlprof_jupyter.errors import ArgumentError
 from dlprof_jupyter.profiles.profile import Profile
 from dlprof_jupyter.projection.simulator.collectives import Network
 from dlprof_jupyter.tuning.scale_out.layouts import Layout, torchrun_line
-from dlprof_jupyter.tuning.scale_out.scaling_model import ScalingModel, fit_scaling
+from dlprof_jupyter.tuning.scale_out.scaling_model import SMALL_TABLE, ScalingModel, fit_scaling
 from dlprof_jupyter.tuning.scale_out.training_time import TrainingTime, training_time
 
 
@@ -65,7 +65,8 @@ class Scaling:
             share = self._update_share + (1 - self._update_share) * local / batch
             return model.compute_ms(ranks, threads) * share + model.exchange_ms(ranks)
 
-        return training_time(step_ms, batch, threads, points, samples, most_ranks)
+        ran = int(self.table["ranks"][self.table["step_ms"].notna()].max())
+        return training_time(step_ms, batch, Layout(ran, threads), points, samples, most_ranks)
 
     def _model(self, ranks: int, threads: int) -> ScalingModel:
         rows = self.table[["ranks", "threads", "step_ms"]].itertuples(index=False)
@@ -74,7 +75,10 @@ class Scaling:
             raise ArgumentError("No layout with several ranks ran, so their cost is unknown.")
         if {layout.threads for layout in times} == {self.threads} != {threads}:
             raise ArgumentError(f"Only {self.threads} threads ran, so other counts are unknown.")
-        return fit_scaling(times)
+        # A small table says little about threads, so its own row is the better guide.
+        row = {layout: ms for layout, ms in times.items() if layout.threads == threads}
+        is_enough = len(row) > 1 or Layout(ranks, threads) in row
+        return fit_scaling(row if is_enough and len(times) <= SMALL_TABLE else times)
 
     def __repr__(self) -> str:
         from dlprof_jupyter.views.scale import as_text

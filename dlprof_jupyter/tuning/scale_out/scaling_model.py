@@ -8,6 +8,8 @@ from scipy.optimize import nnls
 
 from dlprof_jupyter.tuning.scale_out.layouts import Layout
 
+SMALL_TABLE = 4
+
 
 @dataclass(frozen=True)
 class ScalingModel:
@@ -31,7 +33,7 @@ def fit_scaling(step_ms: Mapping[Layout, float]) -> ScalingModel:
     terms = np.array([_terms(*layout, most_cores) for layout in step_ms])
     rank_counts, thread_counts = (len(set(values)) for values in zip(*step_ms, strict=True))
     # A term that the layouts cannot tell from the others is left out.
-    is_grid = len(step_ms) > 4 and thread_counts > 1
+    is_grid = len(step_ms) > SMALL_TABLE and thread_counts > 1
     terms *= [thread_counts > 1, True, is_grid, rank_counts > 1, rank_counts > 2]
     times = np.array(list(step_ms.values()))
     weights = nnls(terms / times[:, None], np.ones(len(times)))[0]

@@ -10,6 +10,7 @@ import pandas as pd
 
 from dlprof_jupyter.errors import ArgumentError
 from dlprof_jupyter.projection.simulator.simulating import positive, whole
+from dlprof_jupyter.tuning.scale_out.layouts import Layout
 
 _WORTHWHILE = 1.1
 # Time is projected in proportion to the batch, which holds less well far from the measured one.
@@ -23,6 +24,8 @@ class TrainingTime:
 
     table: pd.DataFrame
     threads: int
+    measured_ranks: int
+    """The most that really ran."""
     ranks: int | None = None
     """The fewest ranks that come within 10% of the shortest time: more stop helping."""
     local_batch: int | None = None
@@ -37,12 +40,12 @@ class TrainingTime:
 def training_time(
     step_ms: Callable[[int, int], float],
     batch: int,
-    threads: int,
+    largest: Layout,
     points: Any,
     samples: int | None,
     most_ranks: int,
 ) -> TrainingTime:
-    """`step_ms` takes the ranks and the local batch."""
+    """`step_ms` takes the ranks and the local batch. `largest` is the last layout that ran."""
     most_ranks = whole("most_ranks", most_ranks)
     counts = sorted({most_ranks, *(1 << n for n in range(most_ranks.bit_length()))})
     epochs = _checked(points)
@@ -52,7 +55,7 @@ def training_time(
             (n, batch, n * batch, 1e3 * n * batch / step_ms(n, batch), unknown, unknown)
             for n in counts
         ]
-        return TrainingTime(pd.DataFrame(rows, columns=_COLUMNS), threads)
+        return TrainingTime(pd.DataFrame(rows, columns=_COLUMNS), largest.threads, largest.ranks)
     samples = whole("samples, the size of the training set,", samples)
     known = sorted(epochs)
     rows = []
@@ -79,7 +82,7 @@ def training_time(
     table = table.drop_duplicates("ranks").reset_index(drop=True)
     best = table[table["total_ms"] <= _WORTHWHILE * table["total_ms"].min()].iloc[0]
     chosen = int(best["ranks"]), int(best["local_batch"]), float(best["total_ms"])
-    return TrainingTime(table, threads, *chosen)
+    return TrainingTime(table, largest.threads, largest.ranks, *chosen)
 
 
 def _checked(points: Mapping[int, float] | Iterable[tuple[int, float]] | None) -> dict[int, float]:
