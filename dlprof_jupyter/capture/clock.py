@@ -65,6 +65,8 @@ class Clock:
             yield
         finally:
             if collecting:
+                # Otherwise the user's code would soon pay for looking through what we made.
+                gc.collect(1)
                 gc.enable()
             for name, reading in self._read_meters().items():
                 if name in before and name in self._meter_origins:

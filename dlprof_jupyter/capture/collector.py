@@ -24,7 +24,7 @@ from dlprof_jupyter.capture.ledger import Span
 from dlprof_jupyter.capture.library_log import LibraryLog
 from dlprof_jupyter.capture.torch_internals import EventReader, Session, close_range, open_range
 
-_MARK, _COMPILE = "dlprof/mark", "dlprof/compile"
+_MARK, _STOP, _COMPILE = "dlprof/mark", "dlprof/stop", "dlprof/compile"
 
 
 class Mark(NamedTuple):
@@ -67,7 +67,11 @@ class Collector:
         self._marks: list[Mark] = []
         self._open: dict[OpenRange, None] = {}
         self._mark = Signature(_MARK)
-        self._own = {_MARK: self._mark, _COMPILE: Signature("torch.compile", COMPILE)}
+        self._own = {
+            _MARK: self._mark,
+            _STOP: Signature(_STOP),
+            _COMPILE: Signature("torch.compile", COMPILE),
+        }
         self._names: dict[tuple[ModuleNode | str, bool], str] = {}
         self._reader = EventReader(self._own)
 
@@ -120,10 +124,12 @@ class Collector:
         if self._session is not None:
             self._session.wait_for_gpu()
 
-    def stop(self, beside_busy_threads: bool) -> Chunk:
+    def stop(self, beside_busy_threads: bool, late_ns: int) -> Chunk:
+        """The run has been paused for `late_ns` already."""
         session, self._session, self.running = self._session, None, False
         assert session is not None
         try:
+            close_range(open_range(_STOP))
             for opened in reversed(list(self._open)):
                 handle, opened.handle = opened.handle, None
                 if handle is not None:
@@ -141,7 +147,10 @@ class Collector:
             allocations = list(torch_internals.read_allocations(result, threading.get_native_id()))
         marks, self._marks = self._marks, []
         mark_times = sorted(event.start for event in events if event.signature is self._mark)
-        events = [event for event in events if event.signature is not self._mark]
+        stop = next((event for event in events if event.signature is self._own[_STOP]), None)
+        events = [one for one in events if one.signature is not self._mark and one is not stop]
+        if stop is not None:
+            _end_at_pause(events, stop, late_ns)
         if self._compiled:
             events, self._compiled = _outside_compilation(events), False
         uses_of = partial(torch_internals.tensor_uses, result)
@@ -162,6 +171,13 @@ class Collector:
             else:
                 self._own[name] = Signature(what.path, MODULE, module=what, resumed=resumed)
         return name
+
+
+def _end_at_pause(events: list[Event], stop: Event, late_ns: int) -> None:
+    """A module or label that was cut short must not be charged for the start of the pause."""
+    for event in events:
+        if event.end >= stop.end and event.thread == stop.thread:
+            event.end = max(event.start, stop.start - late_ns)
 
 
 def _outside_compilation(events: list[Event]) -> list[Event]:

@@ -9,6 +9,8 @@ from pathlib import PurePath
 from types import FrameType
 from typing import NamedTuple
 
+from dlprof_jupyter.capture.module_paths import is_library
+
 IN_PROCESS_FETCH = "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"
 
 _INTERVAL_SECONDS = 0.003
@@ -25,7 +27,7 @@ _SIGNS = {
     "decoding": r"decod|decompress|imread|read_(image|csv)|\.loads\(|ImagePlugin|^PIL\.ImageFile"
     r"|Image\.open|^(json|pickle|gzip|soundfile|av)\b",
     "transforms": r"(?i:transform(?!ers)|augment|tokeniz|preprocess|resize|crop|flip|normali[sz]e)"
-    r"|^(PIL|albumentations|kornia|skimage)\b",
+    r"|interpolate|^(PIL|albumentations|kornia|skimage)\b",
 }
 
 
@@ -72,14 +74,17 @@ class DataStacks:
     def hotspot(self) -> str | None:
         """The line seen most often, outside installed packages where the stack has one."""
         lines: Counter[_Place] = Counter()
-        installed = (sys.prefix, sys.base_prefix)
         for stack, samples in self._stacks.items():
-            own = (place for place in stack if not place.file.startswith((*installed, "<frozen")))
+            own = (place for place in stack if not is_library(place.module))
             lines[next(own, stack[0])] += samples
         if not lines:
             return None
         ((place, _),) = lines.most_common(1)
-        text = f"{place.function} ({PurePath(place.file).name}, line {place.line})"
+        name = PurePath(place.file).name
+        # IPython names a cell's file by a number that means nothing to the user.
+        is_cell = re.fullmatch(r"\d+\.py|<ipython-input.*", name)
+        where = f"line {place.line} of its cell" if is_cell else f"{name}, line {place.line}"
+        text = f"{place.function} ({where})"
         return text.encode(errors="replace").decode()
 
     def _watch(self, fetcher: int) -> None:

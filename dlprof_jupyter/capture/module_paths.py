@@ -5,6 +5,8 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -13,10 +15,7 @@ from torch.nn import Module
 from dlprof_jupyter.analysis.events import ModuleNode
 from dlprof_jupyter.capture.torch_internals import is_compiled, type_name
 
-_LIBRARIES = {
-    *("torch", "dlprof_jupyter", "IPython", "ipykernel", "transformers", "accelerate"),
-    *("threading", "concurrent"),
-}
+_LIBRARIES = {"torch", "dlprof_jupyter", "transformers", "accelerate", "threading", "concurrent"}
 _MOST_REMEMBERED = 100_000
 
 
@@ -102,6 +101,18 @@ def variable_holding(value: object) -> str | None:
     return next(named, None)
 
 
+@cache
+def is_library(module: str) -> bool:
+    """Whether this is installed code, such as a framework, with variables of its own."""
+    package = module.partition(".")[0]
+    file = getattr(sys.modules.get(package), "__file__", None)
+    if package in _LIBRARIES or package == "__main__" or not isinstance(file, str):
+        return package in _LIBRARIES
+    path = Path(file)
+    folder = path.parents[1] if path.stem == "__init__" else path.parent
+    return package in sys.stdlib_module_names or any(folder.glob("*.dist-info"))
+
+
 def _user_modules(frame: FrameType | None) -> list[tuple[str, Module]]:
     found: dict[int, tuple[str, Module]] = {}
     for name, value in _user_variables(frame):
@@ -115,7 +126,7 @@ def _user_variables(frame: FrameType | None) -> Iterator[tuple[str, Any]]:
     """The outermost scope comes first."""
     scopes = []
     while frame is not None:
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
+        if not is_library(str(frame.f_globals.get("__name__"))):
             scopes += [_locals_of(frame), frame.f_globals]
         frame = frame.f_back
     for scope in reversed(list({id(scope): scope for scope in scopes}.values())):

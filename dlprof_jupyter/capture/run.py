@@ -22,10 +22,11 @@ from dlprof_jupyter.capture.digest import Digest
 from dlprof_jupyter.capture.ledger import Ledger
 from dlprof_jupyter.capture.module_paths import ModulePaths
 from dlprof_jupyter.capture.overhead import measure_overhead
+from dlprof_jupyter.capture.patches import Patches
 from dlprof_jupyter.capture.sampler import Sampler
 from dlprof_jupyter.capture.step_finder import StepFinder
 from dlprof_jupyter.capture.timer import Timer
-from dlprof_jupyter.capture.torch_internals import Patches, never_compile, profiler_is_running
+from dlprof_jupyter.capture.torch_internals import never_compile, profiler_is_running
 from dlprof_jupyter.capture.tracker import Tracker
 from dlprof_jupyter.capture.witness import Witness
 from dlprof_jupyter.errors import DlprofError
@@ -77,7 +78,7 @@ class Run:
                 self._collector.wait_for_gpu()
             finally:
                 now, paused = self._clock.now(), self._clock.paused_ns
-                usage = {
+                usage: dict[str, Any] = {
                     "cpu_ms": self._clock.cpu_ns() / NS_PER_MS,
                     "paused_ms": paused / NS_PER_MS,
                 }
@@ -86,9 +87,9 @@ class Run:
                 self._witness.data.stop()
                 self._sampler.finish(now)
         usage["page_faults"] = totals.get("page_faults")
+        counted: dict[str, Any] = {n: totals[n] for n in Usage.__struct_fields__ if n in totals}
         usage["usage"] = Usage(
-            **{name: totals[name] for name in Usage.__struct_fields__ if name in totals},
-            **self._clock.typical_step(len(self._steps)),
+            **counted | self._clock.typical_step(len(self._steps)),
             worker_cpu_ms=self._witness.worker_cpu_ms(),
             no_counters=self._counters.refusal,
         )

@@ -3,6 +3,8 @@
 import math
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 import psutil
@@ -70,9 +72,10 @@ class Sampler:
         self._window_began_paused = 0
         self._step_ns = 0.0
         self._last_step = 0
+        self._has_just_opened = False
 
     def begin(self) -> None:
-        with self._clock.paused(0):
+        with self._paused(0):
             self._open(0)
 
     def on_step(self, now: int) -> None:
@@ -124,7 +127,7 @@ class Sampler:
         return True
 
     def after_fork(self, now: int) -> None:
-        with interrupts_deferred(), self._clock.paused(now):
+        with interrupts_deferred(), self._paused(now):
             if self.safe_points.may_restart():
                 self._open(now)
             else:
@@ -156,7 +159,7 @@ class Sampler:
         running = self._collector.running
         if self.failure or (running and not self._may_stop(now, frame, forced=not self._full)):
             return
-        with interrupts_deferred(), self._clock.paused(now):
+        with interrupts_deferred(), self._paused(now):
             try:
                 if running:
                     self._read(now)
@@ -193,13 +196,22 @@ class Sampler:
         self._collector.start(track_memory=self.whole_until is None)
         # The timer is answered between two calls, so lateness is the length of the last one.
         self._ledger.set_recording(True, now, stall_ns=max(0, now - self.due))
-        if self._ledger.span is not None:
-            self._collector.mark(self._ledger.span, self.driver, now)
-        self._collector.resume_ranges()
+        self._has_just_opened = True
+
+    @contextmanager
+    def _paused(self, now: int) -> Iterator[None]:
+        """Marks and ranges go on only after the pause, so that none of it is inside them."""
+        self._has_just_opened = False
+        with self._clock.paused(now):
+            yield
+        if self._has_just_opened:
+            if self._ledger.span is not None:
+                self._collector.mark(self._ledger.span, self.driver, now)
+            self._collector.resume_ranges()
 
     def _read(self, now: int) -> None:
         busy = {thread: position_of(at) for thread, at in self.safe_points.busy_threads().items()}
-        chunk = self._collector.stop(beside_busy_threads=bool(busy))
+        chunk = self._collector.stop(bool(busy), late_ns=self._clock.now() - now)
         self.safe_points.note_stop({event.thread for event in chunk.events}, busy)
         self._ledger.prepare_samples()
         self._digest.add(chunk)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from msgspec.structs import replace
@@ -16,7 +17,7 @@ from dlprof_jupyter.capture.module_paths import variable_holding
 from dlprof_jupyter.machine.meters import children_cpu_ms
 from dlprof_jupyter.profiles.facts import Layer, Loader, Mode, Optimizer, Setup
 
-_MOST_LAYERS, _MOST_OF_A_KIND = 20_000, 32
+_MOST_LAYERS, _MOST_OF_A_KIND, _MOST_SEARCHES = 20_000, 32, 200
 _TORCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
@@ -43,7 +44,7 @@ class Witness:
         self.optimizers: dict[int, _Stepper | None] = {}
         self._called: dict[str, tuple[bool, str | None]] = {}
         self._parameters: dict[int, _Parameter] = {}
-        self._loaders: dict[Loader, Loader] = {}
+        self._loader_names: WeakKeyDictionary[Any, str | None] = WeakKeyDictionary()
         self._starts: Counter[Loader] = Counter()
         self._children_cpu_ms: float | None = None
 
@@ -73,16 +74,18 @@ class Witness:
 
     def loader_starts(self) -> None:
         with suppress(Exception):
-            loader = _argument_of_caller("dlprof_jupyter.capture.torch_internals")
+            loader = _argument_of_caller("dlprof_jupyter.capture.patches")
+            streams = isinstance(loader.dataset, torch.utils.data.IterableDataset)
             key = Loader(
-                dataset=type(loader.dataset).__name__,
+                dataset="IterableDataset" if streams else type(loader.dataset).__name__,
                 workers=int(loader.num_workers),
                 persistent=bool(loader.persistent_workers),
                 batches=loader.batch_sampler is not None,
             )
-            if key not in self._loaders:
-                self._loaders[key] = replace(key, variable=variable_holding(loader))
-            self._starts[key] += 1
+            if loader not in self._loader_names:
+                is_few = self._starts.total() < _MOST_SEARCHES
+                self._loader_names[loader] = variable_holding(loader) if is_few else None
+            self._starts[replace(key, variable=self._loader_names[loader])] += 1
             if key.workers and self._children_cpu_ms is None:
                 self._children_cpu_ms = children_cpu_ms()
 
@@ -104,7 +107,7 @@ class Witness:
                 )
                 for one in steppers
             ],
-            loaders=[replace(one, starts=self._starts[key]) for key, one in self._loaders.items()],
+            loaders=[replace(one, starts=starts) for one, starts in self._starts.items()],
             data_samples=self.data.by_activity(),
             data_hotspot=self.data.hotspot(),
             onednn_enabled=bool(torch.backends.mkldnn.enabled),

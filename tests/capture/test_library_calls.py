@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import dlprof_jupyter as dl
-from dlprof_jupyter.analysis.library_costs import _keys
+from dlprof_jupyter.analysis.library_costs import named_sizes
 
 pytestmark = pytest.mark.skipif(
     not (torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()),
@@ -28,7 +28,7 @@ def test_every_call_is_tied_and_has_a_direction(profile):
     }
     assert profile.primitives["op"].notna().all()
     for call in calls[calls["kind"] == "convolution"].itertuples():
-        assert f"[16, {_keys(call.problem)['ic']}, 3, 3]" in call.op_shapes
+        assert f"[16, {named_sizes(call.problem)['ic']}, 3, 3]" in call.op_shapes
     assert 0 < profile.stats.onednn_ms + profile.stats.mkl_ms < profile.wall_ms
 
 

@@ -9,6 +9,8 @@ import dlprof_jupyter as dl
 from dlprof_jupyter.analysis.events import Signature
 from dlprof_jupyter.capture import sampler
 from dlprof_jupyter.capture.ledger import Ledger
+from dlprof_jupyter.capture.safe_points import SafePoints
+from dlprof_jupyter.machine.meters import Meters
 
 from support.models import calls, phase_ms
 
@@ -170,3 +172,22 @@ def test_recording_resumes_after_being_cut_inside_an_operator(monkeypatch):
     assert any("held up" in note for note in r.profile.notes)
     assert calls(r.profile, "aten::tanh") == 30
     assert r.profile.steps["recorded"].sum() >= 20
+
+
+@pytest.mark.parametrize(("owner", "method"), [(Meters, "read"), (SafePoints, "busy_threads")])
+def test_a_pause_inside_a_module_is_not_charged_to_it(monkeypatch, owner, method):
+    class Waits(nn.Module):
+        def forward(self):
+            for _ in range(25):
+                time.sleep(0.01)
+
+    def delayed(self):
+        time.sleep(0.15)
+        return original(self)
+
+    original = getattr(owner, method)
+    monkeypatch.setattr(owner, method, delayed)
+    with dl.record() as r:
+        Waits()()
+    assert r.profile.stats.paused_ms >= 150
+    assert r.profile.modules["forward_ms"].sum() < phase_ms(r.profile)["forward"] + 100

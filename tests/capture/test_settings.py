@@ -213,6 +213,7 @@ def test_device_events_are_told_from_host_events():
             **dict.fromkeys(("start_ns", "device_index", "is_user_annotation"), 0),
             **dict.fromkeys(("end_ns", "device_resource_id"), 7),
             **{name: [] for name in ("structured_input_shapes", "dtypes")},
+            **{name: [] for name in ("structured_input_strides", "concrete_inputs")},
             "sequence_nr": -1,
         }
         return SimpleNamespace(**{key: lambda v=value: v for key, value in values.items()})
