@@ -10,8 +10,10 @@ from dlprof_jupyter.analysis.events import OP, Signature, Site
 from dlprof_jupyter.analysis.tally import Tally
 from dlprof_jupyter.profiles.tables import from_columns
 
-_COLUMNS = ("site", "parent", "name", "kind", "shapes", "strides", "dtypes", "arguments")
-_COLUMNS += ("module", "phase", "calls", "self_ms", "total_ms", "flops", "bytes")
+_COLUMNS = (
+    *("site", "parent", "name", "kind", "shapes", "strides", "dtypes", "arguments"),
+    *("module", "phase", "calls", "self_ms", "total_ms", "flops", "bytes"),
+)
 
 
 def numbered_sites(tally: Tally) -> dict[Site, int]:

@@ -100,7 +100,7 @@ class Timeline:
         def spread(values: dict[int, float | None]) -> np.ndarray:
             column = np.full(len(order), np.nan)
             column[list(values)] = np.array(list(values.values()), float)
-            return column[order]
+            return np.take(column, order)
 
         launches = spread(self._launches)
         numbers = pd.arrays.IntegerArray(

@@ -19,16 +19,18 @@ from dlprof_jupyter.views.blocks import (
     Text,
     ViewOptions,
 )
-from dlprof_jupyter.views.units import duration, is_known, percent
+from dlprof_jupyter.views.units import counted, duration, is_known, percent
 
 
 def findings(profile: Profile, options: ViewOptions) -> Iterator[Block]:
     found, case = profile.findings, Case(slowest_rank_of(profile))
     if found:
-        yield Text(f"{len(found)} to try, the largest estimated saving first.", "verdict")
         yield Text(
-            "Savings are estimates for the whole profile. They overlap, so do not add them up. "
-            f"Operator times are {headlines.basis(profile)}."
+            f"{counted(len(found), 'change')} to try, ranked by estimated saving.", "verdict"
+        )
+        yield Text(
+            "Savings are estimates for the whole profile, less warm-up and the cost of recording. "
+            f"They overlap, so do not add them up. Operator times are {headlines.basis(profile)}."
         )
     else:
         yield Text("No check found anything to change.", "verdict")
@@ -44,7 +46,8 @@ def findings(profile: Profile, options: ViewOptions) -> Iterator[Block]:
         if finding.remedy:
             yield from _trial(case, finding)
     if figures := list(headlines.usage_figures(case.profile)):
-        yield Figures("Measured by the system", figures)
+        yield Heading("Measured by the system")
+        yield Figures("", figures)
     if case.usage.no_counters:
         yield Text(
             "Instructions per cycle and cache misses need hardware counters, and "
@@ -67,14 +70,17 @@ def _trial(case: Case, finding: Finding) -> Iterator[Block]:
             yield Text("To measure it on a copy, with a function that runs one step:")
             yield Code(optimize_call(case, finding.remedy))
         return
-    figures = [Figure("Outcome", trial.outcome, trial.remedies.replace("+", " + "))]
+    tried = ", ".join(_added(trial))
+    beside = f", on top of {trial.against.replace('+', ', ')}" if trial.against else ""
+    yield Text(f"The latest dl.optimize run tried {tried}{beside}:")
+    figures = [Figure("Outcome", trial.outcome)]
     if is_known(trial.before_ms) and is_known(trial.after_ms):
         figures.append(Figure("Step before", duration(trial.before_ms)))
         figures.append(Figure("Step after", duration(trial.after_ms)))
     if is_known(trial.speedup):
         interval = f"{trial.low:.2f} to {trial.high:.2f}" if is_known(trial.low) else ""
         figures.append(Figure("Speed-up", f"{trial.speedup:.2f}×", interval))
-    yield Figures("Measured in the latest dl.optimize run", figures)
+    yield Figures("", figures)
     if isinstance(trial.detail, str) and trial.detail:
         yield Text(trial.detail)
     yield Link("Show the trial", "optimization")
@@ -83,5 +89,10 @@ def _trial(case: Case, finding: Finding) -> Iterator[Block]:
 def _last_trial(remedy: str | None) -> Any:
     report = reports.latest.get("optimization")
     trials = () if report is None else report.trials.itertuples()
-    fitting = [trial for trial in trials if trial.remedies.split("+")[-1] == remedy]
-    return fitting[-1] if fitting else None
+    fitting = [trial for trial in trials if remedy in _added(trial)]
+    # The gain of a combination is not this remedy's own, so a trial that adds only it comes first.
+    return min(reversed(fitting), key=lambda trial: len(_added(trial)), default=None)
+
+
+def _added(trial: Any) -> list[str]:
+    return [one for one in trial.remedies.split("+") if one not in trial.against.split("+")]

@@ -20,6 +20,7 @@ _PHASE_SUBJECTS = {
 }
 _LIBRARIES = {"onednn": "oneDNN", "mkl": "MKL"}
 _LONGEST_NAME = 80
+_CROWDED = 0.2
 TOP_FINDINGS = 3
 
 
@@ -187,6 +188,11 @@ def recording_note(profile: Profile) -> str | None:
         text += f" Recording slowed {slowed} by {amount}."
     if stats.paused_ms and stats.paused_ms > 0.01 * profile.wall_ms:
         text += f" Pauses to read events ({duration(stats.paused_ms)}) are not in the wall time."
+    if stats.usage and (queued := stats.usage.queued_ms or 0) > _CROWDED * profile.wall_ms:
+        text += (
+            f" The cores were crowded: the run waited {percent(queued, profile.wall_ms)} of the "
+            "time for one, and its times include that."
+        )
     return text
 
 

@@ -162,7 +162,7 @@ def test_more_workers_get_cores_of_their_own():
 def test_workers_that_restart_every_epoch():
     loader = Loader(dataset="Images", workers=2, starts=9, variable="not a name")
     code = finding(waiting(600, loaders=[loader]), "data_wait").code
-    assert code.startswith("loader = ") and "persistent_workers=True" in code
+    assert "\nloader = " in code and "persistent_workers=True" in code
 
 
 def test_gpu_work_gets_no_cpu_advice():

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from msgspec.structs import replace
 from torch import nn
 from torch.nn import functional
 
@@ -65,8 +66,8 @@ def test_reorders():
     model = convolutions()
     found = finding(trained(model, images()), "reorders")
     assert found.module in ("model.0", "model.3") and found.remedy == "channels_last"
-    inputs = pasted(found, model=model, inputs=images())["inputs"]
-    assert not finding(trained(model, inputs, loss=lambda out: (out * out).sum()), "reorders")
+    pasted(found, model=model)
+    assert not finding(trained(model, images(), loss=lambda out: (out * out).sum()), "reorders")
 
 
 @needs_onednn
@@ -141,6 +142,16 @@ def test_backward_through_frozen_layers_to_the_input():
     assert not finding(trained(model, inputs, learns_the_input), "frozen_backward")
 
 
+def test_tokens_are_not_blamed_for_a_gradient_that_a_hook_asks_for():
+    model = nn.Sequential(nn.Embedding(9, 16), linears(), nn.Linear(16, 1))
+    model[:2].requires_grad_(False)
+    hook = model[0].register_forward_hook(lambda _, __, output: output.requires_grad_())
+    model.disable_input_require_grads = hook.remove
+    tokens, optimizer = torch.arange(4), torch.optim.SGD(model[2].parameters())
+    pasted(finding(trained(model, tokens, optimizer), "frozen_backward"), model=model)
+    assert not finding(trained(model, tokens, optimizer), "frozen_backward")
+
+
 def test_frozen_layers_after_trained_ones_need_their_backward():
     model, critic, inputs = linears(), linears().requires_grad_(False), torch.randn(4, 16)
     model[2].requires_grad_(False)
@@ -192,6 +203,15 @@ def test_plain_sgd_has_nothing_to_fuse():
     assert not finding(profile, "unfused_optimizer")
 
 
+def test_autocast_is_judged_by_the_processor_that_the_profile_names():
+    model, inputs = linears(), torch.randn(4, 16)
+    with torch.autocast("cpu"):
+        profile = inferred(model, inputs)
+    for isa, is_emulated in (("Intel AVX2", True), ("Intel AMX with bfloat16", False)):
+        profile.environment = replace(profile.environment, isa=isa)
+        assert bool(finding(profile, "bf16_emulated")) == is_emulated
+
+
 def test_expensive_loss():
     model, inputs, targets = nn.Linear(8, 100), torch.randn(600, 8), torch.zeros(600, 100)
 
@@ -233,6 +253,18 @@ def test_dense_embedding(kind):
     assert not finding(trained(model, tokens.repeat(100, 1), optimizer), "dense_embedding")
     pasted(found, model=model)
     assert not finding(trained(model, tokens, optimizer), "dense_embedding")
+
+
+def test_training_goes_on_after_an_adam_table_is_made_sparse():
+    model = nn.Sequential(nn.Embedding(5000, 16), nn.Linear(16, 1))
+    tokens, adam = torch.arange(4), torch.optim.AdamW(model.parameters())
+    found = finding(trained(model, tokens, adam), "dense_embedding")
+    table_optimizer = pasted(found, model=model, adam=adam)["table_optimizer"]
+    before = model[0].weight.clone()
+    assert not finding(trained(model, tokens, adam), "dense_embedding")
+    table_optimizer.step()
+    assert (model[0].weight != before).any(dim=1).sum() == 4
+    assert len(adam.state_dict()["state"]) == 2
 
 
 def test_a_tied_embedding_stays_dense():

@@ -48,12 +48,16 @@ def test_text_from_a_file_stays_text():
 def test_a_finding_offers_its_trial_and_then_shows_it():
     offer = Code('dl.optimize(step, model, allow=("bf16",))')
     assert offer in shown(on_amx())
-    trials = [("bf16", "slower"), ("allocator+bf16", "kept"), ("bf16+compile", "failed")]
-    table = pd.DataFrame([{"remedies": ids, "outcome": end, **TRIAL} for ids, end in trials])
+    trials = [
+        ("allocator+bf16", "allocator", "kept"),
+        ("allocator+bf16+compile", "allocator+bf16", "failed"),
+        ("allocator+bf16", "", "confirmed"),
+    ]
+    table = pd.DataFrame(trials, columns=["remedies", "against", "outcome"]).assign(**TRIAL)
     reports.latest["optimization"] = SimpleNamespace(trials=table)
     blocks = shown(on_amx())
     assert offer not in blocks and Link("Show the trial", "optimization") in blocks
-    for part in ("latest dl.optimize run", "Outcome: kept", "before: 90.0 ms", "after: 60.0 ms"):
+    for part in ("bf16, on top of allocator", "Outcome: kept", "before: 90.0 ms", "after: 60.0 ms"):
         assert part in blocks_as_text(blocks)
 
 
@@ -62,6 +66,12 @@ def test_hardware_counters_are_shown_or_explained():
     assert "Instructions per cycle: 1.50" in blocks_as_text(shown(counted))
     refused = planted(stats={"usage": Usage(no_counters="there are none")})
     assert "need hardware counters, and there are none." in blocks_as_text(shown(refused))
+
+
+@pytest.mark.parametrize(("queued_ms", "is_said"), [(600, True), (50, False)])
+def test_a_crowded_machine_is_pointed_out(queued_ms, is_said):
+    profile = planted(stats={"usage": Usage(queued_ms=queued_ms)})
+    assert ("The cores were crowded" in repr(profile)) == is_said
 
 
 def test_a_profile_of_the_first_format():

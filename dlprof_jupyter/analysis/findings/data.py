@@ -1,13 +1,20 @@
 """Waiting for batches, and what the workers that make them take from the model."""
 
 import math
+from collections.abc import Callable
 
 from dlprof_jupyter.analysis.findings.case import Case, matches, time_text, total
 from dlprof_jupyter.analysis.findings.finding import Finding
 from dlprof_jupyter.analysis.findings.snippets import variable
 from dlprof_jupyter.profiles.facts import Loader
 
-_FEWEST_SAMPLES = 20
+_FEWEST_SAMPLES, _MOST_LISTED = 20, 4
+_STREAM, _PERSISTENT = "IterableDataset", "persistent_workers=True"
+_UNNAMED = "# `loader` stands for yours. If a framework makes it, give it these options instead.\n"
+_SHARDING = "# Each worker must yield only its share: see torch.utils.data.get_worker_info().\n"
+_BATCHES_ONCE = """\
+# Makes the batches once, if the stream ends and fits in memory. Shuffle and augment afterwards.
+{0} = list({0})"""
 _CACHE = """\
 # Keeps each item after its first use, so apply random augmentation afterwards.
 class Cached(torch.utils.data.Dataset):
@@ -35,26 +42,32 @@ _HINTS = {
 
 
 def data_wait(case: Case) -> Finding | None:
-    ops, loader = case.profile.ops, _main_loader(case)
+    fetches = case.profile.ops[matches(case.profile.ops["name"], r"^enumerate\(DataLoader\)")]
+    in_workers = total(fetches[matches(fetches["name"], "_MultiProcessing")])
+    in_process = total(fetches) - in_workers
     ms = case.phases.get("data", 0)
-    restarts = loader.workers and loader.starts > 2 and not loader.persistent
-    fetches = ops[matches(ops["name"], r"^enumerate\(DataLoader\)")]
-    if len(fetches) and not restarts:
+    restarted = [
+        one for one in case.setup.loaders if one.workers and one.starts > 2 and not one.persistent
+    ]
+    if len(fetches) and not restarted:
         # Starting the workers once is warm-up.
         ms = min(ms, total(fetches))
     # A GPU that is still busy with the last batch is not waiting.
     ms = min(ms, case.whole_ms - (case.stats.device_busy_ms or 0))
     if not case.exceeds(ms, 0.2) or not case.exceeds(case.saving(ms), 0.1):
         return None
-    name = variable(loader.variable, "loader")
-    if restarts:
-        detail = f"The workers are started {loader.starts:,} times."
-        code = _rebuilt(name, f"num_workers={loader.workers}, persistent_workers=True")
-    elif loader.workers or case.ran("_MultiProcessingDataLoaderIter"):
-        detail = "Workers make the batches. Profile with num_workers=0 to see what takes them long."
-        code = _more_workers(case, loader, name) or _cached(name)
+    if in_process > ms / 2 or not (in_workers or _with_workers(case)):
+        loaders = [one for one in case.setup.loaders if not one.workers]
+        detail, code = _split(case), _faster(case, loaders or [Loader(dataset="")])
+    elif restarted:
+        starts = sum(one.starts for one in restarted)
+        detail = f"The workers are started anew for each pass, {starts:,} times in all."
+        code = _for_each(
+            restarted, lambda one: _rebuilt(one, f"num_workers={one.workers}, {_PERSISTENT}")
+        )
     else:
-        detail, code = _split(case), _faster_in_process(case, loader, name)
+        detail = "Workers make the batches. Profile with num_workers=0 to see what takes them long."
+        code = _faster(case, _with_workers(case) or [Loader(dataset="")])
     return Finding(
         id="data_wait",
         title="Wait less for data",
@@ -66,9 +79,9 @@ def data_wait(case: Case) -> Finding | None:
 
 
 def competing_workers(case: Case) -> Finding | None:
-    loader, busy = _main_loader(case), _worker_cores(case)
+    loaders, busy = _with_workers(case), _worker_cores(case)
     threads, cores = case.machine.intra_threads, case.machine.usable_cores
-    if not (loader.workers and threads and cores) or busy < 0.2 or threads + busy <= cores:
+    if not (loaders and threads and cores) or busy < 0.2 or threads + busy <= cores:
         return None
     computing = sum(case.phases.get(phase, 0) for phase in ("forward", "backward", "optimizer"))
     queued = case.usage.queued_ms
@@ -80,21 +93,22 @@ def competing_workers(case: Case) -> Finding | None:
         id="competing_workers",
         title="Stop the data workers from taking the model's cores",
         evidence=(
-            f"The workers use {time_text(case.usage.worker_cpu_ms or 0)} of CPU time, or "
-            f"{busy:.1f} cores, and the model's {threads} threads share {cores} with them.{waited}"
+            f"The workers keep {busy:.1f} of the {cores} cores busy "
+            f"({time_text(case.usage.worker_cpu_ms or 0)} of CPU time), and the model asks for "
+            f"{threads}.{waited}"
         ),
         saving_ms=math.nan if queued is None else case.saving(queued, 1 / 3),
         method=None if queued is None else "a third of the main thread's wait for a core",
         code=(
             f"torch.set_num_threads({left})"
             if left >= max(1, cores / 2)
-            else _rebuilt(variable(loader.variable, "loader"), "num_workers=0")
+            else _for_each(loaders, lambda one: _rebuilt(one, "num_workers=0"))
         ),
     )
 
 
-def _main_loader(case: Case) -> Loader:
-    return max(case.setup.loaders, key=lambda one: one.workers, default=Loader(dataset=""))
+def _with_workers(case: Case) -> list[Loader]:
+    return [one for one in case.setup.loaders if one.workers]
 
 
 def _worker_cores(case: Case) -> float:
@@ -108,6 +122,8 @@ def _split(case: Case) -> str:
     if number < _FEWEST_SAMPLES:
         return ""
     ranked = sorted(samples, key=samples.__getitem__, reverse=True)
+    if ranked == ["other"]:
+        return f"By {number:,} stack samples, it is most often in {case.setup.data_hotspot}."
     parts = ", ".join(f"{activity} {samples[activity] / number:.0%}" for activity in ranked)
     return (
         f"By {number:,} stack samples: {parts}; most often in {case.setup.data_hotspot}. "
@@ -115,40 +131,69 @@ def _split(case: Case) -> str:
     )
 
 
-def _faster_in_process(case: Case, loader: Loader, name: str) -> str:
-    if loader.dataset == "TensorDataset" and loader.batches:
-        return _SLICES.format(name)
-    return _more_workers(case, loader, name) or _cached(name)
+def _faster(case: Case, loaders: list[Loader]) -> str:
+    """The wait is not known for each loader, so each gets its code."""
+    workers, threads = _more_workers(case, max(one.workers for one in loaders))
+
+    def is_sliced(loader: Loader) -> bool:
+        return loader.dataset == "TensorDataset" and loader.batches and not loader.workers
+
+    def faster(loader: Loader) -> str:
+        if is_sliced(loader):
+            return _SLICES.format(_name(loader))
+        if workers:
+            caution = _SHARDING if loader.dataset == _STREAM else ""
+            return caution + _rebuilt(loader, f"num_workers={workers}, {_PERSISTENT}")
+        if loader.dataset == _STREAM:
+            return _BATCHES_ONCE.format(_name(loader))
+        return _rebuilt(loader, "num_workers=0", f"Cached({_name(loader)}.dataset)")
+
+    code = _for_each(loaders, faster)
+    if "Cached(" in code:
+        return f"{_CACHE}\n{code}"
+    if threads and not all(map(is_sliced, loaders)):
+        return f"{code}\ntorch.set_num_threads({threads})"
+    return code
 
 
-def _more_workers(case: Case, loader: Loader, name: str) -> str | None:
-    """None where more workers would only take cores that the model needs."""
+def _more_workers(case: Case, now: int) -> tuple[int | None, int | None]:
+    """The workers, unless they would only take the model's cores, and any new thread count."""
     cores, threads = case.machine.usable_cores, case.machine.intra_threads
     if not (cores and threads):
-        return _rebuilt(name, f"num_workers={name}.num_workers + 2, persistent_workers=True")
-    workers = max(2 * loader.workers, min(max(cores - threads, cores // 4), 8), 1)
-    code = _rebuilt(name, f"num_workers={workers}, persistent_workers=True")
+        return max(2 * now, 4), None
+    workers = max(2 * now, min(max(cores - threads, cores // 4), 8), 1)
     # Fetches that mostly wait for a disk or a network need no core of their own.
-    if loader.workers:
-        waiting = _worker_cores(case) < loader.workers / 4
+    if now:
+        waiting = _worker_cores(case) < now / 4
     else:
         samples = case.setup.data_samples
         waiting = samples.get("reading", 0) > sum(samples.values()) / 2
     if waiting or case.on_gpu or workers + threads <= cores:
-        return code
-    return f"{code}\ntorch.set_num_threads({cores - workers})" if 2 * workers < cores else None
+        return workers, None
+    return (workers, cores - workers) if 2 * workers < cores else (None, None)
 
 
-def _cached(name: str) -> str:
-    return _CACHE + "\n" + _rebuilt(name, "num_workers=0", f"Cached({name}.dataset)")
+def _name(loader: Loader) -> str:
+    return variable(loader.variable, "loader")
 
 
-def _rebuilt(name: str, settings: str, dataset: str | None = None) -> str:
-    return (
-        f"{name} = torch.utils.data.DataLoader(\n"
-        f"    {dataset or f'{name}.dataset'},\n"
-        f"    batch_sampler={name}.batch_sampler,  # or the batch_size and sampler that it had\n"
-        f"    collate_fn={name}.collate_fn,\n"
-        f"    {settings},\n"
-        ")"
-    )
+def _for_each(loaders: list[Loader], code_for: Callable[[Loader], str]) -> str:
+    by_name = {_name(one): one for one in reversed(loaders[:_MOST_LISTED])}
+    code = "\n".join(code_for(one) for one in reversed(by_name.values()))
+    unnamed = any(name != one.variable for name, one in by_name.items())
+    return _UNNAMED + code if unnamed else code
+
+
+def _rebuilt(loader: Loader, settings: str, dataset: str | None = None) -> str:
+    """It gives the same batches as before."""
+    name = _name(loader)
+    if loader.dataset == _STREAM:
+        batching = f"batch_size={name}.batch_size, drop_last={name}.drop_last"
+    elif loader.batches:
+        batching = f"batch_sampler={name}.batch_sampler"
+    else:
+        batching = f"sampler={name}.sampler, batch_size=None"
+    kept = (f"{one}={name}.{one}" for one in ("collate_fn", "worker_init_fn", "pin_memory"))
+    arguments = (dataset or f"{name}.dataset", settings, batching, *kept)
+    listed = "".join(f"    {argument},\n" for argument in arguments)
+    return f"{name} = torch.utils.data.DataLoader(\n{listed})"

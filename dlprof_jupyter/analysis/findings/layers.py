@@ -8,7 +8,6 @@ import pandas as pd
 from dlprof_jupyter.analysis.findings.case import Case, matches, named, shape_text, total
 from dlprof_jupyter.analysis.findings.finding import Finding
 from dlprof_jupyter.analysis.findings.snippets import (
-    for_each,
     model_of,
     module_at,
     optimizer_of,
@@ -18,6 +17,7 @@ from dlprof_jupyter.analysis.findings.snippets import (
 # Less than autograd takes to make one node and save its inputs.
 _NODE_MS = 0.001
 _MOST_LISTED = 200
+_TAKE_SPARSE = ("SGD", "Adagrad", "SparseAdam")
 
 
 def frozen_batch_norm(case: Case) -> Finding | None:
@@ -43,7 +43,7 @@ def frozen_batch_norm(case: Case) -> Finding | None:
         saving_ms=case.saving(ms, 0.5),
         method="half of the time in those norms",
         code=optimizing(case, "fold_norm"),
-        module=str(norms["path"][times.fillna(0).idxmax()]) if len(norms) else None,
+        module=str(norms["path"].iloc[int(times.fillna(0).argmax())]) if len(norms) else None,
         remedy="fold_norm",
     )
 
@@ -70,7 +70,7 @@ def unfolded_batch_norm(case: Case) -> Finding | None:
         saving_ms=case.saving(ms, 0.5),
         method="half of the time in those norms",
         code=optimizing(case, "fold_norm"),
-        module=str(norms["path"][norms["forward_ms"].idxmax()]),
+        module=str(norms["path"].iloc[int(norms["forward_ms"].argmax())]),
         remedy="fold_norm",
     )
 
@@ -109,6 +109,13 @@ def frozen_backward(case: Case) -> Finding | None:
             f"for module in [{', '.join(sorted(roots))}]:\n"
             "    for parameter in set(module.parameters()) - trained:\n"
             "        parameter.requires_grad_(False).grad = None"
+        )
+    elif any(str(layer.role).endswith("embedding") for layer in layers[:first]):
+        cause = "They are frozen, but the output of the embedding is made to need a gradient"
+        code = (
+            "# Only checkpointing with use_reentrant=True needs that. In transformers, gradient\n"
+            "# checkpointing switches it on, and this switches it off afterwards.\n"
+            f"{model_of(case, module)}.disable_input_require_grads()"
         )
     else:
         cause = "They are frozen, but their input needs a gradient"
@@ -168,6 +175,8 @@ def dense_embedding(case: Case) -> Finding | None:
     tied = {one[1] for one in named(ops, ("aten::linear",))["inputs"] if len(one) > 1}
     used = {one[0]: math.prod(one[1]) for one in lookups["inputs"].iloc[::-1]}
     tables = {shape for shape, rows in used.items() if 0 < rows <= shape[0] / 10} - tied
+    most = max(map(math.prod, tables), default=0)
+    tables = {shape for shape in tables if math.prod(shape) >= most / 20}
     updating = ops["phase"].isin(("backward", "optimizer"))
     ms = total(ops[updating & ops["largest"].isin(tables)], "self_ms")
     if not case.exceeds(ms, 0.15):
@@ -178,7 +187,6 @@ def dense_embedding(case: Case) -> Finding | None:
     dense = [one.path for one in case.setup.layers if one.role == "dense_embedding"]
     paths = [path for path in dense if path in looking][:_MOST_LISTED]
     largest = max(tables, key=math.prod)
-    code = for_each(case, paths, "module.sparse = True") if paths else "embedding.sparse = True"
     return Finding(
         id="dense_embedding",
         title="Make the embedding gradients sparse",
@@ -188,10 +196,32 @@ def dense_embedding(case: Case) -> Finding | None:
         ),
         saving_ms=case.saving(ms, 0.5),
         method="half of the backward and optimizer time on whole tables",
-        code=(
-            f"{code}\n# Update these weights with SGD, Adagrad or SparseAdam, without weight decay."
-        ),
+        code=_made_sparse(case, [module_at(case, path) for path in paths] or ["embedding"]),
         module=case.module_of(lookups),
+    )
+
+
+def _made_sparse(case: Case, modules: list[str]) -> str:
+    listed = "".join(f"    {module},\n" for module in modules)
+    code = (
+        "# Weight decay, fused updates and clip_grad_norm_ do not take sparse gradients.\n"
+        f"tables = [\n{listed}]\n"
+        "for table in tables:\n"
+        "    table.sparse, table.weight.grad = True, None"
+    )
+    dense_only = [one for one in case.setup.optimizers if one.type not in _TAKE_SPARSE]
+    if not dense_only:
+        return code
+    name = optimizer_of(case, dense_only[0].type)
+    return (
+        f"{code}\n"
+        f"    {name}.state.pop(table.weight, None)\n"
+        f"    for group in {name}.param_groups:\n"
+        '        group["params"] = [one for one in group["params"] if one is not table.weight]\n\n'
+        f"# Call its step() and zero_grad() beside those of `{name}`.\n"
+        "table_optimizer = torch.optim.SparseAdam(\n"
+        f'    [table.weight for table in tables], lr={name}.param_groups[0]["lr"]\n'
+        ")"
     )
 
 

@@ -39,8 +39,8 @@ def reorders(case: Case) -> Finding | None:
         saving_ms=case.saving(total(calls), 0.5),
         method="half of the time in those reorders",
         code=(
-            f"{model_of(case, module)}.to(memory_format={layout})\n"
-            f"inputs = inputs.contiguous(memory_format={layout})  # for each batch"
+            "# The activations follow the weights. Where .view() then fails, use .reshape().\n"
+            f"{model_of(case, module)}.to(memory_format={layout})"
         ),
         module=module,
         remedy="channels_last",

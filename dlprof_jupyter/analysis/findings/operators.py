@@ -122,7 +122,7 @@ def tiny_operators(case: Case) -> Finding | None:
 def copies_around_products(case: Case) -> Finding | None:
     sites = case.profile.call_sites
     if sites.empty:
-        sites = case.ops.assign(module=None, parent=pd.NA, site=-1)
+        sites = case.ops.assign(module=None, parent=None, site=-1)
     sites = sites[sites["phase"].isin(("forward", "loss", "other"))]
     products, copies = named(sites, PRODUCTS), named(sites, _COPIES)
     # Adding the bias starts with a copy, which is part of the product.
@@ -172,6 +172,11 @@ def _faster_optimizer(
         if one_pass or case.ran("sparse_backward|sparse_coo"):
             return None
         code = f"for group in {name}.param_groups:\n    group.update(fused=True, foreach=False)"
+        if any(one.type == kind and not one.variable for one in case.setup.optimizers):
+            code = (
+                "# Add fused=True where yours is made, and keep its other settings.\n"
+                f"optimizer = torch.optim.{kind}({model_of(case)}.parameters(), fused=True)"
+            )
         return _FUSED_GAINS[kind], code, "fused_optimizer"
     if "lamb" in kind.lower():
         code = (

@@ -2,7 +2,6 @@
 
 import keyword
 import re
-from collections.abc import Iterable
 
 from dlprof_jupyter.analysis.findings.case import Case
 
@@ -26,12 +25,6 @@ def module_at(case: Case, path: str) -> str:
     # A module that is no attribute of its caller, as in `<ReLU>`, cannot be reached.
     inner = re.split(r"\.?<", path)[0].partition(".")[2]
     return model_of(case, path) + (f".get_submodule({inner!r})" if inner else "")
-
-
-def for_each(case: Case, paths: Iterable[str], statement: str) -> str:
-    """`statement` is about `module`."""
-    listed = "".join(f"    {module_at(case, path)},\n" for path in paths)
-    return f"for module in [\n{listed}]:\n    {statement}"
 
 
 def optimizer_of(case: Case, kind: str | None = None) -> str:

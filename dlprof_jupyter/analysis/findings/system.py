@@ -6,6 +6,8 @@ from dlprof_jupyter.analysis.findings.case import HEAVY, Case, named, time_text,
 from dlprof_jupyter.analysis.findings.finding import Finding
 
 _MANY_FAULTS = 2000
+# After a fork each first write to a page faults, as does reading a worker's batch.
+_MANY_FAULTS_BESIDE_WORKERS = 20_000
 # System time has other causes too, such as reading files; a fault seldom takes longer than this.
 _FAULT_MS = 0.004
 # Operators shorter than this gain little from more threads.
@@ -22,7 +24,9 @@ def page_faults(case: Case) -> Finding | None:
     # Threads fault side by side.
     step_ms = min(system_ms, faults * _FAULT_MS) / max(case.machine.intra_threads or 1, 1)
     preloaded = case.machine.variables.get("LD_PRELOAD", "")
-    if faults < _MANY_FAULTS or "malloc" in preloaded or "Linux" not in (case.machine.system or ""):
+    has_workers = any(loader.workers for loader in case.setup.loaders)
+    many = _MANY_FAULTS_BESIDE_WORKERS if has_workers else _MANY_FAULTS
+    if faults < many or "malloc" in preloaded or "Linux" not in (case.machine.system or ""):
         return None
     if not case.exceeds(step_ms * case.steps, 0.04 * case.steady_share):
         return None
