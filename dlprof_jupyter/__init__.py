@@ -10,13 +10,37 @@ if TYPE_CHECKING:
     from dlprof_jupyter.capture.recording import record
     from dlprof_jupyter.formats.loading import load
     from dlprof_jupyter.profiles.profile import Profile
+    from dlprof_jupyter.projection.predicting import predict
+    from dlprof_jupyter.projection.simulator.simulating import simulate
+    from dlprof_jupyter.tuning.graph_width import graph_width
+    from dlprof_jupyter.tuning.remedies.catalogue import apply_remedies
+    from dlprof_jupyter.tuning.remedies.optimizing import optimize
+    from dlprof_jupyter.tuning.scale_out.scaling import scale
+    from dlprof_jupyter.tuning.scale_out.sharding import plan_sharding
+    from dlprof_jupyter.tuning.search.tuning import tune
     from dlprof_jupyter.tuning.threads import set_threads
 
-__all__ = ["DlprofError", "Profile", "compare", "load", "record", "set_threads"]
+__all__ = [
+    "DlprofError",
+    "Profile",
+    "apply_remedies",
+    "compare",
+    "graph_width",
+    "load",
+    "optimize",
+    "plan_sharding",
+    "predict",
+    "record",
+    "scale",
+    "set_threads",
+    "simulate",
+    "tune",
+]
 
 # Imported on first use, so that importing the package loads neither torch nor pandas.
 _HOMES = {
     "Profile": "profiles.profile",
+    "apply_remedies": "tuning.remedies.catalogue",
     "compare": "analysis.comparison",
     "graph_width": "tuning.graph_width",
     "load": "formats.loading",

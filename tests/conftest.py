@@ -43,6 +43,13 @@ def leaves_nothing_behind():
     assert process_state() == before
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DLPROF_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def corpus():
     folder = Path(__file__).resolve().parents[2] / "shared" / "corpus"

@@ -25,6 +25,7 @@ import dlprof_jupyter as dl
 from dlprof_jupyter.errors import DlprofError
 from dlprof_jupyter.notebook.arguments import UNSEEN_LINE, usage_errors, words_of
 from dlprof_jupyter.notebook.cells import CompiledCell, current_cell
+from dlprof_jupyter.notebook.scale_magic import ScaleMagic
 from dlprof_jupyter.notebook.session import session_of
 from dlprof_jupyter.notebook.tune_magic import TuneMagic
 
@@ -42,6 +43,7 @@ def _profile_parser() -> argparse.ArgumentParser:
     parser.add_argument("--name", metavar="N", help="name the profile")
     parser.add_argument("--full", action="store_true", help="record everything; do not sample")
     parser.add_argument("--memory", action="store_true", help="add the peak and who allocated it")
+    parser.add_argument("--project", action="store_true", help="add how fast it could be here")
     parser.add_argument("--save", metavar="PATH", help="save the profile to this file")
     parser.add_argument("-q", "--quiet", action="store_true", help="show no summary")
     return parser
@@ -128,6 +130,21 @@ class DlprofMagics(Magics):
             if not failing:
                 raise UsageError(str(error)) from None
             print(error, file=sys.stderr)
+        if options.project and not failing:
+            self._project(profile, options.quiet)
+
+    def _project(self, profile: "dl.Profile", quiet: bool) -> None:
+        from dlprof_jupyter.projection.projecting import project_with_curve
+
+        try:
+            projection = project_with_curve(profile)
+        except DlprofError as error:
+            # The cell itself has run, and its value must not be lost.
+            print(f"Not projected. {error}", file=sys.stderr)
+            return
+        self._session.announce()
+        if not quiet:
+            display(projection)
 
     def _find_profile(self, word: str) -> "dl.Profile":
         value = self.shell.user_ns.get(word)
@@ -143,4 +160,4 @@ class DlprofMagics(Magics):
 
 
 def register(shell: Any) -> None:
-    shell.register_magics(DlprofMagics(shell), TuneMagic(shell))
+    shell.register_magics(DlprofMagics(shell), TuneMagic(shell), ScaleMagic(shell))

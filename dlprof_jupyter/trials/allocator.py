@@ -17,6 +17,11 @@ def is_glibc() -> bool:
     return platform.libc_ver()[0] == "glibc"
 
 
+def keep_memory() -> None:
+    if is_glibc():
+        exec(KEEP_MEMORY_CODE, {})
+
+
 def keeps_memory() -> bool:
     """Whether this process is set up so, however that came about. It asks the allocator itself."""
     if not is_glibc():

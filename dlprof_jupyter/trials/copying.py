@@ -36,11 +36,11 @@ class Snapshot:
         """In a worker: a new copy of the objects, under the caller's settings and random state."""
         torch.set_num_threads(self.threads)
         try:
-            objects, settings, gradients = torch.load(self.path, weights_only=False)
+            objects, settings, left_out = torch.load(self.path, weights_only=False)
         except Exception as error:
             raise TrialError(f"The copy of the step could not be loaded: {error!r}") from error
-        for parameter, gradient in gradients:
-            parameter.grad = gradient
+        for owner, name, value in left_out:
+            setattr(owner, name, value)
         _apply(settings)
         return tuple(objects)
 
@@ -57,13 +57,13 @@ def snapshot_of(step: Any, *others: Any) -> Iterator[Snapshot]:
             path = os.path.join(folder, "step.pt")
             with open(path, "wb") as file, warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                _Pickler.gradients = gradients = []
-                content = ((step, *others), _settings(), gradients)
+                _Pickler.left_out = left_out = []
+                content = ((step, *others), _settings(), left_out)
                 torch.save(content, file, pickle_module=_pickling(), pickle_protocol=4)
         except Exception as error:
             raise TrialError(_why_not(step, others, error)) from error
         finally:
-            _Pickler.gradients = []
+            _Pickler.left_out = []
         yield Snapshot(path, torch.get_num_threads())
 
 
@@ -80,12 +80,18 @@ def names_used_by(step: Any) -> dict[str, Any]:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    gradients: list[Any] = []  # noqa: RUF012
-    """Pickling a parameter drops its gradient, so they are collected on the way and saved last."""
+    left_out: list[Any] = []  # noqa: RUF012
+    """Pickling drops gradients and compiled calls, so they are collected and saved last."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.nn.Parameter) and value.grad is not None:
-            self.gradients.append((value, value.grad))
+            self.left_out.append((value, "grad", value.grad))
+        if isinstance(value, torch.nn.Module) and vars(value).get("_compiled_call_impl"):
+            if inspect.isfunction(value._compiled_call_impl):
+                raise pickle.PicklingError(
+                    "a copy would lose what model.compile() did; use torch.compile(model)"
+                )
+            self.left_out.append((value, "_compiled_call_impl", value._compiled_call_impl))
         if inspect.isfunction(value) and hasattr(value, "_torchdynamo_orig_callable"):
             raise pickle.PicklingError(
                 "a function wrapped by torch.compile cannot be copied; pass the plain function"

@@ -58,7 +58,7 @@ def _listen(requests: IO[bytes], calls: "queue.SimpleQueue[Any]") -> None:
         traceback.print_exc()
     # The caller is gone, perhaps killed: nothing may be left running.
     with suppress(OSError, AttributeError):
-        os.killpg(0, signal.SIGKILL)
+        os.killpg(os.getpid(), signal.SIGKILL)
     os._exit(1)
 
 

@@ -111,6 +111,6 @@ def block_ms(step: Callable[[], object], seconds: float = 0.1) -> float:
     return statistics.fmean(times[len(times) // 5 :])
 
 
-def warm_up(step: Callable[[], object]) -> None:
+def warm_up(step: Callable[[], object], fewest: int = 2) -> None:
     """The first steps create primitives and optimizer state, and grow the heap."""
-    step_times(step, 0.2, fewest=2)
+    step_times(step, 0.2, fewest)

@@ -78,6 +78,7 @@ def outputs_of(call: Call) -> list[Output] | Refusal:
     return [
         Output(spec_of(one), places.get(id(one.untyped_storage())), id(one) in given)
         for one in outputs
+        if one.layout == torch.strided
     ]
 
 

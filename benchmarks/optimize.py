@@ -1,0 +1,78 @@
+"""The speed-up of dl.optimize, re-measured in fresh processes beside torch.compile alone.
+
+python -m benchmarks.optimize [--budget SECONDS] [WORKLOAD...]
+"""
+
+import argparse
+import statistics
+import time
+from contextlib import ExitStack
+
+import dlprof_jupyter as dl
+from benchmarks import optimize as importable
+from benchmarks.workloads import WORKLOADS, build
+from dlprof_jupyter.trials.serving import kept
+from dlprof_jupyter.trials.timing import block_ms, speedup_of, warm_up
+from dlprof_jupyter.trials.worker import Worker
+
+# The usual way, with its default options.
+COMPILE_ALONE = """
+import torch
+model._compiled_call_impl = torch.compile(lambda *a, **k: model._call_impl(*a, **k))
+"""
+
+
+def prepare(name: str, code: str) -> None:
+    workload = build(name)
+    exec(code, {"step": workload.step, "model": workload.model, "optimizer": workload.optimizer})
+    kept["step"] = workload.step
+    warm_up(workload.step)
+
+
+def timed_block() -> float:
+    return block_ms(kept["step"], 0.2)
+
+
+def remeasured(name: str, code: str, seconds: float = 12) -> tuple[float, float, float]:
+    """Eager milliseconds, and the speed-ups of the code and of torch.compile."""
+    with ExitStack() as stack:
+        workers = [stack.enter_context(Worker()) for _ in range(3)]
+        for worker, source in zip(workers, ("", code, COMPILE_ALONE), strict=True):
+            worker.call(importable.prepare, name, source)
+        rounds: list[list[float]] = []
+        started = time.perf_counter()
+        while len(rounds) < 5 or time.perf_counter() - started < seconds:
+            order = workers[:: 1 if len(rounds) % 2 else -1]
+            times = {worker: worker.call(importable.timed_block) for worker in order}
+            rounds.append([times[worker] for worker in workers])
+    ours, compiled = (speedup_of([(one[0], one[n]) for one in rounds]) for n in (1, 2))
+    return ours.baseline_ms, ours.ratio, compiled.ratio
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--budget", type=float, default=300)
+    parser.add_argument("names", nargs="*", default=list(WORKLOADS))
+    options, rows = parser.parse_args(), []
+    for name in options.names:
+        workload, started = build(name), time.perf_counter()
+        result = dl.optimize(
+            workload.step, workload.model, workload.optimizer, budget=options.budget
+        )
+        took = time.perf_counter() - started
+        eager_ms, ours, compiled = remeasured(name, result.code)
+        rows.append((ours, compiled, abs(result.speedup / ours - 1)))
+        print(
+            f"{result}\n{name}: eager {eager_ms:.4g} ms; claimed {result.speedup:.2f}x in "
+            f"{took:.0f} s, re-measured {ours:.2f}x; torch.compile alone {compiled:.2f}x\n",
+            flush=True,
+        )
+    ours, compiled, gaps = zip(*rows, strict=True)
+    print(
+        f"Geometric mean {statistics.geometric_mean(ours):.2f}x, least {min(ours):.2f}x; "
+        f"torch.compile {statistics.geometric_mean(compiled):.2f}x; claims off by {max(gaps):.1%}"
+    )
+
+
+if __name__ == "__main__":
+    main()

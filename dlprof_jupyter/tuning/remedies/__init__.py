@@ -1,0 +1,1 @@
+"""Remedies that `dl.optimize` tries on a copy of the user's step."""

@@ -1,0 +1,155 @@
+"""The workers of one search. The untouched step has its own; candidates share another."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import Any
+
+from dlprof_jupyter.errors import ArgumentError, TrialError
+from dlprof_jupyter.trials.allocator import KEEP_MEMORY, keeps_memory
+from dlprof_jupyter.trials.copying import Snapshot
+from dlprof_jupyter.trials.progress import Deadline
+from dlprof_jupyter.trials.timing import Speedup, duel
+from dlprof_jupyter.trials.worker import Worker
+from dlprof_jupyter.tuning.remedies import copies
+from dlprof_jupyter.tuning.remedies.catalogue import COMPILERS, LOSSY, Plan
+from dlprof_jupyter.tuning.remedies.equivalence import (
+    EXACT,
+    LOW_PRECISION,
+    Record,
+    Tolerance,
+    difference,
+    is_finite,
+)
+
+# A step that hangs is given up after this many times the untouched one's time, and a minute.
+_PATIENCE = 30
+
+
+class DifferentResults(Exception):
+    pass
+
+
+@dataclass(eq=False)
+class Entrant:
+    number: int
+    plan: Plan
+    worker: Worker
+    setup_seconds: float
+
+
+def tolerance_of(plan: Plan) -> Tolerance:
+    return LOW_PRECISION if plan.keys() & set(LOSSY) else EXACT
+
+
+class Arena(ExitStack):
+    def __init__(self, snapshot: Snapshot) -> None:
+        super().__init__()
+        self._snapshot, self._numbers = snapshot, count()
+        self._environment = KEEP_MEMORY if keeps_memory() else {}
+        self._records: dict[tuple[float, bool], Record] = {}
+        self._shared: Worker | None = None
+        self.step_seconds = 0.0
+
+    def start(self, deadline: Deadline) -> Entrant:
+        """The untouched step."""
+        own = self._new_worker()
+        self._worker()
+        try:
+            record, seconds = own.call(copies.build, -1, self._snapshot, {}, timeout=deadline.left)
+            seconds += own.call(copies.settle, -1, timeout=deadline.left)
+            self.step_seconds = own.call(copies.timed_block, -1, timeout=deadline.left) / 1e3
+        except TrialError as error:
+            advice = "" if deadline.left else " Raise budget."
+            raise TrialError(f"The copy of the step did not run. {error}{advice}") from error
+        _check_comparable(record)
+        self._records[0, False] = record
+        return Entrant(-1, {}, own, seconds)
+
+    def settings_for(self, name: str, plan: Plan, deadline: Deadline) -> Any:
+        arguments = (name, self._snapshot, plan)
+        return self._worker().call(copies.settings_for, *arguments, timeout=deadline.left)
+
+    def enter(self, plan: Plan, deadline: Deadline) -> Entrant:
+        """Builds a candidate, checks its results and warms it up."""
+        # A compiler can be stopped only with its process, and leaves threads and caches behind.
+        worker = self._new_worker() if plan.keys() & set(COMPILERS) else self._worker()
+        number = next(self._numbers)
+        entrant = Entrant(number, plan, worker, 0)
+        try:
+            record, seconds = worker.call(
+                copies.build, number, self._snapshot, plan, timeout=deadline.left
+            )
+            if (words := self._departure(plan, record, deadline)) is not None:
+                raise DifferentResults(words)
+            seconds += worker.call(copies.settle, number, timeout=deadline.left)
+        except (TrialError, DifferentResults):
+            self.dismiss(entrant)
+            raise
+        entrant.setup_seconds = seconds
+        return entrant
+
+    def race(
+        self, first: Entrant, second: Entrant, deadline: Deadline, precision: float | None = None
+    ) -> Speedup:
+        patience = 60 + _PATIENCE * self.step_seconds
+        timers = (
+            partial(one.worker.call, copies.timed_block, one.number, timeout=patience)
+            for one in (first, second)
+        )
+        return duel(*timers, deadline, precision=precision)  # type: ignore[call-overload, misc, arg-type]
+
+    def dismiss(self, entrant: Entrant) -> None:
+        if entrant.worker is self._shared and entrant.worker.alive:
+            entrant.worker.call(copies.discard, entrant.number)
+        elif entrant.plan:
+            entrant.worker.close()
+
+    def renew(self) -> None:
+        """For after the allocator's trial, whose settings a process cannot lose again."""
+        if self._shared is not None:
+            self._shared.close()
+
+    def _departure(self, plan: Plan, record: Record, deadline: Deadline) -> str | None:
+        tolerance = tolerance_of(plan)
+
+        def compared(candidate: Record, without_dropout: bool) -> str | None:
+            reference = self._untouched(0, without_dropout, deadline)
+            if difference(reference, candidate, tolerance) is None:
+                return None
+            nudged = self._untouched(tolerance.rounding, without_dropout, deadline)
+            return difference(reference, candidate, tolerance, nudged)
+
+        words = compared(record, False)
+        if words and "channels_last" in plan and not plan.keys() & set(COMPILERS):
+            # Dropout draws its mask in the order of memory, so another layout gets another mask.
+            return compared(self._first_step(plan, 0, True, deadline), True)
+        return words
+
+    def _untouched(self, nudge_by: float, without_dropout: bool, deadline: Deadline) -> Record:
+        if (key := (nudge_by, without_dropout)) not in self._records:
+            self._records[key] = self._first_step({}, *key, deadline)
+        return self._records[key]
+
+    def _first_step(self, plan: Plan, by: float, no_dropout: bool, deadline: Deadline) -> Record:
+        arguments = (self._snapshot, plan, by, no_dropout)
+        return self._worker().call(copies.first_step, *arguments, timeout=deadline.left)
+
+    def _worker(self) -> Worker:
+        if self._shared is None or not self._shared.alive:
+            self._shared = self._new_worker()
+        return self._shared
+
+    def _new_worker(self) -> Worker:
+        return self.enter_context(Worker(self._environment))
+
+
+def _check_comparable(record: Record) -> None:
+    if not any(kind != "update" for kind, _ in record):
+        raise ArgumentError(
+            "The step neither calls the model nor returns a tensor or a number, so results could "
+            "not be compared. Return the loss or the output."
+        )
+    if not is_finite(record):
+        raise ArgumentError("The step gives NaN as it is, so results could not be compared.")

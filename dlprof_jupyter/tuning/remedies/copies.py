@@ -1,0 +1,91 @@
+"""In the worker: copies of the step with remedies applied, each under a number."""
+
+import gc
+import time
+from typing import Any, NamedTuple
+
+import torch
+
+from dlprof_jupyter.trials.copying import Snapshot
+from dlprof_jupyter.trials.serving import kept
+from dlprof_jupyter.trials.timing import block_ms, warm_up
+from dlprof_jupyter.tuning.remedies.catalogue import REMEDIES, Plan, applied
+from dlprof_jupyter.tuning.remedies.equivalence import Record, nudge, record_step
+from dlprof_jupyter.tuning.remedies.subject import Changes, NotApplicable, Subject
+from dlprof_jupyter.tuning.remedies.survey import survey
+from dlprof_jupyter.tuning.scheduler.backend import is_learning
+
+_MOST_LEARNING_STEPS = 400
+_DROPOUTS = torch.nn.modules.dropout._DropoutNd
+
+
+class Copy(NamedTuple):
+    subject: Subject
+    changes: Changes
+
+
+def build(number: int, snapshot: Snapshot, plan: Plan) -> tuple[Record, float]:
+    """What its first step computes, and the seconds until it is ready to be timed."""
+    subject = Subject(*snapshot.restore())
+    kept[str(number)] = Copy(subject, applied(subject, plan))
+    started = time.perf_counter()
+    return record_step(subject), time.perf_counter() - started
+
+
+def settle(number: int) -> float:
+    """The seconds that it took."""
+    step, started = _step(number), time.perf_counter()
+    # The first step has been run already.
+    warm_up(step, fewest=1)
+    for _ in range(_MOST_LEARNING_STEPS):
+        if not is_learning():
+            break
+        step()
+    return time.perf_counter() - started
+
+
+def timed_block(number: int) -> float:
+    return block_ms(_step(number))
+
+
+def discard(number: int) -> None:
+    if copy := kept.pop(str(number), None):
+        # A remedy may have reached into an imported module, which all copies share.
+        copy.changes.close()
+    del copy
+    gc.collect()
+
+
+def first_step(snapshot: Snapshot, plan: Plan, nudge_by: float, without_dropout: bool) -> Record:
+    subject = Subject(*snapshot.restore())
+    if nudge_by:
+        nudge(subject, nudge_by)
+    for module in subject.model.modules() if without_dropout else ():
+        if isinstance(module, _DROPOUTS):
+            module.p = 0
+    with applied(subject, plan):
+        return record_step(subject)
+
+
+def settings_for(name: str, snapshot: Snapshot, plan: Plan) -> Any:
+    """For one more remedy on top of `plan`; or a NotApplicable."""
+    # Cutting the backward pass opens layers to the remedies that are for inference.
+    cut = {key: plan[key] for key in plan.keys() & {"cut_backward"}}
+    if (key := f"survey {cut}") not in kept:
+        watched = Subject(*snapshot.restore())
+        with applied(watched, cut):
+            kept[key] = survey(watched)
+        kept["unused"] = watched
+    subject = kept["unused"]
+    try:
+        with applied(subject, {key: plan[key] for key in plan.keys() & _SEEN_BY_PLANS}):
+            return REMEDIES[name].plan(subject, kept[key])
+    except NotApplicable as reason:
+        return reason
+
+
+_SEEN_BY_PLANS = {"channels_last", "fold_norm"}
+
+
+def _step(number: int) -> Any:
+    return kept[str(number)].subject.step

@@ -1,0 +1,86 @@
+"""What `dl.optimize` gives."""
+
+import math
+import warnings
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import pandas as pd
+
+from dlprof_jupyter.errors import DlprofWarning
+from dlprof_jupyter.trials.timing import Speedup
+from dlprof_jupyter.tuning.remedies.catalogue import Plan, applied
+from dlprof_jupyter.tuning.remedies.subject import Changes, Subject
+
+
+class Trial(NamedTuple):
+    remedies: tuple[str, ...]
+    against: tuple[str, ...]
+    outcome: str
+    timing: Speedup | None
+    detail: str = ""
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Optimization:
+    subject: Subject
+    plan: Plan
+    proof: Speedup | None
+    tried: list[Trial]
+    code: str
+    tolerance: str
+    notes: list[str]
+    _changes: Changes | None = field(default=None, init=False)
+
+    @property
+    def remedies(self) -> tuple[str, ...]:
+        """Those that `apply` applies."""
+        return tuple(self.plan)
+
+    @property
+    def speedup(self) -> float:
+        """The original's step time over the winner's; 1 if nothing was kept."""
+        return self.proof.ratio if self.plan and self.proof else 1.0
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The 95% interval of `speedup`."""
+        return (self.proof.low, self.proof.high) if self.plan and self.proof else (1.0, 1.0)
+
+    @property
+    def trials(self) -> pd.DataFrame:
+        """Each row is timed against the remedies in `against`, or the original if that is empty."""
+        columns = "remedies against outcome speedup low high before_ms after_ms detail"
+        return pd.DataFrame(map(_row, self.tried), columns=columns.split())
+
+    def apply(self) -> None:
+        """Changes the model, the optimizer and the step in place. A second call does nothing."""
+        if self._changes is None:
+            self._changes = applied(self.subject, self.plan)
+
+    def undo(self) -> None:
+        """Takes the remedies out again. What has been learnt since `apply` stays."""
+        changes, self._changes = self._changes, None
+        if changes is not None:
+            changes.close()
+            if "allocator" in self.plan:
+                message = "The allocator settings stay in force until the process is restarted."
+                warnings.warn(message, DlprofWarning, stacklevel=2)
+
+    def __repr__(self) -> str:
+        from dlprof_jupyter.views.optimization import summary
+        from dlprof_jupyter.views.static_blocks import blocks_as_text
+
+        return blocks_as_text(summary(self))
+
+    def _repr_html_(self) -> str:
+        from dlprof_jupyter.views.optimization import summary
+        from dlprof_jupyter.views.static_blocks import blocks_as_html
+
+        return blocks_as_html(summary(self))
+
+
+def _row(trial: Trial) -> tuple[object, ...]:
+    t = trial.timing
+    figures = (t.ratio, t.low, t.high, t.baseline_ms, t.candidate_ms) if t else (math.nan,) * 5
+    return "+".join(trial.remedies), "+".join(trial.against), trial.outcome, *figures, trial.detail
