@@ -9,22 +9,28 @@ import statistics
 import torch
 
 import dlprof_jupyter as dl
-from benchmarks.simulated_machines import MACHINES, SHAPES, outcomes, simulate
+from benchmarks.simulated_machines import MACHINES, SHAPES, claims_among_equals, outcomes, simulate
 from dlprof_jupyter.machine.topology import read_topology
 from dlprof_jupyter.trials.timing import block_ms
 
 
 def simulated(runs: int) -> None:
     print("Simulated. Distance from the optimum of the setting left in force.\n")
+    everything = []
     print("| Machine | Curve | Mean | Runs within 3% | Most trials, of the sweep's |")
     print("| --- | --- | --- | --- | --- |")
     for name, machine in MACHINES.items():
         for shape in SHAPES:
             regrets, shares, _ = zip(*outcomes(machine, shape, runs), strict=True)
+            everything += regrets
             within = statistics.fmean(regret <= 0.03 for regret in regrets)
             mean = statistics.fmean(regrets)
             print(f"| {name} | {shape} | {mean:.1%} | {within:.0%} | {max(shares):.0%} |")
+    within = statistics.fmean(regret <= 0.03 for regret in everything)
+    print(f"\nIn all: {statistics.fmean(everything):.1%} on average, {within:.1%} within 3%.")
     print("\nSimulated. Winners claimed when all settings are equal.\n")
+    claims = [claims_among_equals(2, seed) for seed in range(10 * runs)]
+    print(f"- two candidates: {statistics.fmean(claims):.1%} of {len(claims)}")
     for name, machine in MACHINES.items():
         claims = [simulate(machine, lambda _: 1.0, seed).claimed for seed in range(5 * runs)]
         print(f"- {name}: {statistics.fmean(claims):.1%} of {len(claims)}")
@@ -59,6 +65,6 @@ if __name__ == "__main__":
     if "simulated" in arguments.parts:
         simulated(30 if arguments.quick else 100)
     if "real" in arguments.parts and arguments.quick:
-        real(["tiny_mlp"], budget=8, rounds=2)
+        real(["tiny_mlp"], budget=20, rounds=2)
     elif "real" in arguments.parts:
         real(["tiny_mlp", "dlrm", "lstm", "inception"], budget=25, rounds=15)

@@ -109,3 +109,15 @@ def outcomes(machine: Topology, shape: str, runs: int) -> list[Outcome]:
         simulate(machine, lambda threads, scale=scale: SHAPES[shape](machine, threads, scale), seed)
         for seed, scale in enumerate(scales)
     ]
+
+
+def claims_among_equals(candidates: int, seed: int) -> bool:
+    """With much noise, and time for the longest duel, which gives chance the most openings."""
+    chance, budget = random.Random(seed), TrialBudget(200)
+
+    def measure(_: Setting) -> float:
+        budget.trials += 1
+        return chance.lognormvariate(0, 0.1)
+
+    start = [Setting(n + 1) for n in range(candidates)]
+    return Search(measure, budget).run(start, candidates)[1].wins

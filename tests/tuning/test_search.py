@@ -1,6 +1,5 @@
 import json
 import os
-import random
 import statistics
 import subprocess
 import sys
@@ -11,14 +10,14 @@ import pytest
 import torch
 
 import dlprof_jupyter as dl
-from benchmarks.simulated_machines import MACHINES, SHAPES, TrialBudget, outcomes
+from benchmarks.simulated_machines import MACHINES, SHAPES, claims_among_equals, outcomes
 from dlprof_jupyter import reports
 from dlprof_jupyter.errors import TrialError
 from dlprof_jupyter.machine.topology import Topology
 from dlprof_jupyter.trials.progress import Deadline
 from dlprof_jupyter.tuning.search import process_options
 from dlprof_jupyter.tuning.search.bench import cost_of
-from dlprof_jupyter.tuning.search.climbing import Search, seeds
+from dlprof_jupyter.tuning.search.climbing import seeds
 from dlprof_jupyter.tuning.search.report import ProcessOption, Setting
 from dlprof_jupyter.views.blocks import ViewOptions
 from dlprof_jupyter.views.catalogue import build_report, encoded
@@ -34,17 +33,7 @@ def test_simulated_searches_end_near_the_optimum_on_a_fifth_of_the_trials(machin
 
 @pytest.mark.parametrize("candidates", [2, 30])
 def test_equal_candidates_seldom_give_a_winner(candidates):
-    def claims(seed):
-        chance, budget = random.Random(seed), TrialBudget(200)
-
-        def measure(_):
-            budget.trials += 1
-            return chance.lognormvariate(0, 0.1)
-
-        start = [Setting(n + 1) for n in range(candidates)]
-        return Search(measure, budget).run(start, candidates)[1].wins
-
-    assert sum(map(claims, range(200))) <= 10
+    assert sum(claims_among_equals(candidates, seed) for seed in range(200)) <= 10
 
 
 def test_pools_are_searched_only_for_a_scheduled_step():

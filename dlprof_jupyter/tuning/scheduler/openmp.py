@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 
 import torch
@@ -10,11 +11,14 @@ _SOFT_PAUSE = 1
 
 
 class OpenMp:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str | None) -> None:
         # Calls through PyDLL keep the interpreter lock, which is cheaper for short ones.
         short, blocking = ctypes.PyDLL(path), ctypes.CDLL(path)
         self._set_threads = short.omp_set_num_threads
-        self._set_mkl_threads = getattr(short, "MKL_Set_Num_Threads_Local", None)
+        self._set_mkl_threads = getattr(
+            ctypes.PyDLL(torch._C.__file__), "MKL_Set_Num_Threads_Local", None
+        )
+        self._most_threads = short.omp_get_max_threads
         self.member: Callable[[], int] = short.omp_get_thread_num
         self.team_size: Callable[[], int] = short.omp_get_num_threads
         self.start_team = blocking.GOMP_parallel_start
@@ -32,6 +36,14 @@ class OpenMp:
         if self._set_mkl_threads is not None:
             self._set_mkl_threads(count)
 
+    def is_torchs(self) -> bool:
+        before = torch.get_num_threads()
+        own = self._most_threads()
+        self._set_threads(before + 1)
+        follows = torch.get_num_threads() == before + 1
+        self._set_threads(own)
+        return follows
+
     def rest(self) -> None:
         """Stops this thread's idle team from spinning. The next parallel operator restarts it."""
         if self._pause is not None:
@@ -40,8 +52,9 @@ class OpenMp:
 
 @cache
 def runtime() -> OpenMp | None:
-    """Symbols are looked up through torch's own library, so another OpenMP is never taken."""
-    try:
-        return OpenMp(torch._C.__file__) if torch.backends.openmp.is_available() else None
-    except (OSError, AttributeError):
-        return None
+    """The one that torch really calls: its own, unless another was preloaded."""
+    for path in (torch._C.__file__, None):
+        with suppress(OSError, AttributeError, TypeError):
+            if (found := OpenMp(path)).is_torchs():
+                return found
+    return None

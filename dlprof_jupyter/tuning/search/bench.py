@@ -44,6 +44,11 @@ class Bench(ExitStack):
         self.fewest_steps = math.inf
         self.was_learning = False
 
+    def start_replicas(self, setting: Setting) -> None:
+        """As many as any setting needs, so that starting them is no part of the search's time."""
+        if self._objective != "time":
+            self._grow(self.replicas(Setting(1, setting.inter)), setting)
+
     def first_worker(self, setting: Setting) -> Worker:
         if not self._workers:
             self._grow(1, setting)

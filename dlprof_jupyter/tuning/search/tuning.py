@@ -107,6 +107,7 @@ def _search(
     worker = bench.first_worker(current)
     _check_that_it_fits(worker.call(replica.warm_step_ms) / 1000, deadline)
     facts = worker.call(replica.facts)
+    bench.start_replicas(current)
     start_up = deadline.used
     for_threads = deadline.share(_THREADS_SHARE if deadline.left > 5 * start_up else 1)
     search = Search(bench.measure, for_threads)
