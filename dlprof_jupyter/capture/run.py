@@ -88,8 +88,9 @@ class Run:
                 self._sampler.finish(now)
         usage["page_faults"] = totals.get("page_faults")
         counted: dict[str, Any] = {n: totals[n] for n in Usage.__struct_fields__ if n in totals}
+        counted.update(self._clock.typical_step(len(self._steps)))
         usage["usage"] = Usage(
-            **counted | self._clock.typical_step(len(self._steps)),
+            **counted,
             worker_cpu_ms=self._witness.worker_cpu_ms(),
             no_counters=self._counters.refusal,
         )

@@ -165,6 +165,12 @@ def test_workers_that_restart_every_epoch():
     assert "\nloader = " in code and "persistent_workers=True" in code
 
 
+def test_workers_are_not_blamed_for_what_other_programs_take():
+    setup = Setup(loaders=[Loader(dataset="Images", workers=2)])
+    profile = used(setup=setup, worker_cpu_ms=300, queued_ms=900)
+    assert finding(profile, "competing_workers").saving_ms == pytest.approx(100)
+
+
 def test_gpu_work_gets_no_cpu_advice():
     kernels = [{"name": "gemm", "calls": 10, "total_ms": 900}]
     tiny = [op("aten::add", 400, calls=50_000)]

@@ -87,6 +87,8 @@ def competing_workers(case: Case) -> Finding | None:
     queued = case.usage.queued_ms
     if not case.exceeds(computing, 0.3) or (queued is not None and not case.exceeds(queued, 0.05)):
         return None
+    # The workers cannot have cost more than they used; other programs cause the rest of the wait.
+    caused = min(queued or 0, case.usage.worker_cpu_ms or 0)
     left = cores - math.ceil(busy)
     waited = "" if queued is None else f" The main thread waits {case.amount(queued)} for a core."
     return Finding(
@@ -97,8 +99,8 @@ def competing_workers(case: Case) -> Finding | None:
             f"({time_text(case.usage.worker_cpu_ms or 0)} of CPU time), and the model asks for "
             f"{threads}.{waited}"
         ),
-        saving_ms=math.nan if queued is None else case.saving(queued, 1 / 3),
-        method=None if queued is None else "a third of the main thread's wait for a core",
+        saving_ms=math.nan if queued is None else case.saving(caused, 1 / 3),
+        method=None if queued is None else "a third of the wait for a core that they can cause",
         code=(
             f"torch.set_num_threads({left})"
             if left >= max(1, cores / 2)
