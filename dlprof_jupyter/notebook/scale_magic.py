@@ -5,7 +5,7 @@ from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, magics_class
-from IPython.core.magic_arguments import argument, magic_arguments
+from IPython.core.magic_arguments import MagicArgumentParser
 from IPython.display import display
 
 from dlprof_jupyter.notebook.arguments import usage_errors, words_of
@@ -17,25 +17,31 @@ def layout(text: str) -> tuple[int, int]:
     return int(ranks), int(threads)
 
 
+_PARSER = MagicArgumentParser(prog="%dlscale")
+_PARSER.add_argument("-o", "--output", metavar="VAR")
+_PARSER.add_argument("--model", metavar="VAR")
+_PARSER.add_argument("--batch", metavar="VAR")
+_PARSER.add_argument("--layouts", metavar="RxT", nargs="+", type=layout)
+_PARSER.add_argument("--budget", metavar="SECONDS", type=float, default=120)
+_PARSER.add_argument("--timeout", metavar="SECONDS", type=float, default=180)
+
+
 @magics_class
 class ScaleMagic(Magics):
     shell: Any
 
-    @magic_arguments()
-    @argument("-o", "--output", metavar="VAR", help="keep the result in this variable")
-    @argument("--model", metavar="VAR", help="the module to put under DDP, if there are several")
-    @argument(
-        "--batch", metavar="VAR", help="the variable from which the cell takes its batch size"
-    )
-    @argument("--layouts", metavar="RxT", nargs="+", type=layout, help="such as 1x4 2x2 4x1")
-    @argument("--budget", metavar="SECONDS", type=float, default=120)
-    @argument("--timeout", metavar="SECONDS", type=float, default=180, help="for one layout")
     @cell_magic
     def dlscale(self, line: str, cell: str) -> None:
-        """Run a copy of the cell, one training step, under DDP for each ranks × threads layout."""
+        """Run a copy of the cell, one training step, under DDP for each ranks × threads layout.
+
+        `%%dlscale [-o VAR] [--model VAR] [--batch VAR] [--layouts 1x4 2x2] [--budget SECONDS]
+        [--timeout SECONDS]`. `--batch` names the variable from which the cell takes its batch
+        size, and `--timeout` limits one layout.
+        """
+        __tracebackhide__ = True
         from dlprof_jupyter.tuning.scale_out.scaling import scale
 
-        options = self.dlscale.parser.parse_args(words_of(line))
+        options = _PARSER.parse_args(words_of(line))
         names = self.shell.user_ns
         if options.output and not options.output.isidentifier():
             raise UsageError(f"-o needs the name of a variable, not {options.output!r}.")

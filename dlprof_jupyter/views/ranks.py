@@ -23,10 +23,11 @@ from dlprof_jupyter.views.blocks import (
     Text,
     ViewOptions,
     number_cell,
+    text_cell,
 )
-from dlprof_jupyter.views.simulation import lanes_chart
+from dlprof_jupyter.views.lanes import lanes_chart
 from dlprof_jupyter.views.static_blocks import blocks_as_text
-from dlprof_jupyter.views.units import count, duration, percent
+from dlprof_jupyter.views.units import duration, percent
 
 MOST_RANKS = 16
 _TITLES = {
@@ -42,12 +43,12 @@ def ranks(profile: Profile, options: ViewOptions) -> Iterator[Block]:
     if profile.events["rank"].nunique() < 2:
         yield Text("Comparing ranks needs their timelines, and this profile holds only totals.")
         return
-    yield from _words(balance_of(profile))
+    yield from balance_blocks(balance_of(profile))
     yield timelines(profile, options)
 
 
 def as_text(profile: Profile) -> str:
-    return blocks_as_text(_words(balance_of(profile)))
+    return blocks_as_text(balance_blocks(balance_of(profile)))
 
 
 def timelines(profile: Profile, options: ViewOptions) -> Chart:
@@ -64,7 +65,7 @@ def timelines(profile: Profile, options: ViewOptions) -> Chart:
     return lanes_chart("One step on each rank", caption, spans, options)
 
 
-def _words(balance: pd.DataFrame) -> Iterator[Block]:
+def balance_blocks(balance: pd.DataFrame) -> Iterator[Block]:
     if not (balance["exposed_ms"] + balance["hidden_ms"]).any():
         yield Text("No collective was recorded, so the ranks' waiting is unknown.", "verdict")
         balance = balance.assign(exposed_ms=float("nan"), hidden_ms=float("nan"))
@@ -83,7 +84,7 @@ def _words(balance: pd.DataFrame) -> Iterator[Block]:
         "Measured, as means over the recorded steps. Communication is hidden while the rank also "
         "computes and exposed otherwise; both include waiting for other ranks.",
         [
-            Column("Rank", essential=True),
+            Column("Rank", False, True),
             *(
                 Column(title, essential=title in ("Compute", "Exposed"))
                 for title in _TITLES.values()
@@ -91,7 +92,10 @@ def _words(balance: pd.DataFrame) -> Iterator[Block]:
         ],
         [
             Row(
-                [number_cell(row["rank"], count), *(number_cell(row[n], duration) for n in _TITLES)]
+                [
+                    text_cell(f"Rank {row['rank']}"),
+                    *(number_cell(row[n], duration) for n in _TITLES),
+                ]
             )
             for row in balance.to_dict("records")
         ],

@@ -25,13 +25,13 @@ from dlprof_jupyter.views.blocks import (
     text_cell,
 )
 from dlprof_jupyter.views.charts import HeatCell, heat_map
+from dlprof_jupyter.views.lanes import lanes_chart
 from dlprof_jupyter.views.ranks import ranks
-from dlprof_jupyter.views.simulation import lanes_chart
 from dlprof_jupyter.views.static_blocks import blocks_as_html, blocks_as_text
 from dlprof_jupyter.views.units import UNKNOWN, count, counted, duration, is_known, percent, scaled
 
 _Columns = dict[str, tuple[str, Callable[[Any], str] | None]]
-_ESSENTIAL = ("Ranks", "Threads", "Throughput")
+_ESSENTIAL = ("Ranks × threads", "Throughput")
 
 
 def scale(result: Scaling, options: ViewOptions) -> Iterator[Block]:
@@ -48,7 +48,7 @@ def scale(result: Scaling, options: ViewOptions) -> Iterator[Block]:
         )
         for row in result.table.to_dict("records")
     ]
-    plot = heat_map(cells, ("Ranks", "Threads per rank"), options.dark)
+    plot = heat_map(cells, ("Ranks", "Threads"), options.dark)
     yield Chart("Throughput", "Measured, against the smallest layout.", plot)
     yield from _details(result)
     if result.profile is not None:
@@ -124,6 +124,8 @@ def _verdict(result: Scaling) -> Iterator[Block]:
     words = f"{counted(result.ranks, 'rank')} × {counted(result.threads, 'thread')}"
     if len(ran) == 1:
         yield Text(f"Only {words} ran, so there is nothing to compare.", "verdict")
+    elif result.notes:
+        yield Text(f"{words} has the highest throughput, but within the noise.", "verdict")
     else:
         best, runner_up = ran.nlargest(2, "throughput").itertuples()
         lead = _times(best.throughput / runner_up.throughput)
@@ -136,8 +138,7 @@ def _verdict(result: Scaling) -> Iterator[Block]:
 
 def _details(result: Scaling) -> Iterator[Block]:
     columns: _Columns = {
-        "ranks": ("Ranks", count),
-        "threads": ("Threads", count),
+        "layout": ("Ranks × threads", None),
         "throughput": ("Throughput", _times),
         "step_ms": ("Step", duration),
         "weak_efficiency": ("Weak", percent),
@@ -149,7 +150,9 @@ def _details(result: Scaling) -> Iterator[Block]:
         "Measured, with a whole batch on every rank. Weak: one rank's step time over this one's. "
         "Strong: the speed-up on one shared batch, over the growth in cores."
     )
-    yield _table("Layouts", caption, result.table.dropna(subset="step_ms"), columns)
+    ran = result.table.dropna(subset="step_ms")
+    names = ran["ranks"].astype(str) + " × " + ran["threads"].astype(str)
+    yield _table("Layouts", caption, ran.assign(layout=names), columns)
     yield Text("To start a DDP script in the best layout:")
     yield Code(result.command())
 

@@ -1,15 +1,12 @@
 """The Simulation view: a rebuilt step, its idle time and its critical path."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import pandas as pd
 
-from dlprof_jupyter.projection.simulator.engine import COMMUNICATION, COMPUTE, COPY, DATA
 from dlprof_jupyter.projection.simulator.results import Simulation
 from dlprof_jupyter.views.blocks import (
     Block,
-    Chart,
     Column,
     Figure,
     Figures,
@@ -20,18 +17,12 @@ from dlprof_jupyter.views.blocks import (
     number_cell,
     text_cell,
 )
-from dlprof_jupyter.views.charts import Box, box_chart
+from dlprof_jupyter.views.lanes import lanes_chart
+from dlprof_jupyter.views.ranks import balance_blocks
 from dlprof_jupyter.views.static_blocks import blocks_as_html, blocks_as_text
-from dlprof_jupyter.views.theme import PHASE_COLOURS
 from dlprof_jupyter.views.units import duration, percent
 
-_COLOURS = {
-    COMPUTE: PHASE_COLOURS["forward"],
-    COMMUNICATION: PHASE_COLOURS["backward"],
-    COPY: PHASE_COLOURS["optimizer"],
-    DATA: PHASE_COLOURS["data"],
-}
-_MOST_BOXES, _MOST_RANKS, _MOST_ROWS = 5000, 8, 10
+_MOST_RANKS, _MOST_ROWS = 8, 10
 
 
 def simulation(result: Simulation, options: ViewOptions) -> Iterator[Block]:
@@ -50,35 +41,8 @@ def as_html(result: Simulation) -> str:
     return blocks_as_html([*_words(result), *_tables(result)])
 
 
-def lanes_chart(title: str, caption: str, spans: pd.DataFrame, options: ViewOptions) -> Chart:
-    """A row for each lane, under the name of its rank. Rank -1 goes by its lane's name."""
-    end = float((spans["start_ms"] + spans["total_ms"]).max()) if len(spans) else 0.0
-    if len(spans) > _MOST_BOXES:
-        caption += f" The {_MOST_BOXES:,} longest of {len(spans):,} stretches are drawn."
-        spans = spans.reset_index(drop=True).nlargest(_MOST_BOXES, "total_ms").sort_index()
-    boxes, y = [], 0
-    span: Any
-    for rank, of_rank in spans.groupby("rank"):
-        heading = of_rank["lane"].iloc[0] if rank == -1 else f"Rank {rank}"
-        boxes.append(Box(0, end, y, heading, "transparent", heading, ""))
-        for lane, in_lane in of_rank.groupby("lane", sort=False):
-            y += 1
-            for span in in_lane.itertuples():
-                left, right = round(span.start_ms, 4), round(span.start_ms + span.total_ms, 4)
-                detail = f"{duration(span.total_ms)}, {lane}"
-                name = span.name[:160]
-                boxes.append(Box(left, right, y, name, _colour(span.cause), name, detail))
-        y += 1
-    legend = [(cause, _colour(cause)) for cause in spans["cause"].unique()]
-    return Chart(title, caption, box_chart(boxes, end, options.dark), legend, full_width=True)
-
-
-def _colour(cause: str) -> str:
-    return _COLOURS.get(cause, PHASE_COLOURS["other"])
-
-
 def _words(result: Simulation) -> Iterator[Block]:
-    subject = f"Step {result.step} of {result.name}"
+    subject = f"Step {result.step} ({result.name})"
     verdict = f"{subject} simulates to {duration(result.step_ms)}."
     if result.changes:
         verdict = (
@@ -89,7 +53,7 @@ def _words(result: Simulation) -> Iterator[Block]:
     miss = result.unchanged_ms / result.measured_ms - 1 if result.measured_ms else 0
     # A CPU step that was scaled to the run, or kept its own gaps, agrees by construction.
     is_tested = result.on_gpu or abs(miss) > 1e-6
-    basis = f"measured; simulation {miss:+.1%}" if is_tested else "measured"
+    basis = f"measured; simulation {round(miss, 3) + 0:+.1%}" if is_tested else "measured"
     active = "Device active" if result.on_gpu else "In operators"
     share = percent(result.active_ms, result.step_ms)
     yield Figures(
@@ -103,7 +67,7 @@ def _words(result: Simulation) -> Iterator[Block]:
     yield from map(Text, result.notes)
 
 
-def _tables(result: Simulation) -> Iterator[Table]:
+def _tables(result: Simulation) -> Iterator[Block]:
     def table(title: str, caption: str, times: "pd.Series[float]") -> Table:
         rows = [
             Row(
@@ -123,3 +87,5 @@ def _tables(result: Simulation) -> Iterator[Table]:
         yield table("Idle time", "Simulated: what the busiest rank waited for.", idle)
     path = result.critical_path.groupby(["cause", "name"])["total_ms"].sum()
     yield table("Critical path", "Simulated: its longest parts. Only these shorten the step.", path)
+    if len(result.by_rank) > 1:
+        yield from balance_blocks(result.by_rank)

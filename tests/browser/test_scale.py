@@ -1,6 +1,7 @@
 import pytest
 from playwright.sync_api import expect
 
+import dlprof_jupyter as dl
 from dlprof_jupyter.machine.topology import read_topology
 
 from support.gpu_steps import all_reduce, product, write
@@ -30,12 +31,15 @@ def test_the_scale_tab_shows_a_real_run(lab):
 def test_a_trace_gets_a_ranks_tab_and_a_simulation_tab(lab, tmp_path):
     steps = [product(1000), all_reduce(2500)], [product(3000), all_reduce(500)]
     paths = [str(write(tmp_path / f"{n}.json", step, rank=n)) for n, step in enumerate(steps)]
-    load = f"import dlprof_jupyter as dl\nprofile = dl.load({paths})\nprofile"
-    lab.open(["%load_ext dlprof_jupyter", load, "dl.simulate(profile, bandwidth_scale=2)"])
+    dl.load(paths).save(lab.server.root / "job.dlprof")
+    lab.open(["import dlprof_jupyter as dl", "dl.simulate('job.dlprof', bandwidth_scale=2)"])
     lab.run(0)
     lab.run(1)
-    assert charts_in(lab, "Ranks") == ["One step on each rank"]
-    expect(lab.panel).to_contain_text("Rank 1 is the straggler")
-    lab.run(2)
     assert charts_in(lab, "Simulation") == ["Simulated step"]
     expect(lab.panel).to_contain_text("would take 3.27 ms instead of 3.52 ms")
+
+    lab.command("docmanager:open", path="job.dlprof")
+    viewer = lab.page.locator(".jp-Document .dlprof").last
+    lab.tab("Ranks", viewer)
+    expect(viewer).to_contain_text("Rank 1 is the straggler")
+    expect(viewer.get_by_role("img", name="Chart: One step on each rank")).to_be_visible()

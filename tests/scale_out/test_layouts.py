@@ -72,13 +72,15 @@ def test_throughput_and_efficiency():
 def test_a_lead_within_the_noise_is_called_that():
     result = summary({(1, 1): 100, (2, 1): 190}, spread=8)
     assert result.notes == ["There is no clear difference from 1 × 1."]
+    assert "within the noise" in repr(result) and "1.05× that" not in repr(result)
 
 
 def test_a_projection_agrees_with_what_ran_even_if_threads_hurt():
     result = summary({(1, 1): 100, (1, 2): 300, (2, 1): 120})
     assert [result.project(n) for n in (1, 2, 4)] == approx([100, 120, 130])
-    with pytest.raises(dl.DlprofError, match="No layout with several ranks"):
-        summary({(1, 1): 100}).project(2)
+    for ranks in (1, 2):
+        with pytest.raises(dl.DlprofError, match="cost of other counts is unknown"):
+            summary({(ranks, 1): 100}).project(4)
 
 
 def test_the_published_table_with_an_inner_cell_left_out():

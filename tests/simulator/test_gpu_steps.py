@@ -84,7 +84,10 @@ def test_ranks_meet_at_a_collective(traced):
     assert dl.simulate(profile, ranks=4).step_ms == approx(FIRST_LAUNCH + 3.75)
     assert result.network.ms("all_reduce", 4 << 20) == approx(0.5)
     verdict = build(profile, "ranks", ViewOptions())[0].text
-    assert "Rank 1 is the straggler: the others spend 2.00 ms" in verdict
+    assert "Rank 1 is the straggler: the others spend 2.00 ms" in verdict and verdict in repr(
+        result
+    )
+    assert list(result.by_rank["exposed_ms"]) == approx([2.5, 0.5])
 
 
 def test_communication_behind_computing_is_hidden(traced):

@@ -120,7 +120,9 @@ class _Rank:
         host = self._clocks[HOST]
         if task.kind in ("overhead", "work"):
             cause = DATA if task.phase == "data" else COMPUTE if task.kind == "work" else OVERHEAD
-            self._add(HOST, task.path[0] if task.path else "Python", cause, host, task.ms)
+            name = task.path[0] if task.path else "the step's end"
+            # A gap is whatever ran before the operator, which is not to blame for it.
+            self._add(HOST, f"before {name}" if task.name == "T1" else name, cause, host, task.ms)
         elif task.kind in ("kernel", "copy"):
             ready = self._ready(task.lane, *self._awaited)
             gap = _KERNEL_GAP_MS if ready is self._clocks.get(task.lane) else 0

@@ -167,9 +167,9 @@ class StepReader:
                 size = size if size > 0 else label.message_bytes
             return replace(task, kind="collective", name=kind, message_bytes=size)
         shaped = [node for node in around if tensors_of(str(node.event.detail))]
-        owner = (shaped or around or [None])[-1]
-        if owner is None:
+        if not around:
             return task
+        owner = (shaped or around)[-1]
         return replace(task, operator=self._operator(owner.event), call=owner.event.Index)
 
     def _work(self, top: _Node, common: dict[str, Any]) -> Iterator[Task]:

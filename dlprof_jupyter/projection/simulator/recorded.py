@@ -46,11 +46,11 @@ class RecordedSteps:
         for number in self.numbers:
             rows = [table.loc[number] for table in tables]
             programs = [
-                reader.program(row["start_ms"], row["start_ms"] + row["total_ms"])  # type: ignore[arg-type]
+                reader.program(row["start_ms"], row["start_ms"] + row["total_ms"])
                 for reader, row in zip(readers, rows, strict=True)
             ]
             self.programs[number] = _without_waiting_for_peers(programs)
-            self.measured_ms[number] = median(float(row["total_ms"]) for row in rows)  # type: ignore[arg-type]
+            self.measured_ms[number] = median(float(row["total_ms"]) for row in rows)
         if not any(task.kind in ("kernel", "work") for task in self.programs[self.chosen][0]):
             raise DlprofError(f"Step {self.chosen} of {profile.name} runs no operator or kernel.")
         self.world_size = max(profile.environment.world_size or 1, len(self.ranks))

@@ -21,6 +21,8 @@ class Simulation:
     """The rest of that rank's step: `cause` and `total_ms`."""
     critical_path: pd.DataFrame
     timeline: pd.DataFrame
+    by_rank: pd.DataFrame
+    """Measured: each rank's compute, and its exposed and hidden communication."""
     measured_ms: float
     """The step as it really ran, without any what-if."""
     unchanged_ms: float

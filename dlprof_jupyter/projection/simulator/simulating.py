@@ -14,6 +14,7 @@ from dlprof_jupyter.errors import ArgumentError
 from dlprof_jupyter.formats.loading import PathLike, load
 from dlprof_jupyter.profiles.profile import Profile
 from dlprof_jupyter.projection.simulator import what_ifs
+from dlprof_jupyter.projection.simulator.balance import balance_of
 from dlprof_jupyter.projection.simulator.collectives import Network, network_of
 from dlprof_jupyter.projection.simulator.engine import Playback, Span, play
 from dlprof_jupyter.projection.simulator.kernel_models import KernelModels
@@ -70,6 +71,11 @@ def simulate(
     if not recorded.on_gpu and (unprofiled := recorded.unprofiled_ms()) > 0:
         programs, measured_ms = _slowed(programs, unprofiled / play(programs).step_ms), unprofiled
         notes.append("Times are scaled to the steps that ran unrecorded, so the two agree.")
+    elif (longest := max(recorded.rank_ms)) > _UNEVEN * (shortest := min(recorded.rank_ms)):
+        notes.append(
+            f"The ranks began or ended this step apart: it took them {shortest:,.1f} to "
+            f"{longest:,.1f} ms. The measured time is their median."
+        )
     if kernels == "modelled":
         pairs = [models.modelled(program) for program in programs]
         programs = [program for program, _ in pairs]
@@ -78,12 +84,6 @@ def simulate(
         notes.append(
             f"{len(recorded.ranks)} of {recorded.world_size} ranks were loaded, so the time of a "
             "collective includes waiting for the others."
-        )
-    shortest, longest = min(recorded.rank_ms), max(recorded.rank_ms)
-    if longest > _UNEVEN * shortest:
-        notes.append(
-            f"The ranks began or ended this step apart: it took them {shortest:,.1f} to "
-            f"{longest:,.1f} ms. The measured time is their median."
         )
     unchanged = play(programs)
 
@@ -117,6 +117,7 @@ def simulate(
         idle=pd.DataFrame(list(idle.items()), columns=["cause", "total_ms"]),
         critical_path=_table(playback.critical_path(), playback, recorded),
         timeline=_table(playback.spans, playback, recorded),
+        by_rank=balance_of(profile),
         measured_ms=measured_ms,
         unchanged_ms=unchanged.step_ms,
         kernel_sum_ms=max(map(kernel_sum, programs)),

@@ -71,8 +71,11 @@ class Scaling:
     def _model(self, ranks: int, threads: int) -> ScalingModel:
         rows = self.table[["ranks", "threads", "step_ms"]].itertuples(index=False)
         times = {Layout(int(r), int(t)): ms for r, t, ms in rows if not math.isnan(ms)}
-        if ranks > 1 and all(layout.ranks == 1 for layout in times):
-            raise ArgumentError("No layout with several ranks ran, so their cost is unknown.")
+        if len(counts := {layout.ranks for layout in times}) == 1 and ranks not in counts:
+            raise ArgumentError(
+                f"Every layout that ran had ranks={counts.pop()}, so the cost of other counts is "
+                "unknown. Measure at least two."
+            )
         if {layout.threads for layout in times} == {self.threads} != {threads}:
             raise ArgumentError(f"Only {self.threads} threads ran, so other counts are unknown.")
         # A small table says little about threads, so its own row is the better guide.

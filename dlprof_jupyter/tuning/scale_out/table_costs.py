@@ -54,10 +54,10 @@ class LookupModel:
 
     def times(self, tables: Sequence[Table]) -> NDArray[np.float64]:
         demands = np.array([table.demands() for table in tables], float)
-        return demands @ np.array([self.forward, self.backward]).T
+        return np.asarray(demands @ np.array([self.forward, self.backward]).T)
 
 
-def fit_lookups(tables: Sequence[Table], times: Sequence[Sequence[float]]) -> LookupModel:
+def fit_lookups(tables: Sequence[Table], times: NDArray[np.float64]) -> LookupModel:
     demands = np.array([table.demands() for table in tables], float)
     units = np.maximum(demands.max(axis=0), 1)
 
@@ -65,7 +65,7 @@ def fit_lookups(tables: Sequence[Table], times: Sequence[Sequence[float]]) -> Lo
         weights = ms**-0.5
         return tuple((nnls(demands / units * weights[:, None], ms * weights)[0] / units).tolist())
 
-    return LookupModel(*map(rates, np.array(times, float).T))
+    return LookupModel(*map(rates, times.T))
 
 
 def skewed_table(

@@ -67,10 +67,8 @@ def training_time(
             # Outside the points, nothing is known about convergence.
             if is_near and known[0] <= size <= known[-1]:
                 logs = np.log(known), np.log([epochs[one] for one in known])
-                needed, rate = (
-                    math.exp(np.interp(math.log(size), *logs)),
-                    size / step_ms(ranks, local),
-                )
+                needed = epochs.get(size) or math.exp(np.interp(math.log(size), *logs))
+                rate = size / step_ms(ranks, local)
                 rows.append((ranks, local, size, 1e3 * rate, needed, needed * samples / rate))
     if not rows:
         raise ArgumentError(
