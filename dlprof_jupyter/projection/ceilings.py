@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
 
 import psutil
 import torch
@@ -18,7 +17,7 @@ _MOST_BYTES = 1 << 30
 _BYTES_PER_CALL = 8 << 20
 
 
-def measure_ceilings(_: Literal["ceilings"]) -> Ceilings:
+def measure_ceilings(_: str) -> Ceilings:
     threads = torch.get_num_threads()
     with torch.no_grad():
         peaks = {

@@ -68,7 +68,8 @@ def predict(
         "page faults": faults * fault_ms,
         "Python and dispatch": overheads.python_ms(trace),
     }
-    doubts = [_DOUBT[basis] * ms for basis, ms in table.groupby("basis")["kernel_ms"].sum().items()]
+    by_basis = table.groupby("basis")["kernel_ms"].sum()
+    doubts = [_DOUBT[str(basis)] * ms for basis, ms in by_basis.items()]
     doubts += [_DOUBT["overhead"] * ms for part, ms in parts.items() if part != "kernels"]
     total = sum(parts.values())
     return Prediction(

@@ -74,7 +74,8 @@ class Projection:
     @property
     def efficiency(self) -> float:
         """Replayed over measured time, both on the threads that the profile was taken with."""
-        return self._share(self.measured_ms - self.table["gain_ms"].sum())
+        replayed = self._share(self.measured_ms - self.table["gain_ms"].sum())
+        return replayed if self.coverage else math.nan
 
     @property
     def coverage(self) -> float:

@@ -57,8 +57,8 @@ def snapshot_of(step: Any, *others: Any) -> Iterator[Snapshot]:
             path = os.path.join(folder, "step.pt")
             with open(path, "wb") as file, warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                _Pickler.left_out = left_out = []
-                content = ((step, *others), _settings(), left_out)
+                _Pickler.left_out = []
+                content = ((step, *others), _settings(), _Pickler.left_out)
                 torch.save(content, file, pickle_module=_pickling(), pickle_protocol=4)
         except Exception as error:
             raise TrialError(_why_not(step, others, error)) from error

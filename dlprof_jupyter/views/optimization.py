@@ -67,7 +67,7 @@ def _headline(result: Any) -> Iterator[Block]:
 def _name(trial: Any) -> str:
     if "confirmed" in trial.outcome:
         return "All that were kept"
-    names, before = (text.split("+") if text else [] for text in (trial.remedies, trial.against))
+    names, before = trial.remedies.split("+"), trial.against.split("+")
     added = ", ".join(name for name in names if name not in before)
     return added + (" alone" if trial.outcome == "faster" else "")
 

@@ -98,7 +98,7 @@ def test_the_result_is_shown(searched):
 
 
 def test_a_step_that_fails_says_why():
-    with pytest.raises(dl.DlprofError, match="did not run. ZeroDivisionError"):
+    with pytest.raises(dl.DlprofError, match=r"did not run\. ZeroDivisionError"):
         dl.optimize(lambda: 1 / 0, nn.ReLU())
     assert not psutil.Process().children()
 

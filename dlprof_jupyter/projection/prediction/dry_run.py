@@ -77,7 +77,7 @@ def kernel_calls(trace: Trace) -> Iterator[Call]:
 
 class DryRun(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._fake = FakeTensorMode(allow_fallback_kernels=False)
         self._layouts: dict[Any, Any] = {}
         self._numbers = count()
@@ -181,6 +181,9 @@ class DryRun(TorchDispatchMode):
     def _layouts_of(self, func: Any, call: Call | None, args: Any, kwargs: Any, inputs: Any) -> Any:
         """The outputs as fake tensors give them, or None if only running it can tell."""
         if _only_relabels(func) or any(tensor.is_mkldnn for tensor in inputs):
+            return None
+        if func._opname == "_embedding_bag_backward" and args[9]:
+            # Fake tensors give it a dense gradient even where a sparse one is asked for.
             return None
         if any(tensor.is_sparse for tensor in inputs):
             return _Output(spec_of(inputs[0]), 0) if _updates_dense(func, inputs) else None

@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -42,7 +42,7 @@ def gap_features(trace: Trace) -> list[float]:
     return [sum(min(gap, _GLUE_MS) for gap in trace.gaps_ms), len(trace.calls) - backward, backward]
 
 
-def calibrate(_: Literal["overheads"]) -> Overheads:
+def calibrate(_: str) -> Overheads:
     """Fits real time = kernels + weighted gaps, over programs that stress different paths."""
     features, rests = [], []
     for build in _PROGRAMS:
@@ -58,7 +58,7 @@ def calibrate(_: Literal["overheads"]) -> Overheads:
     return Overheads(tuple(map(float, weights)), _cold_call_ms())
 
 
-def measure_fault_ms(_: Literal["page fault"]) -> float:
+def measure_fault_ms(_: str) -> float:
     """Writing a page for the first time and handing it back, over writing it again."""
 
     def costs() -> tuple[float, int]:
@@ -123,7 +123,12 @@ def _inference() -> Callable[[], object]:
 
 def _gradients() -> Callable[[], object]:
     model, data = _network(), torch.ones(6, 12)
-    return lambda: (model.zero_grad(), model(data).square().mean().backward())
+
+    def step() -> None:
+        model.zero_grad()
+        model(data).square().mean().backward()
+
+    return step
 
 
 def _recurrence() -> Callable[[], object]:

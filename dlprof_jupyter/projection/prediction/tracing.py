@@ -53,12 +53,11 @@ def steady_trace(dry_run: DryRun, step: Callable[[], object]) -> Trace:
 
 def count_page_faults(allocations: Mapping[Call, tuple[int, ...]]) -> list[int]:
     """Asks the real allocator for what each call would, in order, and writes to every page."""
-    toucher = _Toucher(allocations)
     counts = []
     for _ in range(_SETTLING_STEPS + _COUNTED_STEPS):
-        toucher.faults = 0
-        kept["dry run"].run(kept["step"], counts_memory=False, allocate=toucher.outputs)
-        counts.append(toucher.faults)
+        before = faults_so_far()
+        kept["dry run"].run(kept["step"], False, partial(_allocated, allocations))
+        counts.append(faults_so_far() - before)
     return counts[_SETTLING_STEPS:]
 
 
@@ -70,35 +69,27 @@ def faults_so_far() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
-class _Toucher:
-    def __init__(self, allocations: Mapping[Call, tuple[int, ...]]) -> None:
-        self.faults = 0
-        self._allocations = allocations
+def _allocated(
+    allocations: Mapping[Call, tuple[int, ...]], call: Call | None, specs: list[TensorSpec]
+) -> list[torch.Tensor]:
+    held: list[torch.Tensor] = []
+    for size in allocations.get(call, ()) if call else ():
+        if size > 0:
+            held.append(torch.empty(size, dtype=torch.uint8, device="cpu"))
+            held[-1][::PAGE] = 0
+        elif same := [n for n, block in enumerate(held) if len(block) == -size]:
+            del held[same[0]]
+    outputs = [_taken_from(held, spec) for spec in specs]
+    if held and outputs:
+        # Such as an LSTM's workspace, which fake tensors give no size.
+        outputs[-1].untyped_storage()._dlprof_rest = held  # type: ignore[attr-defined]
+    return outputs
 
-    def outputs(self, call: Call | None, specs: list[TensorSpec]) -> list[torch.Tensor]:
-        held: list[torch.Tensor] = []
-        for size in self._allocations.get(call, ()) if call else ():
-            if size > 0:
-                held.append(self._touched(size))
-            elif same := [n for n, block in enumerate(held) if len(block) == -size]:
-                del held[same[0]]
-        outputs = [self._taken_from(held, spec) for spec in specs]
-        if held and outputs:
-            # Such as an LSTM's workspace, which fake tensors give no size.
-            outputs[-1].untyped_storage()._dlprof_rest = held  # type: ignore[attr-defined]
-        return outputs
 
-    def _touched(self, size: int) -> torch.Tensor:
-        block = torch.empty(size, dtype=torch.uint8, device="cpu")
-        before = faults_so_far()
-        block[::PAGE] = 0
-        self.faults += faults_so_far() - before
-        return block
-
-    def _taken_from(self, held: list[torch.Tensor], spec: TensorSpec) -> torch.Tensor:
-        needed = spec.span * ITEM_BYTES.get(spec.dtype, 1)
-        fitting = [n for n, block in enumerate(held) if needed <= len(block) <= 1.2 * needed]
-        if not fitting:
-            return unwritten(spec)
-        tensor = torch.empty(0, dtype=getattr(torch, spec.dtype), device="cpu")
-        return tensor.set_(held.pop(fitting[0]).untyped_storage(), 0, spec.shape, spec.strides)
+def _taken_from(held: list[torch.Tensor], spec: TensorSpec) -> torch.Tensor:
+    needed = spec.span * ITEM_BYTES.get(spec.dtype, 1)
+    fitting = [n for n, block in enumerate(held) if needed <= len(block) <= 1.2 * needed]
+    if not fitting:
+        return unwritten(spec)
+    tensor = torch.empty(0, dtype=getattr(torch, spec.dtype), device="cpu")
+    return tensor.set_(held.pop(fitting[0]).untyped_storage(), 0, spec.shape, spec.strides)

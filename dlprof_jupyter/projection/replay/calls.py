@@ -15,6 +15,10 @@ ITEM_BYTES = {
     **dict.fromkeys(("bfloat16", "float16", "int16"), 2),
     **dict.fromkeys(("bool", "int8", "uint8"), 1),
 }
+_VALUES_DECIDE = (
+    *("pow", "dropout", "bernoulli", "attention", "norm", "upsample", "arange", "loss"),
+    *("uniform", "clamp", "hardtanh", "threshold", "hist", "quantile", "linspace"),
+)
 
 
 class Reuse(Struct, frozen=True, array_like=True):
@@ -119,9 +123,7 @@ def neutral(name: str, value: Any) -> Any:
     """Learning rates and the like change from step to step without changing the time."""
     if type(value) is not float:
         return value
-    decides = ("pow", "dropout", "bernoulli", "attention", "norm", "upsample", "arange", "loss")
-    decides += ("uniform", "clamp", "hardtanh", "threshold", "hist", "quantile", "linspace")
     is_finite = abs(value) < float("inf")
-    if is_finite and (value in (0, 1) or any(word in name for word in decides)):
+    if is_finite and (value in (0, 1) or any(word in name for word in _VALUES_DECIDE)):
         return value
     return -1.0 if value < 0 and not is_finite else 1.0

@@ -10,7 +10,7 @@ from dlprof_jupyter.errors import ArgumentError, TrialError
 from dlprof_jupyter.trials.allocator import KEEP_MEMORY, keeps_memory
 from dlprof_jupyter.trials.copying import Snapshot
 from dlprof_jupyter.trials.progress import Deadline
-from dlprof_jupyter.trials.timing import Speedup, duel
+from dlprof_jupyter.trials.timing import Speedup, Timer, duel
 from dlprof_jupyter.trials.worker import Worker
 from dlprof_jupyter.tuning.remedies import copies
 from dlprof_jupyter.tuning.remedies.catalogue import COMPILERS, LOSSY, Plan
@@ -94,11 +94,11 @@ class Arena(ExitStack):
         self, first: Entrant, second: Entrant, deadline: Deadline, precision: float | None = None
     ) -> Speedup:
         patience = 60 + _PATIENCE * self.step_seconds
-        timers = (
-            partial(one.worker.call, copies.timed_block, one.number, timeout=patience)
-            for one in (first, second)
-        )
-        return duel(*timers, deadline, precision=precision)  # type: ignore[call-overload, misc, arg-type]
+
+        def timer(one: Entrant) -> Timer:
+            return partial(one.worker.call, copies.timed_block, one.number, timeout=patience)
+
+        return duel(timer(first), timer(second), deadline, precision=precision)
 
     def dismiss(self, entrant: Entrant) -> None:
         if entrant.worker is self._shared and entrant.worker.alive:

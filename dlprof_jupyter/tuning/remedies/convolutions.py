@@ -47,7 +47,7 @@ class Absorbed(StandIn):
     into: "Convolution"
 
     def __call__(self, values: Tensor) -> Tensor:
-        return values if self.into.folds else self.__wrapped__(values)  # type: ignore[no-any-return]
+        return values if self.into.folds else self.__wrapped__(values)
 
 
 class Convolution(StandIn):
@@ -115,7 +115,6 @@ class Convolution(StandIn):
             and is_plain_float(images)
             and images.dim() == 4
             and not needs_gradient(images, *self._sources())
-            # Those of a layer that is trained would be prepared again after every update.
             and (self.packs or self.norm is not None)
         )
 
@@ -171,9 +170,9 @@ class Convolution(StandIn):
         conv = self.module
         if not self._is_inference(images) or needs_gradient(*pointwise._sources()):
             return pointwise.alone(self.alone(images))
-        (above, beside), stride = conv.padding, conv.stride[0]
+        (above, beside), stride = map(int, conv.padding), conv.stride[0]
         reach = conv.dilation[0] * (conv.kernel_size[0] - 1) + 1
-        padded = functional.pad(images, (0, 0, above, above)) if above else images  # type: ignore[arg-type]
+        padded = functional.pad(images, (0, 0, above, above)) if above else images
         height, rows = (padded.shape[2] - reach) // stride + 1, self.rows
         outputs = None
         for image in range(len(images)):

@@ -16,6 +16,7 @@ from dlprof_jupyter.tuning.remedies.survey import survey
 from dlprof_jupyter.tuning.scheduler.backend import is_learning
 
 _MOST_LEARNING_STEPS = 400
+_SEEN_BY_PLANS = {"channels_last", "fold_norm"}
 _DROPOUTS = torch.nn.modules.dropout._DropoutNd
 
 
@@ -82,9 +83,6 @@ def settings_for(name: str, snapshot: Snapshot, plan: Plan) -> Any:
             return REMEDIES[name].plan(subject, kept[key])
     except NotApplicable as reason:
         return reason
-
-
-_SEEN_BY_PLANS = {"channels_last", "fold_norm"}
 
 
 def _step(number: int) -> Any:

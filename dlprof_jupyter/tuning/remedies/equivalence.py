@@ -54,7 +54,7 @@ Record = dict[tuple[str, str], Sketch]
 def record_step(subject: Subject) -> Record:
     record: Record = {}
     model, optimizer = subject.model, subject.optimizer
-    names = {one: name for name, one in model.named_parameters()}
+    names: dict[Tensor, str] = {one: name for name, one in model.named_parameters()}
     trained = subject.optimized() or list(names)
     names |= {one: f"parameter {n}" for n, one in enumerate(trained) if one not in names}
 

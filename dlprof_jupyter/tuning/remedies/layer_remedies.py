@@ -18,14 +18,16 @@ from dlprof_jupyter.tuning.remedies.survey import Survey, Use
 from dlprof_jupyter.tuning.remedies.winograd import TILES
 
 _Layer = TypeVar("_Layer", Convolution, Linear)
+_Found = TypeVar("_Found")
 
 # Below these, the calls or the transforms cost more than the arithmetic that they save.
 _FEWEST_WEIGHTS, _FEWEST_CHANNELS = 64 * 64, 32
 _CLEAR_GAIN = 1.1
+_POINTWISE = ((1, 1), (1, 1), (0, 0))
 
 
 def plan_fold_norm(subject: Subject, survey: Survey) -> list[tuple[str, ...]]:
-    chains = []
+    chains: list[tuple[str, ...]] = []
     for conv in survey.convolutions:
         if (norm := survey.feeds.get(conv)) in survey.fixed_norms and norm is not None:
             after = survey.feeds.get(norm)
@@ -106,9 +108,6 @@ def plan_fuse_depthwise(subject: Subject, survey: Survey) -> list[tuple[str, str
     return _some(pairs, f"no tile made any of {len(timed)} pairs faster than running them apart")
 
 
-_POINTWISE = ((1, 1), (1, 1), (0, 0))
-
-
 def fuse_depthwise(subject: Subject, pairs: list[tuple[str, str, int]], changes: Changes) -> None:
     for *paths, rows in pairs:
         first, second = (_stand_in(subject, path, Convolution, changes) for path in paths)
@@ -154,7 +153,7 @@ def _untrained(layers: dict[str, set[Use]]) -> list[str]:
     return [path for path, uses in layers.items() if not any(use.trains for use in uses)]
 
 
-def _some(found: Any, otherwise: str) -> Any:
+def _some(found: _Found, otherwise: str) -> _Found:
     if not found:
         raise NotApplicable(otherwise)
     return found

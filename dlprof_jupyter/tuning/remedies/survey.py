@@ -147,8 +147,7 @@ class _Watcher(TorchFunctionMode):
             if len(readers) != 1 or any(one.readers != readers for one in outputs):
                 continue
             (reader,) = readers
-            is_sole = isinstance(reader, nn.Module) and self._sources[reader] == {module}
-            if is_sole and isinstance(reader, nn.Module):
+            if isinstance(reader, nn.Module) and self._sources[reader] == {module}:
                 self.found.feeds[self.paths[module]] = self.paths[reader]
         return self.found
 

@@ -136,7 +136,8 @@ def _channels_last(*shape: int) -> Tensor:
 
 def _by_tile(images: Tensor, tile: int) -> Tensor:
     """A view as [row in tile, column in tile, batch, tile row, tile column, channel]."""
-    return images.unflatten(3, (-1, tile)).unflatten(2, (-1, tile)).permute(3, 5, 0, 2, 4, 1)
+    tiled: Tensor = images.unflatten(3, (-1, tile)).unflatten(2, (-1, tile))
+    return tiled.permute(3, 5, 0, 2, 4, 1)
 
 
 def _patches(padded: Tensor, tile: int) -> Tensor:

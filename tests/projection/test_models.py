@@ -1,0 +1,80 @@
+"""The formulas behind projections, on figures worked out by hand."""
+
+import pytest
+
+from dlprof_jupyter.machine import store
+from dlprof_jupyter.projection.fusion import Work, fusion_times, recomputation
+from dlprof_jupyter.projection.lookups import indices_like, reuse_factors
+from dlprof_jupyter.projection.prediction.kernel_models import KernelModels
+from dlprof_jupyter.projection.replay.calls import Call, Replay, dense
+from dlprof_jupyter.projection.roofline import Ceilings, Level
+
+PEAK, BANDWIDTH = 537.6e9, 34.7e9
+
+
+def convolution(side, sources, results, size, depthwise=False):
+    weights = results * size**2 * (1 if depthwise else sources)
+    return Work(2 * side**2 * weights, 4 * (side**2 * (sources + results) + weights))
+
+
+@pytest.mark.parametrize(
+    ("side", "channels", "results", "ceiling"),
+    [(112, 32, 64, 1.67), (56, 144, 24, 2.70), (7, 1024, 1024, 1.06)],
+)
+def test_the_ceiling_of_a_depthwise_pair(side, channels, results, ceiling):
+    pair = [convolution(side, channels, channels, 3, True), convolution(side, channels, results, 1)]
+    apart, fused = fusion_times(pair, 2 * 4 * side**2 * channels, PEAK, BANDWIDTH)
+    assert apart / fused == pytest.approx(ceiling, abs=0.005)
+
+
+def test_two_compute_bound_layers_gain_nothing_and_lose_to_overlap():
+    pair, saved = [convolution(56, 64, 64, 3)] * 2, 2 * 4 * 56**2 * 64
+    apart, fused = fusion_times(pair, saved, PEAK, BANDWIDTH)
+    assert apart == pytest.approx(fused)
+    assert (recomputation(8, 3, 1), recomputation(8, 1, 2)) == (100 / 64, 1)
+    assert fusion_times(pair, saved, PEAK, BANDWIDTH, 1.5)[1] == pytest.approx(1.25 * apart)
+
+
+def test_what_bounds_a_call():
+    levels, curve = (
+        (Level("L2", 10**6, 1e11), Level("Memory", None, 1e10)),
+        ((10**6, 1e11), (10**8, 1e10)),
+    )
+    roofs = Ceilings(2, {"float32": 1e11, "bfloat16": 4e11}, levels, curve, 0.001)
+    assert roofs.floor(1e9, 1e6, "float32") == (10, "compute")
+    assert roofs.floor(1e9, 1e6, "bfloat16") == (2.5, "compute")
+    assert roofs.floor(1e9, 1e9, "float32") == (pytest.approx(100), "memory")
+    assert roofs.floor(10, 40, "float32") == (0.001, "overhead")
+
+
+def product(rows, inner=64):
+    return Call("mm", "default", (dense((rows, inner)), dense((inner, 32))))
+
+
+def test_a_batch_between_two_replays_is_modelled_and_another_layer_is_not():
+    models = KernelModels({product(n): Replay(0, 1 + n / 10) for n in (16, 48)})
+    assert models.estimate(product(24)).typical_ms == pytest.approx(3.4)
+    assert models.estimate(product(24, inner=100)) is None
+    assert models.estimate(product(2)) is models.estimate(product(4800)) is None
+
+
+def test_reuse_factors_and_indices_that_have_them():
+    factors = reuse_factors([5, 5, 5, 7, 9, 9])
+    assert factors == pytest.approx([1 / 3] * 3 + [0] * 14)
+    indices = indices_like(factors, 300, 600, 10**6)
+    assert len(indices) == 600
+    assert reuse_factors(indices) == pytest.approx(factors, abs=0.01)
+
+
+def test_a_damaged_or_unwritable_store_acts_as_an_empty_one(monkeypatch, tmp_path):
+    monkeypatch.setenv("DLPROF_CACHE", str(tmp_path))
+    store.remember("scope", {b"key": b"value"}, 60)
+    store.remember("scope", {b"old": b"value"}, -1)
+    assert store.recall("scope") == {b"key": b"value"}
+    (file,) = tmp_path.iterdir()
+    file.write_bytes(b"not a database" * 100)
+    assert store.recall("scope") == {}
+    file.write_text("")
+    monkeypatch.setenv("DLPROF_CACHE", str(file / "inside a file"))
+    store.remember("scope", {b"key": b"value"}, 60)
+    assert store.recall("scope") == {}
