@@ -44,6 +44,8 @@ def test_long_kernels_set_the_pace(traced):
     assert idle_of(result) == approx({"host overhead": FIRST_LAUNCH, "gaps between kernels": 0.003})
     path = result.critical_path.groupby("cause")["total_ms"].sum()
     assert path.to_dict() == approx({"compute": 4, "host overhead": FIRST_LAUNCH})
+    gap = result.critical_path.iloc[0]
+    assert (gap["name"], gap["total_ms"]) == ("before aten::mm", approx(GAP / 1000))
     assert [result.overheads[name] for name in ("T2", "T3")] == approx([0.004, 0.003])
 
 
@@ -84,9 +86,8 @@ def test_ranks_meet_at_a_collective(traced):
     assert dl.simulate(profile, ranks=4).step_ms == approx(FIRST_LAUNCH + 3.75)
     assert result.network.ms("all_reduce", 4 << 20) == approx(0.5)
     verdict = build(profile, "ranks", ViewOptions())[0].text
-    assert "Rank 1 is the straggler: the others spend 2.00 ms" in verdict and verdict in repr(
-        result
-    )
+    assert "Rank 1 is the straggler: the others spend 2.00 ms" in verdict
+    assert verdict in repr(result)
     assert list(result.by_rank["exposed_ms"]) == approx([2.5, 0.5])
 
 
