@@ -82,5 +82,7 @@ def test_a_second_inter_op_value_applies_at_once_and_reaches_torch_after_a_resta
     expect(lab.slider("Inter")).to_have_value(str(second))
     restart.click()
     lab.page.locator(".jp-Dialog").get_by_role("button", name="Restart").click()
+    # The scheduler's pools had that size before the restart too.
+    expect(lab.panel).to_contain_text(f"torch's own inter-op pool: {second}")
     expect(lab.panel).to_contain_text(f"In force: intra=1 inter={second}")
     assert lab.run(1) == f"1 {second}\nFalse"
