@@ -40,8 +40,9 @@ def prepare(name: str, share: float, threads: int) -> None:
 
 
 def real_ms(threads: int) -> float:
+    """Predictions are for a quiet machine, so this is the quietest of three blocks."""
     torch.set_num_threads(threads)
-    return statistics.median(step_times(kept["step"], 1.5, fewest=2))
+    return min(statistics.median(step_times(kept["step"], 0.4)) for _ in range(3))
 
 
 def profile_of_steps() -> Any:
@@ -73,7 +74,7 @@ def predict(names: list[str]) -> None:
                 prediction = dl.predict(step, threads=threads)
                 took = time.perf_counter() - started
                 after = worker.call(importable.real_ms, threads)
-            real, (low, high) = (before + after) / 2, prediction.interval_ms
+            real, (low, high) = min(before, after), prediction.interval_ms
             error = prediction.step_ms / real - 1
             rows.append((name in HELD_OUT, error, abs(before - after) / real, low <= real <= high))
             parts = " + ".join(f"{ms:.4g}" for ms in prediction.parts.values())
@@ -98,8 +99,8 @@ def replay(names: list[str]) -> None:
                 projection = profile.project()
                 seconds.append(time.perf_counter() - started)
             before, predicted, after = real_ms(1), profile.project(threads=1).step_ms, real_ms(1)
-        errors.append(2 * predicted / (before + after) - 1)
-        noise.append(2 * abs(before - after) / (before + after))
+        errors.append(predicted / min(before, after) - 1)
+        noise.append(abs(before - after) / min(before, after))
         print(
             f"{name}: coverage {projection.coverage:.1%}, efficiency {projection.efficiency:.0%}, "
             f"{seconds[0]:.1f} s cold, {seconds[1]:.2f} s cached; 1 thread {errors[-1]:+.1%}",

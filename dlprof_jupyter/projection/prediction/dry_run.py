@@ -5,6 +5,7 @@ is never written, because libraries that see a fake tensor take other paths. Sma
 work on the step's own data is really done, so that indices, masks and counters are true.
 """
 
+import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -62,6 +63,8 @@ class Trace:
     calls: list[TracedCall] = field(default_factory=list)
     gaps_ms: list[float] = field(default_factory=list)
     """The time before each call, and after the last."""
+    python_calls: int = 0
+    """Of Python and C functions, by the step's own code."""
     guessed: set[str] = field(default_factory=set)
     """Operators that gave a shape or a decision from values that were not computed."""
     from_data: set[str] = field(default_factory=set)
@@ -99,12 +102,32 @@ class DryRun(TorchDispatchMode):
             self._trace.gaps_ms.append(1e3 * (time.perf_counter() - self._left))
         return self._trace
 
+    def count_python_calls(self, step: Callable[[], object]) -> int:
+        """Unlike the time between operators, the count is free of what tracing itself costs."""
+        calls = 0
+
+        def note(_: Any, event: str, __: Any) -> None:
+            nonlocal calls
+            calls += event in ("call", "c_call")
+
+        def counted() -> None:
+            sys.setprofile(note)
+            try:
+                step()
+            finally:
+                sys.setprofile(None)
+
+        self.run(counted, counts_memory=False)
+        return calls
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         # The wrapper that this adds costs more than the Python that is being timed.
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        counter = sys.getprofile()
+        sys.setprofile(None)
         trace = self._trace
         trace.gaps_ms.append(1e3 * (time.perf_counter() - self._left))
         if len(trace.calls) > _MOST_OPERATORS:
@@ -114,6 +137,7 @@ class DryRun(TorchDispatchMode):
             )
         result = self._dispatch(func, args, kwargs or {})
         self._left = time.perf_counter()
+        sys.setprofile(counter)
         return result
 
     def _dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:

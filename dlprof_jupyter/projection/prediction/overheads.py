@@ -1,9 +1,10 @@
 """What a step costs beyond its kernels, calibrated on small programs of our own."""
 
+import math
 import mmap
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,45 +17,49 @@ from torch import nn
 from dlprof_jupyter.machine.caches import read_caches
 from dlprof_jupyter.projection.prediction.dry_run import DryRun, Trace, kernel_calls
 from dlprof_jupyter.projection.prediction.tracing import PAGE, faults_so_far, steady_trace
-from dlprof_jupyter.projection.replay.calls import Call, Replay
 from dlprof_jupyter.projection.replay.stopwatch import time_call
 from dlprof_jupyter.trials.timing import step_times
 
 # A longer gap is the user's own work, which tracing does not slow.
 _GLUE_MS = 0.1
+_ROUNDS = 4
 _FAULTED_BYTES = 48 << 20
 _PRIVATE: dict[str, Any] = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
 
 
 class Overheads(Struct, frozen=True):
     weights: tuple[float, ...]
-    """Of `gap_features`: they turn the gaps of a traced step into those of a real one."""
+    """Milliseconds for each Python call, each forward operator and each backward one."""
     cold_call_ms: float
     """What a call costs extra when the one before it has emptied the core's caches."""
 
     def python_ms(self, trace: Trace) -> float:
         own_work = sum(max(0.0, gap - _GLUE_MS) for gap in trace.gaps_ms)
-        return own_work + max(0.0, float(np.dot(self.weights, gap_features(trace))))
+        return own_work + max(0.0, float(np.dot(self.weights, _counts(trace))))
 
 
-def gap_features(trace: Trace) -> list[float]:
+def _counts(trace: Trace) -> list[int]:
     backward = sum(one.in_backward for one in trace.calls)
-    return [sum(min(gap, _GLUE_MS) for gap in trace.gaps_ms), len(trace.calls) - backward, backward]
+    return [trace.python_calls, len(trace.calls) - backward, backward]
 
 
 def calibrate(_: str) -> Overheads:
-    """Fits real time = kernels + weighted gaps, over programs that stress different paths."""
-    features, rests = [], []
-    for build in _PROGRAMS:
-        trace, step = steady_trace(DryRun(), build()), build()
-        step_times(step, 0.02, fewest=3)
-        before = statistics.median(step_times(step, 0.04))
-        replays = {call: time_call(call) for call in set(kernel_calls(trace))}
-        real = (before + statistics.median(step_times(step, 0.04))) / 2
-        features.append(np.array(gap_features(trace)) / real)
-        rests.append(1 - _kernels_ms(trace, replays) / real)
-    bounds = ([0.3, -0.05, -0.05], [1.0, 0.05, 0.05])
-    weights = lsq_linear(np.array(features), np.array(rests), bounds).x
+    """Fits real time = kernels + weighted counts, over programs that stress different paths."""
+    traces = [steady_trace(DryRun(), build()) for build in _PROGRAMS]
+    steps = [build() for build in _PROGRAMS]
+    real_ms = np.full(len(steps), math.inf)
+    kernel_ms = {call: math.inf for trace in traces for call in kernel_calls(trace)}
+    # The least of several rounds, so that both sides are taken when the machine is quiet.
+    for _round in range(_ROUNDS):
+        for place, (trace, step) in enumerate(zip(traces, steps, strict=True)):
+            real_ms[place] = min(real_ms[place], statistics.median(step_times(step, 0.03, 5)))
+            for call in set(kernel_calls(trace)):
+                kernel_ms[call] = min(kernel_ms[call], getattr(time_call(call), "typical_ms", 0))
+    rests = real_ms - [sum(map(kernel_ms.__getitem__, kernel_calls(trace))) for trace in traces]
+    counts = np.array([_counts(trace) for trace in traces])
+    # A replay goes through slower bindings than a real call, so a call may weigh less than nothing.
+    lowest = [0, -np.inf, -np.inf]
+    weights = lsq_linear(counts / real_ms[:, None], rests / real_ms, (lowest, np.inf)).x
     return Overheads(tuple(map(float, weights)), _cold_call_ms())
 
 
@@ -77,11 +82,6 @@ def measure_fault_ms(_: str) -> float:
     return max(
         0.0, 1e3 * statistics.median(s / faults for s, faults in (costs() for _ in range(5)))
     )
-
-
-def _kernels_ms(trace: Trace, replays: Mapping[Call, object]) -> float:
-    found = (replays[call] for call in kernel_calls(trace))
-    return sum(replay.typical_ms for replay in found if isinstance(replay, Replay))
 
 
 def _cold_call_ms() -> float:

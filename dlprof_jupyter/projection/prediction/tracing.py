@@ -1,7 +1,6 @@
 """In the worker: what a copy of the step calls, how long its Python takes, and its page faults."""
 
 import gc
-import statistics
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -17,7 +16,7 @@ from dlprof_jupyter.trials.serving import kept
 
 PAGE = 4096
 
-_TIMED_SECONDS, _FEWEST_TIMED, _MOST_TIMED = 0.5, 2, 15
+_TIMED_SECONDS, _FEWEST_TIMED, _MOST_TIMED = 0.1, 2, 5
 _SETTLING_STEPS, _COUNTED_STEPS = 2, 3
 
 
@@ -33,7 +32,7 @@ def trace_copy(snapshot: Snapshot) -> Trace:
 
 
 def steady_trace(dry_run: DryRun, step: Callable[[], object]) -> Trace:
-    """The second step, when the optimizer has its state, with the median gaps of later ones."""
+    """The second step, when the optimizer has its state, with the shortest gaps of later ones."""
     dry_run.run(step, counts_memory=True)
     trace = dry_run.run(step, counts_memory=True)
     gaps: list[list[float]] = []
@@ -47,7 +46,8 @@ def steady_trace(dry_run: DryRun, step: Callable[[], object]) -> Trace:
         else:
             trace.varies = True
     if gaps:
-        trace.gaps_ms = [statistics.median_low(each) for each in zip(*gaps, strict=True)]
+        trace.gaps_ms = [min(each) for each in zip(*gaps, strict=True)]
+    trace.python_calls = dry_run.count_python_calls(step)
     return trace
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, NamedTuple, TypeVar, get_type_hints
 
 import msgspec
 import psutil
@@ -19,6 +19,7 @@ from dlprof_jupyter.machine.caches import read_caches
 from dlprof_jupyter.machine.cores import count_cores, processor_name, read_text
 from dlprof_jupyter.machine.topology import read_topology
 from dlprof_jupyter.projection.replay.calls import Refusal
+from dlprof_jupyter.projection.replay.pace import Pace, PaceHistory, pace_now, slower_of
 from dlprof_jupyter.trials.allocator import KEEP_MEMORY
 from dlprof_jupyter.trials.progress import Deadline, progress_bar
 from dlprof_jupyter.trials.worker import Worker
@@ -32,6 +33,8 @@ BUSY_NOTE = "Other programs were using the cores during the replays, which are t
 _KEPT_SECONDS, _KEPT_SECONDS_IF_BUSY = 30 * 86400, 300
 _BUSY_SHARE = 0.1
 _MOST_CRASHES = 5
+# What was measured in a slow spell is measured again, for this long or this share of the time.
+_SLOWED, _PATIENCE_SECONDS, _REPEAT_SHARE = 1.3, 2.0, 0.4
 _SETTINGS = ("OMP_", "KMP_", "GOMP_", "MKL_", "ONEDNN_", "DNNL_", "ATEN_", "DLPROF_BENCHDNN")
 
 
@@ -40,7 +43,7 @@ class Bench:
 
     def __init__(self, deadline: Deadline, most_threads: int) -> None:
         self.deadline = deadline
-        self.measured = 0
+        self._patience = _PATIENCE_SECONDS
         self._cpus = cpus_in_use(most_threads)
         self._worker: Worker | None = None
         self._crashes = 0
@@ -90,39 +93,65 @@ class Bench:
                 results[job] = entry.refusal or entry.result
             except (KeyError, msgspec.MsgspecError):
                 missing.append(job)
-        new: dict[bytes, bytes] = {}
+        if not missing:
+            return results
+        history, runs = PaceHistory(self._scope(pace_now, threads)), {}
         try:
             with progress_bar(title, len(missing)) as bar:
                 for job in missing:
-                    results[job], lasts = self._run(function, job, threads)
-                    if lasts:
-                        part = "refusal" if isinstance(results[job], Refusal) else "result"
-                        new[msgspec.json.encode(job)] = msgspec.json.encode({part: results[job]})
+                    runs[job] = self._run(function, job, threads)
                     bar.update()
+                history.add(run.pace for run in runs.values() if run.pace)
+                self._repeat_slowed(runs, lambda job: self._run(function, job, threads), history)
+        except BaseException:
+            history.add(run.pace for run in runs.values() if run.pace)
+            raise
         finally:
-            store.remember(scope, new, _KEPT_SECONDS_IF_BUSY if self.was_busy else _KEPT_SECONDS)
-        return results
+            self._remember(scope, runs, history)
+        return results | {job: run.result for job, run in runs.items()}
 
-    def _run(self, function: Callable[[Job], Any], job: Job, threads: int) -> tuple[Any, bool]:
-        """The result, and whether it would be the same another time."""
+    def _repeat_slowed(
+        self, runs: "dict[Job, _Run]", run_again: "Callable[[Job], _Run]", history: PaceHistory
+    ) -> None:
+        spent = sum(run.seconds for run in runs.values())
+        spare = Deadline(min(self.deadline.left / 2, max(self._patience, spent * _REPEAT_SHARE)))
+        while spare.left:
+            slowed = [job for job, run in runs.items() if _is_slowed(run, history)]
+            if not slowed:
+                break
+            for job in (job for job in slowed if spare.left):
+                again, first = run_again(job), runs[job].pace
+                if again.pace and first and history.slowness(again.pace) < history.slowness(first):
+                    runs[job] = again
+        self._patience = max(0.0, self._patience - spare.used)
+
+    def _remember(self, scope: str, runs: "dict[Job, _Run]", history: PaceHistory) -> None:
+        entries: dict[float, dict[bytes, bytes]] = {_KEPT_SECONDS: {}, _KEPT_SECONDS_IF_BUSY: {}}
+        for job, run in runs.items():
+            if run.pace:
+                is_doubtful = self.was_busy or _is_slowed(run, history)
+                part = "refusal" if isinstance(run.result, Refusal) else "result"
+                kept = entries[_KEPT_SECONDS_IF_BUSY if is_doubtful else _KEPT_SECONDS]
+                kept[msgspec.json.encode(job)] = msgspec.json.encode({part: run.result})
+        for seconds, values in entries.items():
+            store.remember(scope, values, seconds)
+
+    def _run(self, function: Callable[[Job], Any], job: Job, threads: int) -> "_Run":
         if not self.deadline.left:
-            return OUT_OF_TIME, False
+            return _Run(OUT_OF_TIME)
         if self._crashes >= _MOST_CRASHES:
-            return Refusal("too many replays crashed before it"), False
+            return _Run(Refusal("too many replays crashed before it"))
         worker = self.start()
         try:
-            result, running, waiting = worker.call(
-                _run_job, function, job, threads, timeout=self.deadline.left
-            )
+            run, waiting = worker.call(_run_job, function, job, threads, timeout=self.deadline.left)
         except WorkerLost as error:
             self._crashes += 1
-            return Refusal(str(error)[:200]) if self.deadline.left else OUT_OF_TIME, False
+            return _Run(Refusal(str(error)[:200]) if self.deadline.left else OUT_OF_TIME)
         except TrialError as error:
-            return Refusal(str(error).removeprefix("MemoryError: ")[:200]), False
-        self.measured += 1
-        self._running_ns += running
+            return _Run(Refusal(str(error).removeprefix("MemoryError: ")[:200]))
+        self._running_ns += round(1e9 * run.seconds)
         self._busy_ns += waiting
-        return result, True
+        return run
 
     def _scope(self, function: Callable[..., Any], threads: int) -> str:
         return f"{self._machine} {function.__name__} {threads}"
@@ -145,14 +174,29 @@ def cpus_in_use(threads: int) -> list[int] | None:
     return sorted(allowed)
 
 
-def _run_job(function: Callable[[Any], Any], job: Any, threads: int) -> tuple[Any, int, int]:
+class _Run(NamedTuple):
+    result: Any
+    pace: Pace | None = None
+    """None if it did not finish, and might another time."""
+    seconds: float = 0
+
+
+def _is_slowed(run: _Run, history: PaceHistory) -> bool:
+    # What holds no time, such as the shapes of outputs, is right at any pace.
+    is_timing = not isinstance(run.result, Refusal | list)
+    return is_timing and run.pace is not None and history.slowness(run.pace) > _SLOWED
+
+
+def _run_job(function: Callable[[Any], Any], job: Any, threads: int) -> tuple[_Run, int]:
     if torch.get_num_threads() != threads:
         torch.set_num_threads(threads)
-    started, waited = time.perf_counter_ns(), _waited_ns()
+    before = pace_now()
+    started, waited = time.perf_counter(), _waited_ns()
     result = function(job)
     # With more threads than cores, waiting is part of what is being measured.
     waited = _waited_ns() - waited if threads <= len(_own_cpus()) else 0
-    return result, time.perf_counter_ns() - started, waited
+    seconds = time.perf_counter() - started
+    return _Run(result, slower_of(before, pace_now()), seconds), waited
 
 
 def _own_cpus() -> set[int]:
