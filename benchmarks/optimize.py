@@ -41,7 +41,7 @@ def remeasured(name: str, code: str, seconds: float = 12) -> tuple[float, float,
             worker.call(importable.prepare, name, source)
         rounds: list[list[float]] = []
         started = time.perf_counter()
-        while len(rounds) < 5 or time.perf_counter() - started < seconds:
+        while len(rounds) < 7 or time.perf_counter() - started < seconds:
             order = workers[:: 1 if len(rounds) % 2 else -1]
             times = {worker: worker.call(importable.timed_block) for worker in order}
             rounds.append([times[worker] for worker in workers])

@@ -1,7 +1,8 @@
-"""The newest result of each kind that belongs to no one profile, such as a thread search."""
+"""How results reach the user: as cell output, and in the panel if they belong to no profile."""
 
 from collections.abc import Callable
-from typing import Any
+from importlib import import_module
+from typing import Any, ClassVar
 
 latest: dict[str, Any] = {}
 observers: list[Callable[[str], None]] = []
@@ -12,3 +13,21 @@ def publish(kind: str, report: Any) -> None:
     latest[kind] = report
     for observer in list(observers):
         observer(kind)
+
+
+class Shown:
+    """A result that prints as text, and as HTML in a notebook."""
+
+    _view: ClassVar[str]
+    """`module.function` in `views`, which turns it into blocks. Named, so it loads when needed."""
+
+    def __repr__(self) -> str:
+        return self._shown_by("blocks_as_text")
+
+    def _repr_html_(self) -> str:
+        return self._shown_by("blocks_as_html")
+
+    def _shown_by(self, writer: str) -> str:
+        module, function = self._view.split(".")
+        blocks = getattr(import_module(f"{__package__}.views.{module}"), function)(self)
+        return str(getattr(import_module(f"{__package__}.views.static_blocks"), writer)(blocks))

@@ -32,9 +32,8 @@ def test_links_lead_somewhere():
             assert (page.parent / target).exists(), (page, target)
 
 
-def test_the_first_snippet_of_the_manual(capsys):
-    (snippet,) = re.findall(
-        r"```python\n(.*?)```", (PROJECT / "docs/profiling.md").read_text(), re.S
-    )
-    exec(snippet, {})
+@pytest.mark.parametrize("page", ["profiling", "projection"])
+def test_the_first_snippet_of_a_page(page, capsys):
+    text = (PROJECT / f"docs/{page}.md").read_text()
+    exec(re.findall(r"```python\n(.*?)```", text, re.S)[0], {})
     assert "aten::convolution_backward" in capsys.readouterr().out

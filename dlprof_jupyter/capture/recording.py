@@ -3,8 +3,8 @@
 from types import TracebackType
 
 from dlprof_jupyter.capture import observers
+from dlprof_jupyter.capture.interrupts import InterruptGuard, interrupts_deferred
 from dlprof_jupyter.capture.run import Run
-from dlprof_jupyter.capture.safe_points import interrupts_deferred
 from dlprof_jupyter.errors import ArgumentError, DlprofError
 from dlprof_jupyter.profiles.profile import Profile
 
@@ -31,15 +31,13 @@ class Recording:
         self._run.tracker.mark_step()
 
     def __enter__(self) -> "Recording":
-        run = None
+        guard = InterruptGuard()
         try:
-            with interrupts_deferred():
-                run = self._run = Run(*self._settings)
-                self._profile = None
-        except KeyboardInterrupt:
-            if run is not None:
-                self.__exit__(KeyboardInterrupt, None, None)
+            self._run = Run(*self._settings)
+        except BaseException:
+            guard.remove()
             raise
+        self._guard, self._profile = guard, None
         return self
 
     def __exit__(
@@ -48,13 +46,16 @@ class Recording:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        with interrupts_deferred():
-            run, self._run = self._run, None
-            if run is not None and not run.in_child:
-                exits_cleanly = isinstance(error, SystemExit) and not error.code
-                self._profile = run.finish(None if exits_cleanly else failure)
-                for observer in observers:
-                    observer(self._profile)
+        try:
+            with interrupts_deferred():
+                run, self._run = self._run, None
+                if run is not None and not run.in_child:
+                    exits_cleanly = isinstance(error, SystemExit) and not error.code
+                    self._profile = run.finish(None if exits_cleanly else failure)
+                    for observer in observers:
+                        observer(self._profile)
+        finally:
+            self._guard.remove()
 
 
 def record(name: str | None = None, full: bool = False, memory: bool = False) -> Recording:

@@ -5,11 +5,9 @@ and modules are closed by hand around a restart. Operators cannot be, so a resta
 thread is inside one.
 """
 
-import signal
 import sys
 import threading
 from collections.abc import Collection, Hashable, Iterator
-from contextlib import contextmanager
 from types import FrameType
 
 from dlprof_jupyter.capture.patches import is_call_wrapper
@@ -31,13 +29,6 @@ class SafePoints:
             if may_hold_a_range(caller):
                 return False
         return True
-
-    def may_interrupt(self, frame: FrameType | None) -> bool:
-        """Whether a signal that arrived in `frame` may act: never amid our own bookkeeping."""
-        if frame is None or _is_ours(frame):
-            return False
-        inner = (caller for caller in _stack(frame) if caller not in self._outer)
-        return not any(_is_ours(caller) and not is_call_wrapper(caller) for caller in inner)
 
     def busy_threads(self) -> dict[int, FrameType]:
         """Other Python threads that may be inside an operator, by their system id."""
@@ -82,21 +73,10 @@ def position_of(frame: FrameType) -> Hashable:
     return frame.f_code, frame.f_lasti
 
 
-@contextmanager
-def interrupts_deferred() -> Iterator[None]:
-    """Hold Ctrl-C back until the block ends, so that no state is left half changed."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    arrived: list[FrameType | None] = []
-    signal.signal(signal.SIGINT, lambda _, frame: arrived.append(frame))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if arrived:
-            handler(signal.SIGINT, arrived[0])
+def is_bookkeeping(frame: FrameType | None) -> bool:
+    """Whether this is our own code, or code that it called for itself rather than for the user."""
+    callers = (caller for caller in _stack(frame) if caller is frame or not is_call_wrapper(caller))
+    return any(map(_is_ours, callers))
 
 
 def _stack(frame: FrameType | None) -> Iterator[FrameType]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from types import FrameType
 
 from dlprof_jupyter.capture.clock import Clock
+from dlprof_jupyter.capture.safe_points import is_bookkeeping
 from dlprof_jupyter.capture.sampler import Sampler
 from dlprof_jupyter.capture.torch_internals import never_compile
 
@@ -61,7 +62,7 @@ class Timer:
 
     def _answer(self, _: int, frame: FrameType | None) -> None:
         self._unanswered = 0
-        if not self._stopped.is_set() and self._sampler.safe_points.may_interrupt(frame):
+        if not self._stopped.is_set() and frame is not None and not is_bookkeeping(frame):
             self._on_timer(frame)
 
 

@@ -5,7 +5,6 @@ import keyword
 import os
 import re
 import sys
-from contextlib import ExitStack
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -78,15 +77,19 @@ class DlprofMagics(Magics):
         )
         name = options.name or options.output or f"In [{current_cell(self.shell)[0]}]"
         recording = dl.record(name, options.full, options.memory)
-        running, failing = ExitStack(), True
-        with usage_errors():
-            running.enter_context(recording)
+        has_begun, failing = False, True
         try:
-            with running:
+            with recording:
+                has_begun = True
                 value = code.run(self.shell.user_ns if local_ns is None else local_ns)
             failing = False
+        except DlprofError as error:
+            if has_begun:
+                raise
+            raise UsageError(str(error)) from None
         finally:
-            self._deliver(recording.profile, options, failing)
+            if has_begun:
+                self._deliver(recording.profile, options, failing)
         silenced = cell is None and self.shell.displayhook.semicolon_at_end_of_expression(source)
         return None if silenced else value
 

@@ -10,6 +10,7 @@ import pandas as pd
 
 from dlprof_jupyter.profiles.tables import FLAG, NUMBER, TEXT
 from dlprof_jupyter.projection.roofline import Ceilings
+from dlprof_jupyter.reports import Shown
 
 _REPLAYED = {
     **dict.fromkeys(("calls", "measured_ms", "projected_ms", "gain_ms"), NUMBER),
@@ -47,8 +48,10 @@ def table_of(kind: str, rows: Iterable[Mapping[str, Any]] = ()) -> pd.DataFrame:
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Projection:
+class Projection(Shown):
     """The best case: each operator alone, with warm caches and no page faults."""
+
+    _view = "projection.summary"
 
     threads: int
     table: pd.DataFrame
@@ -84,22 +87,12 @@ class Projection:
     def _share(self, ms: float) -> float:
         return float(ms / self.measured_ms) if self.measured_ms > 0 else math.nan
 
-    def __repr__(self) -> str:
-        from dlprof_jupyter.views.projection import summary
-        from dlprof_jupyter.views.static_blocks import blocks_as_text
-
-        return blocks_as_text(summary(self))
-
-    def _repr_html_(self) -> str:
-        from dlprof_jupyter.views.projection import summary
-        from dlprof_jupyter.views.static_blocks import blocks_as_html
-
-        return blocks_as_html(summary(self))
-
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Prediction:
+class Prediction(Shown):
     """The time of one warmed-up step that was not run."""
+
+    _view = "prediction.prediction"
 
     threads: int
     parts: dict[str, float]
@@ -119,15 +112,3 @@ class Prediction:
     @property
     def interval_ms(self) -> tuple[float, float]:
         return self.step_ms / (1 + self.margin), self.step_ms * (1 + self.margin)
-
-    def __repr__(self) -> str:
-        from dlprof_jupyter.views.prediction import prediction
-        from dlprof_jupyter.views.static_blocks import blocks_as_text
-
-        return blocks_as_text(prediction(self))
-
-    def _repr_html_(self) -> str:
-        from dlprof_jupyter.views.prediction import prediction
-        from dlprof_jupyter.views.static_blocks import blocks_as_html
-
-        return blocks_as_html(prediction(self))

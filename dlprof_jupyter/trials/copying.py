@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -92,6 +93,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                     "a copy would lose what model.compile() did; use torch.compile(model)"
                 )
             self.left_out.append((value, "_compiled_call_impl", value._compiled_call_impl))
+        if isinstance(value, ModuleType) and type(value) is not ModuleType:
+            # Such as torch.classes, which comes along with any code that has a `.classes`.
+            for name in (name for name, module in list(sys.modules.items()) if module is value):
+                return import_module, (name,)
         if inspect.isfunction(value) and hasattr(value, "_torchdynamo_orig_callable"):
             raise pickle.PicklingError(
                 "a function wrapped by torch.compile cannot be copied; pass the plain function"

@@ -1,14 +1,12 @@
 """The one way that long operations report progress, and keep to their budget."""
 
-import math
-import numbers
 import sys
 import time
 from typing import Any
 
 from tqdm import tqdm
 
-from dlprof_jupyter.errors import ArgumentError
+from dlprof_jupyter.checks import positive
 
 
 class Deadline:
@@ -30,10 +28,7 @@ class Deadline:
 
 
 def checked_budget(value: Any) -> float:
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not is_number or not 0 < float(value) < math.inf:
-        raise ArgumentError(f"budget must be a positive number of seconds, not {value!r}.")
-    return float(value)
+    return positive("budget", value)
 
 
 def announce(message: str) -> None:

@@ -1,10 +1,12 @@
 """The one A/B timer: warmed up, interleaved, and with an interval that survives stopping early."""
 
 import math
+import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import count
 
 from scipy.special import stdtrit
 
@@ -12,6 +14,8 @@ from dlprof_jupyter.trials.progress import Deadline
 
 Timer = Callable[[], float]
 """Runs one block of steps, and returns milliseconds per step (or any cost: lower is better)."""
+Round = Callable[[], tuple[float, float]]
+"""Times the baseline and the candidate once each."""
 
 # The rounds after which a duel may stop. Each look gets an equal share of the risk.
 _LOOKS = (4, 6, 9, 14, 20, 30, 45)
@@ -56,19 +60,41 @@ def duel(
     With `precision` (0.03 for 3%), go on until the interval is that narrow on each side instead.
     Three rounds are always run. Divide `risk` by the number of duels that could give a winner.
     """
+    return race(in_turns(baseline, candidate), deadline, precision=precision, risk=risk)
+
+
+def in_turns(baseline: Timer, candidate: Timer) -> Round:
+    """Each goes first in every other round."""
+    rounds = count()
+
+    def one_round() -> tuple[float, float]:
+        if next(rounds) % 2:
+            second = candidate()
+            return baseline(), second
+        return baseline(), candidate()
+
+    return one_round
+
+
+def race(
+    one_round: Round,
+    deadline: Deadline,
+    *,
+    precision: float | None = None,
+    risk: float = _RISK,
+    worthwhile: float = 1,
+) -> Speedup:
+    """A `duel` on any source of pairs. It also stops once a ratio of `worthwhile` is ruled out."""
     pairs: list[tuple[float, float]] = []
     while True:
-        if len(pairs) % 2:
-            second = candidate()
-            pairs.append((baseline(), second))
-        else:
-            pairs.append((baseline(), candidate()))
+        pairs.append(one_round())
         is_last = len(pairs) == _LOOKS[-1] or (len(pairs) >= _FEWEST_ROUNDS and not deadline.left)
         if is_last or len(pairs) in _LOOKS:
             # A stop for precision or time does not depend on who leads, so it costs no risk.
             result = speedup_of(pairs, risk if precision else risk / len(_LOOKS))
             is_narrow = result.high / result.ratio <= 1 + (precision or 0.01)
-            if is_last or is_narrow or (not precision and (result.wins or result.loses)):
+            is_decided = result.wins or result.high < worthwhile
+            if is_last or is_narrow or (is_decided and not precision):
                 return result
 
 
@@ -82,13 +108,13 @@ def speedup_of(pairs: Sequence[tuple[float, float]], risk: float = _RISK) -> Spe
 
 def trimmed_mean(values: Sequence[float], risk: float = _RISK) -> tuple[float, float]:
     """The 20% trimmed mean and its margin (Tukey and McLaughlin): a stall moves neither."""
-    ordered, count = sorted(values), len(values)
-    cut = count // 5
-    middle = ordered[cut : count - cut]
+    ordered, total = sorted(values), len(values)
+    cut = total // 5
+    middle = ordered[cut : total - cut]
     if len(middle) < 2:
         return middle[0], math.inf
     winsorised = [middle[0]] * cut + middle + [middle[-1]] * cut
-    variance = statistics.variance(winsorised) * (count - 1) / (len(middle) * (len(middle) - 1))
+    variance = statistics.variance(winsorised) * (total - 1) / (len(middle) * (len(middle) - 1))
     quantile = float(stdtrit(len(middle) - 1, 1 - risk / 2))
     return statistics.fmean(middle), quantile * math.sqrt(variance)
 
@@ -107,8 +133,19 @@ def step_times(step: Callable[[], object], seconds: float, fewest: int = 1) -> l
 
 def block_ms(step: Callable[[], object], seconds: float = 0.1) -> float:
     """One block for a `Timer`. Short steps drop their first fifth, which finds the caches cold."""
+    move_to_first_core()
     times = step_times(step, seconds)
     return statistics.fmean(times[len(times) // 5 :])
+
+
+def move_to_first_core() -> None:
+    """Threads stay where they are, and cores differ in speed, so rivals must start on one."""
+    if hasattr(os, "sched_setaffinity"):
+        allowed = os.sched_getaffinity(0)
+        try:
+            os.sched_setaffinity(0, [min(allowed)])
+        finally:
+            os.sched_setaffinity(0, allowed)
 
 
 def warm_up(step: Callable[[], object], fewest: int = 2) -> None:

@@ -42,6 +42,7 @@ class Worker:
     ) -> None:
         variables = {**os.environ, "KINETO_LOG_LEVEL": "6", **(environment or {})}
         self._replies: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+        self._answer: tuple[str, Any] | None = None
         try:
             self._output = tempfile.TemporaryFile()  # noqa: SIM115
             self._process = subprocess.Popen(
@@ -92,6 +93,18 @@ class Worker:
             raise TrialError(value[0]) from _Elsewhere(value[1])
         return value
 
+    def has_answered(self, seconds: float) -> bool:
+        """Waits that long at most. True if `result` would not have to."""
+        if self._answer is None:
+            with suppress(queue.Empty):
+                self._answer = self._replies.get(timeout=seconds)
+        return self._answer is not None or not self.alive
+
+    def signal(self, number: int) -> None:
+        if self.alive:
+            with suppress(OSError):
+                os.killpg(self._process.pid, number)
+
     def resident_bytes(self) -> int:
         return int(psutil.Process(self._process.pid).memory_info().rss)
 
@@ -139,11 +152,10 @@ class Worker:
     ) -> tuple[str, Any]:
         started = time.monotonic()
         while timeout is None or time.monotonic() - started < timeout:
-            try:
-                kind, value = self._replies.get(timeout=0.2)
-            except queue.Empty:
-                # A child of the worker may hold the pipe open after it has died.
-                kind, value = "waiting" if self.alive else "ended", None
+            if not self.has_answered(0.2):
+                continue
+            # A child of the worker may hold the pipe open after it has died.
+            (kind, value), self._answer = self._answer or ("ended", None), None
             if kind == "ended":
                 raise WorkerLost(self._cause_of_death())
             if kind in ("value", "error"):

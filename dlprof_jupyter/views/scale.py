@@ -27,7 +27,6 @@ from dlprof_jupyter.views.blocks import (
 from dlprof_jupyter.views.charts import HeatCell, heat_map
 from dlprof_jupyter.views.lanes import lanes_chart
 from dlprof_jupyter.views.ranks import ranks
-from dlprof_jupyter.views.static_blocks import blocks_as_html, blocks_as_text
 from dlprof_jupyter.views.units import UNKNOWN, count, counted, duration, is_known, percent, scaled
 
 _Columns = dict[str, tuple[str, Callable[[Any], str] | None]]
@@ -59,15 +58,11 @@ def scale(result: Scaling, options: ViewOptions) -> Iterator[Block]:
             yield lanes_chart("Critical path", caption, critical_path_of(result.profile), options)
 
 
-def as_text(result: Scaling) -> str:
-    return blocks_as_text([*_verdict(result), *_details(result)])
+def summary(result: Scaling) -> list[Block]:
+    return [*_verdict(result), *_details(result)]
 
 
-def as_html(result: Scaling) -> str:
-    return blocks_as_html([*_verdict(result), *_details(result)])
-
-
-def training_as_text(result: TrainingTime) -> str:
+def training_time(result: TrainingTime) -> list[Block]:
     columns: _Columns = {
         "ranks": ("Ranks", count),
         "local_batch": ("Local batch", count),
@@ -95,10 +90,10 @@ def training_as_text(result: TrainingTime) -> str:
         f"{counted(result.measured_ranks, 'rank')}, with the links between machines as fast as "
         "those within this one."
     )
-    return blocks_as_text([Text(verdict, "verdict"), _table("", caption, result.table, columns)])
+    return [Text(verdict, "verdict"), _table("", caption, result.table, columns)]
 
 
-def sharding_as_text(plan: ShardingPlan) -> str:
+def sharding(plan: ShardingPlan) -> list[Block]:
     columns: _Columns = {
         "name": ("Candidate", None),
         "projected_ms": ("Projected", duration),
@@ -107,14 +102,12 @@ def sharding_as_text(plan: ShardingPlan) -> str:
         "fits": ("Fits", lambda fits: "yes" if fits else "no"),
     }
     held = [[n for n, place in enumerate(plan.placement) if place == r] for r in range(plan.ranks)]
-    return blocks_as_text(
-        [
-            Text(f"{plan.name} is projected fastest: {duration(plan.step_ms)} a step.", "verdict"),
-            Text("\n".join(f"Rank {rank}: tables {own}" for rank, own in enumerate(held))),
-            _table("", "Lookups, their exchange and their update.", plan.table, columns),
-            *map(Text, plan.notes),
-        ]
-    )
+    return [
+        Text(f"{plan.name} is projected fastest: {duration(plan.step_ms)} a step.", "verdict"),
+        Text("\n".join(f"Rank {rank}: tables {own}" for rank, own in enumerate(held))),
+        _table("", "Lookups, their exchange and their update.", plan.table, columns),
+        *map(Text, plan.notes),
+    ]
 
 
 def _verdict(result: Scaling) -> Iterator[Block]:

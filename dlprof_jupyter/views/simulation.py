@@ -19,7 +19,6 @@ from dlprof_jupyter.views.blocks import (
 )
 from dlprof_jupyter.views.lanes import lanes_chart
 from dlprof_jupyter.views.ranks import balance_blocks
-from dlprof_jupyter.views.static_blocks import blocks_as_html, blocks_as_text
 from dlprof_jupyter.views.units import duration, percent
 
 _MOST_RANKS, _MOST_ROWS = 8, 10
@@ -33,12 +32,8 @@ def simulation(result: Simulation, options: ViewOptions) -> Iterator[Block]:
     yield from _tables(result)
 
 
-def as_text(result: Simulation) -> str:
-    return blocks_as_text([*_words(result), *_tables(result)])
-
-
-def as_html(result: Simulation) -> str:
-    return blocks_as_html([*_words(result), *_tables(result)])
+def summary(result: Simulation) -> list[Block]:
+    return [*_words(result), *_tables(result)]
 
 
 def _words(result: Simulation) -> Iterator[Block]:

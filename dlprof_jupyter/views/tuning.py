@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import cycle, groupby
+from typing import Any
 
 from dlprof_jupyter.tuning.search.report import OBJECTIVES, ProcessFindings, Trial, TuningReport
 from dlprof_jupyter.views.blocks import (
@@ -17,7 +18,6 @@ from dlprof_jupyter.views.blocks import (
     number_cell,
     text_cell,
 )
-from dlprof_jupyter.views.static_blocks import blocks_as_html, blocks_as_text
 from dlprof_jupyter.views.theme import PHASE_COLOURS
 from dlprof_jupyter.views.units import count, duration, is_known
 
@@ -26,12 +26,8 @@ def tuning(report: TuningReport, options: ViewOptions) -> Iterator[Block]:
     return _blocks(report, options)
 
 
-def as_text(report: TuningReport) -> str:
-    return blocks_as_text(_blocks(report, None))
-
-
-def as_html(report: TuningReport) -> str:
-    return blocks_as_html(_blocks(report, None))
+def summary(result: Any) -> Iterator[Block]:
+    return _blocks(result._report, None)
 
 
 def _blocks(report: TuningReport, options: ViewOptions | None) -> Iterator[Block]:

@@ -1,6 +1,7 @@
 import _thread
 import gc
 import random
+import signal
 import threading
 import time
 import weakref
@@ -12,6 +13,7 @@ import torch
 import dlprof_jupyter as dl
 from dlprof_jupyter.capture import sampler
 from dlprof_jupyter.capture.digest import Digest
+from dlprof_jupyter.capture.ledger import Ledger
 
 from support.models import Trainer, calls
 
@@ -35,6 +37,28 @@ def test_interrupts_at_random_moments(monkeypatch):
             for _ in range(10_000):
                 trainer.train(4)
         assert r.profile.phases["total_ms"].sum() == pytest.approx(r.profile.wall_ms)
+
+
+@pytest.mark.parametrize("method", ["begin", "end", "settle", "prepare_samples"])
+@pytest.mark.parametrize("call", [1, 2, 7])
+def test_an_interrupt_amid_the_bookkeeping_waits_for_its_end(monkeypatch, method, call):
+    original, calls, finished = getattr(Ledger, method), [], []
+
+    def interrupted(*arguments):
+        calls.append(method)
+        if len(calls) == call:
+            signal.raise_signal(signal.SIGINT)
+        original(*arguments)
+        finished.append(method)
+
+    monkeypatch.setattr(Ledger, method, interrupted)
+    monkeypatch.setattr(sampler, "_CHUNK_EVENTS", 100)
+    trainer, recording = Trainer(), dl.record(full=True)
+    with pytest.raises(KeyboardInterrupt), recording:
+        for _ in range(1000):
+            trainer.train(4)
+    assert len(finished) == len(calls)
+    assert recording.profile.phases["total_ms"].sum() == pytest.approx(recording.profile.wall_ms)
 
 
 def test_nested_profilers_are_refused_and_the_outer_one_lives():

@@ -34,8 +34,10 @@ def test_every_kind_of_profile_loads_back_equal(tmp_path, profile):
     assert again != profile
 
 
-def test_a_profile_of_format_1_still_opens():
-    profile = dl.load(Path(__file__).parents[1] / "fixtures" / "format-1.dlprof")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_profile_of_each_format_still_opens(version):
+    profile = dl.load(Path(__file__).parents[1] / "fixtures" / f"format-{version}.dlprof")
+    assert profile.call_sites.empty == profile.dataflow.empty == (version == 1)
     assert profile.name == "four steps"
     assert len(profile.steps) == 4
     assert profile.ops.query("name == 'aten::conv2d'")["calls"].sum() == 8

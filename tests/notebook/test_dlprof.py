@@ -1,8 +1,6 @@
 import subprocess
 import sys
-from pathlib import Path
 
-import nbformat
 import pytest
 
 
@@ -104,11 +102,11 @@ def test_dldiff_takes_variables_names_and_files(kernel):
     assert kernel.run("d = %dldiff first second\n'appeared' in set(d.table.change)").value == "True"
 
 
-def test_the_example_notebook_runs(fresh_kernel):
-    notebook = nbformat.read(Path(__file__).parents[2] / "examples/quickstart.ipynb", 4)
-    results = [fresh_kernel.run(c.source) for c in notebook.cells if c.cell_type == "code"]
-    assert [result.error for result in results] == [None] * len(results)
-    assert "40 steps" in results[1].displays[0]["text/plain"]
+def test_project_shows_a_projection_and_keeps_the_value(kernel):
+    result = kernel.run("%%dlprof --project -o p\nint(model(x).numel())")
+    assert result.value == "576" and "Efficiency" in result.displays[1]["text/plain"]
+    empty = kernel.run("%dlprof --project 6 * 7")
+    assert empty.value == "42" and "no operators" in empty.printed
 
 
 def test_terminal_ipython(tmp_path):

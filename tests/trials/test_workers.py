@@ -7,6 +7,7 @@ import psutil
 import pytest
 import torch
 
+from dlprof_jupyter import apply_remedies
 from dlprof_jupyter.errors import ArgumentError, TrialError, WorkerLost
 from dlprof_jupyter.trials import serving
 from dlprof_jupyter.trials.copying import snapshot_of
@@ -63,3 +64,22 @@ def test_what_cannot_be_copied_is_named():
         snapshot_of(lambda: next(batches)).__enter__()
     with pytest.raises(ArgumentError, match="not a Tensor"):
         snapshot_of(torch.ones(1)).__enter__()
+
+
+def test_code_that_names_one_of_torchs_odd_modules_is_copied():
+    def step():
+        return torch.nn.Linear(1, 1).classes if torch.backends.mkldnn is None else torch.ops
+
+    with snapshot_of(step) as snapshot:
+        assert snapshot.restore()[0]() is torch.ops
+
+
+def test_compilation_is_never_lost_in_silence():
+    model = torch.nn.Linear(1, 1)
+    undo = apply_remedies(int, model, scheduler=[""])
+    with snapshot_of(model) as snapshot:
+        assert snapshot.restore()[0]._compiled_call_impl is not None
+    undo()
+    model.compile()
+    with pytest.raises(TrialError, match=r"model\.compile"):
+        snapshot_of(model).__enter__()

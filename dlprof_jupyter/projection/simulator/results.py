@@ -5,11 +5,14 @@ from dataclasses import dataclass
 import pandas as pd
 
 from dlprof_jupyter.projection.simulator.collectives import Network
+from dlprof_jupyter.reports import Shown
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Simulation:
+class Simulation(Shown):
     """One simulated step of a steady run."""
+
+    _view = "simulation.summary"
 
     name: str
     step: int
@@ -37,13 +40,3 @@ class Simulation:
     def speedup(self) -> float:
         """Of one step, from the what-ifs."""
         return self.unchanged_ms / self.step_ms
-
-    def __repr__(self) -> str:
-        from dlprof_jupyter.views.simulation import as_text
-
-        return as_text(self)
-
-    def _repr_html_(self) -> str:
-        from dlprof_jupyter.views.simulation import as_html
-
-        return as_html(self)

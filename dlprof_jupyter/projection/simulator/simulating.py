@@ -1,7 +1,6 @@
 """`dl.simulate`: rebuilds a step from its parts, and changes them."""
 
 import math
-import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -10,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 
+from dlprof_jupyter.checks import positive, whole
 from dlprof_jupyter.errors import ArgumentError
 from dlprof_jupyter.formats.loading import PathLike, load
 from dlprof_jupyter.profiles.profile import Profile
@@ -139,22 +139,6 @@ def critical_path_of(profile: Profile) -> pd.DataFrame:
 
 def kernel_sum(program: Program) -> float:
     return sum(task.ms for task in program if task.kind in ("kernel", "work", "copy", "collective"))
-
-
-def positive(name: str, value: Any) -> float:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, numbers.Real)
-        or not 0 < float(value) < 1e18
-    ):
-        raise ArgumentError(f"{name} must be a positive number, not {value!r:.60}.")
-    return float(value)
-
-
-def whole(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise ArgumentError(f"{name} must be a whole number from 1, not {value!r:.60}.")
-    return int(value)
 
 
 def _shared(given: Any, recorded: RecordedSteps, notes: list[str]) -> Overheads | None:

@@ -1,4 +1,6 @@
-"""The workers of one search. The untouched step has its own; candidates share another."""
+"""The workers of one search. The untouched step has its own, and each candidate is in
+another than the best so far, so that the two can take turns.
+"""
 
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,7 +12,8 @@ from dlprof_jupyter.errors import ArgumentError, TrialError
 from dlprof_jupyter.trials.allocator import KEEP_MEMORY, keeps_memory
 from dlprof_jupyter.trials.copying import Snapshot
 from dlprof_jupyter.trials.progress import Deadline
-from dlprof_jupyter.trials.timing import Speedup, Timer, duel
+from dlprof_jupyter.trials.slicing import SlicedPair, suits_slices
+from dlprof_jupyter.trials.timing import Round, Timer, in_turns
 from dlprof_jupyter.trials.worker import Worker
 from dlprof_jupyter.tuning.remedies import copies
 from dlprof_jupyter.tuning.remedies.catalogue import COMPILERS, LOSSY, Plan
@@ -49,22 +52,30 @@ class Arena(ExitStack):
         self._snapshot, self._numbers = snapshot, count()
         self._environment = KEEP_MEMORY if keeps_memory() else {}
         self._records: dict[tuple[float, bool], Record] = {}
-        self._shared: Worker | None = None
+        self._idle: list[Worker] = []
+        self._planner: Worker | None = None
+        self._in_slices = False
         self.step_seconds = 0.0
 
     def start(self, deadline: Deadline) -> Entrant:
         """The untouched step."""
         own = self._new_worker()
-        self._worker()
+        # They start up while nothing is being timed.
+        self._idle = [self._new_worker()]
+        for worker in (*self._idle, self._worker()):
+            worker.start(copies.load, self._snapshot)
         try:
             record, seconds = own.call(copies.build, -1, self._snapshot, {}, timeout=deadline.left)
+            for worker in (*self._idle, self._worker()):
+                worker.result(deadline.left)
             seconds += own.call(copies.settle, -1, timeout=deadline.left)
-            self.step_seconds = own.call(copies.timed_block, -1, timeout=deadline.left) / 1e3
+            self.step_seconds, computing = own.call(copies.pace_of, -1, timeout=deadline.left)
         except TrialError as error:
             advice = "" if deadline.left else " Raise budget."
             raise TrialError(f"The copy of the step did not run. {error}{advice}") from error
         _check_comparable(record)
         self._records[0, False] = record
+        self._in_slices = suits_slices(self.step_seconds, computing)
         return Entrant(-1, {}, own, seconds)
 
     def settings_for(self, name: str, plan: Plan, deadline: Deadline) -> Any:
@@ -73,10 +84,9 @@ class Arena(ExitStack):
 
     def enter(self, plan: Plan, deadline: Deadline) -> Entrant:
         """Builds a candidate, checks its results and warms it up."""
-        # A compiler can be stopped only with its process, and leaves threads and caches behind.
-        worker = self._new_worker() if plan.keys() & set(COMPILERS) else self._worker()
-        number = next(self._numbers)
-        entrant = Entrant(number, plan, worker, 0)
+        self._idle = [worker for worker in self._idle if worker.alive]
+        worker = self._idle.pop() if self._idle else self._new_worker()
+        entrant = Entrant(number := next(self._numbers), plan, worker, 0)
         try:
             record, seconds = worker.call(
                 copies.build, number, self._snapshot, plan, timeout=deadline.left
@@ -90,26 +100,31 @@ class Arena(ExitStack):
         entrant.setup_seconds = seconds
         return entrant
 
-    def race(
-        self, first: Entrant, second: Entrant, deadline: Deadline, precision: float | None = None
-    ) -> Speedup:
+    def rounds(self, first: Entrant, second: Entrant) -> Round:
         patience = 60 + _PATIENCE * self.step_seconds
+        if self._in_slices:
+            sides = [(one.worker, partial(copies.run_step, one.number)) for one in (first, second)]
+            return SlicedPair(sides[0], sides[1], patience)
 
         def timer(one: Entrant) -> Timer:
             return partial(one.worker.call, copies.timed_block, one.number, timeout=patience)
 
-        return duel(timer(first), timer(second), deadline, precision=precision)
+        return in_turns(timer(first), timer(second))
 
     def dismiss(self, entrant: Entrant) -> None:
-        if entrant.worker is self._shared and entrant.worker.alive:
-            entrant.worker.call(copies.discard, entrant.number)
-        elif entrant.plan:
+        if not entrant.plan or not entrant.worker.alive:
+            return
+        # A compiler leaves threads and caches behind.
+        if entrant.plan.keys() & set(COMPILERS):
             entrant.worker.close()
+        else:
+            entrant.worker.call(copies.discard, entrant.number)
+            self._idle.append(entrant.worker)
 
     def renew(self) -> None:
-        """For after the allocator's trial, whose settings a process cannot lose again."""
-        if self._shared is not None:
-            self._shared.close()
+        """Ends the idle workers: a heap keeps its history, and the allocator its settings."""
+        while self._idle:
+            self._idle.pop().close()
 
     def _departure(self, plan: Plan, record: Record, deadline: Deadline) -> str | None:
         tolerance = tolerance_of(plan)
@@ -137,9 +152,10 @@ class Arena(ExitStack):
         return self._worker().call(copies.first_step, *arguments, timeout=deadline.left)
 
     def _worker(self) -> Worker:
-        if self._shared is None or not self._shared.alive:
-            self._shared = self._new_worker()
-        return self._shared
+        """For surveys and checks, whose time does not count."""
+        if self._planner is None or not self._planner.alive:
+            self._planner = self._new_worker()
+        return self._planner
 
     def _new_worker(self) -> Worker:
         return self.enter_context(Worker(self._environment))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dlprof_jupyter.trials.allocator import keep_memory
 from dlprof_jupyter.trials.copying import Snapshot
 from dlprof_jupyter.trials.serving import kept
 from dlprof_jupyter.trials.timing import block_ms, warm_up
@@ -23,6 +24,11 @@ _DROPOUTS = torch.nn.modules.dropout._DropoutNd
 class Copy(NamedTuple):
     subject: Subject
     changes: Changes
+
+
+def load(snapshot: Snapshot) -> None:
+    """Imports what the step needs."""
+    snapshot.restore()
 
 
 def build(number: int, snapshot: Snapshot, plan: Plan) -> tuple[Record, float]:
@@ -47,6 +53,17 @@ def settle(number: int) -> float:
 
 def timed_block(number: int) -> float:
     return block_ms(_step(number))
+
+
+def run_step(number: int) -> None:
+    _step(number)()
+
+
+def pace_of(number: int) -> tuple[float, float]:
+    """The seconds of a step, and the share of them in which its thread computes."""
+    wall, computing = time.perf_counter(), time.thread_time()
+    ms = timed_block(number)
+    return ms / 1e3, (time.thread_time() - computing) / (time.perf_counter() - wall)
 
 
 def discard(number: int) -> None:
@@ -78,6 +95,9 @@ def settings_for(name: str, snapshot: Snapshot, plan: Plan) -> Any:
             kept[key] = survey(watched)
         kept["unused"] = watched
     subject = kept["unused"]
+    if "allocator" in plan:
+        # Layers are timed here, and page faults count against those with large temporaries.
+        keep_memory()
     try:
         with applied(subject, {key: plan[key] for key in plan.keys() & _SEEN_BY_PLANS}):
             return REMEDIES[name].plan(subject, kept[key])

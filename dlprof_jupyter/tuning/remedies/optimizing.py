@@ -12,7 +12,7 @@ from dlprof_jupyter.capture.torch_internals import is_compiled
 from dlprof_jupyter.errors import ArgumentError, TrialError
 from dlprof_jupyter.trials.copying import snapshot_of
 from dlprof_jupyter.trials.progress import Deadline, announce, checked_budget, progress_bar
-from dlprof_jupyter.trials.timing import Speedup
+from dlprof_jupyter.trials.timing import Speedup, race
 from dlprof_jupyter.tuning.remedies.arena import Arena, DifferentResults, Entrant, tolerance_of
 from dlprof_jupyter.tuning.remedies.call_remedies import plan_allocator
 from dlprof_jupyter.tuning.remedies.catalogue import COMPILERS, LOSSY, REMEDIES, Plan
@@ -22,8 +22,11 @@ from dlprof_jupyter.tuning.remedies.subject import NotApplicable, Subject
 
 # Two copies of one step differ by about this much, through where their memory happens to lie.
 _SMALLEST_GAIN = 1.02
-_RACE_STEPS, _PROOF_STEPS, _SHORTEST_RACE = 12, 16, 5.0
+_RACE_STEPS, _PROOF_STEPS, _SHORTEST_RACE = 12, 12, 5.0
 _PROOF_PRECISION = 0.02
+# About 4% at each look. The last race is what guards the claim.
+_SEARCH_RISK = 0.3
+_WORTH_A_RETRY = 0.85
 # These leave the model's own code alone, so a compiler can follow them.
 _BESIDE_THE_MODEL = {"allocator", "cut_backward", "fused_optimizer", "focal_loss", "bf16"}
 
@@ -88,6 +91,7 @@ class _Search:
         self._arena, self._whole, self._bar = arena, deadline, bar
         self._original = self._best = arena.start(deadline)
         self._settings: Plan = {}
+        self._step_seconds = arena.step_seconds
         self._proof_seconds = min(
             deadline.left / 4, max(2 * _SHORTEST_RACE, _PROOF_STEPS * arena.step_seconds)
         )
@@ -106,9 +110,13 @@ class _Search:
         if not self._best.plan:
             return {}, None
         self._show("the winner against the original")
-        proof = self._arena.race(
-            self._original, self._living_best(), Deadline(self._proof_seconds), _PROOF_PRECISION
-        )
+        if not self._best.plan.keys() & {"allocator", *COMPILERS}:
+            # Earlier candidates have grown its heap, which hides page faults.
+            self._best.worker.close()
+            self._arena.renew()
+        best = self._living_best()
+        rounds = self._arena.rounds(self._original, best)
+        proof = race(rounds, Deadline(self._proof_seconds), precision=_PROOF_PRECISION)
         outcome = "confirmed" if _is_gain(proof) else "not confirmed"
         self.trials.append(Trial(tuple(self._best.plan), (), outcome, proof))
         return (self._best.plan if _is_gain(proof) else {}), proof
@@ -130,7 +138,9 @@ class _Search:
         if len(promising) > 1 and self._has_time():
             self._trial({**self._best.plan, **promising})
         gained = self._best.plan.keys() & {"winograd", "fold_norm", "prepack", "bf16"}
-        if gained and "channels_last" in self._settings.keys() - self._best.plan.keys():
+        layouts = [t.timing for t in self.trials if t.remedies[-1] == "channels_last" and t.timing]
+        was_close = layouts and layouts[0].ratio > _WORTH_A_RETRY
+        if gained and was_close and "channels_last" not in self._best.plan:
             self._try_adding("channels_last")
 
     def _try_compiler(self, name: str) -> None:
@@ -154,7 +164,7 @@ class _Search:
                 self._show(f"{name} alone")
                 base = self._arena.enter(keeps, spare) if keeps else self._original
                 alone = self._arena.enter({**keeps, name: self._settings[name]}, self._deadline)
-                timing = self._arena.race(base, alone, Deadline(self._race_seconds / 2))
+                timing = self._race(base, alone, self._race_seconds / 2)
                 for entrant in (base, alone):
                     self._arena.dismiss(entrant)
             except (TrialError, DifferentResults):
@@ -167,10 +177,9 @@ class _Search:
         try:
             if name == "allocator":
                 found = plan_allocator()
-            elif self._has_time():
-                found = self._arena.settings_for(name, self._best.plan, self._deadline)
             else:
-                raise TrialError
+                # Finding that a remedy does not apply takes no time, so it is asked even then.
+                found = self._arena.settings_for(name, self._best.plan, self._whole)
             if isinstance(found, NotApplicable):
                 raise found
         except NotApplicable as reason:
@@ -184,11 +193,13 @@ class _Search:
 
     def _trial(self, plan: Plan) -> str:
         names, against = tuple(plan), tuple(self._best.plan)
+        if not self._has_time():
+            self.trials.append(Trial(names, against, "out of time", None))
+            return "out of time"
         try:
             best = self._living_best()
             entrant = self._arena.enter(plan, self._deadline)
-            limit = Deadline(min(self._race_seconds, self._deadline.left))
-            timing = self._arena.race(best, entrant, limit)
+            timing = self._race(best, entrant, self._race_seconds)
         except DifferentResults as words:
             self.trials.append(Trial(names, against, "different results", None, str(words)))
         except TrialError as error:
@@ -199,8 +210,12 @@ class _Search:
             self.trials.append(Trial(names, against, outcome, timing, detail))
             self._arena.dismiss(best if outcome == "kept" else entrant)
             if outcome == "kept":
-                self._best = entrant
+                self._best, self._step_seconds = entrant, timing.candidate_ms / 1e3
         return self.trials[-1].outcome
+
+    def _race(self, best: Entrant, entrant: Entrant, seconds: float) -> Speedup:
+        rounds, limit = self._arena.rounds(best, entrant), min(seconds, self._deadline.left)
+        return race(rounds, Deadline(limit), risk=_SEARCH_RISK, worthwhile=_SMALLEST_GAIN)
 
     def _cost_of(self, name: str, best: Entrant, entrant: Entrant, timing: Speedup) -> str:
         if name == "allocator":
@@ -217,11 +232,18 @@ class _Search:
         return f"Compiling took {seconds:.0f} s" + (f", won back in {steps}." if steps else ".")
 
     def _living_best(self) -> Entrant:
-        """A candidate that crashes takes the best one's worker with it."""
-        if not self._best.worker.alive and self._best is not self._original:
-            patience = Deadline(max(self._whole.left, 60 + 3 * self._best.setup_seconds))
-            self._best = self._arena.enter(self._best.plan, patience)
+        """A worker may have been killed, as for lack of memory."""
+        is_original = self._best is self._original
+        self._original = self._revived(self._original)
+        self._best = self._original if is_original else self._revived(self._best)
         return self._best
+
+    def _revived(self, entrant: Entrant) -> Entrant:
+        if entrant.worker.alive:
+            return entrant
+        self._arena.renew()
+        patience = Deadline(max(self._whole.left, 60 + 3 * entrant.setup_seconds))
+        return self._arena.enter(entrant.plan, patience)
 
     def _note_failure(self, names: tuple[str, ...], error: TrialError) -> None:
         outcome, detail = ("failed", str(error)[:400]) if self._has_time() else ("out of time", "")
@@ -229,11 +251,11 @@ class _Search:
 
     @property
     def _race_seconds(self) -> float:
-        return max(_SHORTEST_RACE, _RACE_STEPS * self._arena.step_seconds)
+        return max(_SHORTEST_RACE, _RACE_STEPS * self._step_seconds)
 
     def _has_time(self) -> bool:
         # Building a copy takes two steps, and the shortest race six.
-        return self._deadline.left > 8 * self._arena.step_seconds
+        return self._deadline.left > 8 * self._step_seconds
 
     def _show(self, doing: str) -> None:
         self._bar.set_postfix_str(doing, refresh=False)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from dlprof_jupyter.errors import DlprofWarning
+from dlprof_jupyter.reports import Shown
 from dlprof_jupyter.trials.timing import Speedup
 from dlprof_jupyter.tuning.remedies.catalogue import Plan, applied
 from dlprof_jupyter.tuning.remedies.subject import Changes, Subject
@@ -22,7 +23,9 @@ class Trial(NamedTuple):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Optimization:
+class Optimization(Shown):
+    _view = "optimization.summary"
+
     subject: Subject
     plan: Plan
     proof: Speedup | None
@@ -66,18 +69,6 @@ class Optimization:
             if "allocator" in self.plan:
                 message = "The allocator settings stay in force until the process is restarted."
                 warnings.warn(message, DlprofWarning, stacklevel=2)
-
-    def __repr__(self) -> str:
-        from dlprof_jupyter.views.optimization import summary
-        from dlprof_jupyter.views.static_blocks import blocks_as_text
-
-        return blocks_as_text(summary(self))
-
-    def _repr_html_(self) -> str:
-        from dlprof_jupyter.views.optimization import summary
-        from dlprof_jupyter.views.static_blocks import blocks_as_html
-
-        return blocks_as_html(summary(self))
 
 
 def _row(trial: Trial) -> tuple[object, ...]:

@@ -9,10 +9,10 @@ from statistics import median
 import torch
 from torch import distributed
 
+from dlprof_jupyter.checks import whole
 from dlprof_jupyter.errors import ArgumentError
 from dlprof_jupyter.machine.topology import read_topology
 from dlprof_jupyter.projection.simulator.collectives import Network, fit_curves
-from dlprof_jupyter.projection.simulator.simulating import whole
 from dlprof_jupyter.projection.simulator.tasks import (
     ALL_GATHER,
     ALL_REDUCE,

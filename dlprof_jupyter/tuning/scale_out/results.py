@@ -8,17 +8,21 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from dlprof_jupyter.checks import whole
 from dlprof_jupyter.errors import ArgumentError
 from dlprof_jupyter.profiles.profile import Profile
 from dlprof_jupyter.projection.simulator.collectives import Network
+from dlprof_jupyter.reports import Shown
 from dlprof_jupyter.tuning.scale_out.layouts import Layout, torchrun_line
 from dlprof_jupyter.tuning.scale_out.scaling_model import SMALL_TABLE, ScalingModel, fit_scaling
 from dlprof_jupyter.tuning.scale_out.training_time import TrainingTime, training_time
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Scaling:
+class Scaling(Shown):
     """Ranks against threads. `ranks` and `threads` are those of the highest throughput."""
+
+    _view = "scale.summary"
 
     ranks: int
     threads: int
@@ -37,8 +41,6 @@ class Scaling:
 
     def project(self, ranks: int, threads: int | None = None) -> float:
         """The projected milliseconds of a step in a layout that need not fit this machine."""
-        from dlprof_jupyter.projection.simulator.simulating import whole
-
         threads = self.threads if threads is None else whole("threads", threads)
         return self._model(whole("ranks", ranks), threads).step_ms(ranks, threads)
 
@@ -82,13 +84,3 @@ class Scaling:
         row = {layout: ms for layout, ms in times.items() if layout.threads == threads}
         is_enough = len(row) > 1 or Layout(ranks, threads) in row
         return fit_scaling(row if is_enough and len(times) <= SMALL_TABLE else times)
-
-    def __repr__(self) -> str:
-        from dlprof_jupyter.views.scale import as_text
-
-        return as_text(self)
-
-    def _repr_html_(self) -> str:
-        from dlprof_jupyter.views.scale import as_html
-
-        return as_html(self)

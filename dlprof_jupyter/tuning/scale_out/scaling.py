@@ -8,10 +8,10 @@ from typing import Any
 import pandas as pd
 from torch import distributed, nn
 
+from dlprof_jupyter.checks import positive, whole
 from dlprof_jupyter.errors import ArgumentError, DlprofError, TrialError
 from dlprof_jupyter.formats.loading import merged
 from dlprof_jupyter.machine.topology import Topology, read_topology
-from dlprof_jupyter.projection.simulator.simulating import positive, whole
 from dlprof_jupyter.reports import publish
 from dlprof_jupyter.trials.copying import names_used_by, snapshot_of
 from dlprof_jupyter.trials.progress import Deadline, announce, checked_budget, progress_bar

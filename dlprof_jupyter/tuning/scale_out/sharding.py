@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from dlprof_jupyter.checks import positive, whole
 from dlprof_jupyter.errors import ArgumentError
 from dlprof_jupyter.projection.simulator.collectives import Network, network_of
-from dlprof_jupyter.projection.simulator.simulating import positive, whole
 from dlprof_jupyter.trials.progress import announce
 from dlprof_jupyter.trials.worker import Worker
 from dlprof_jupyter.tuning.scale_out.lookups_on_ranks import calibrate

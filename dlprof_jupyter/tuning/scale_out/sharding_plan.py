@@ -4,16 +4,19 @@ from dataclasses import dataclass, replace
 
 import pandas as pd
 
+from dlprof_jupyter.checks import positive, whole
 from dlprof_jupyter.errors import DlprofError
 from dlprof_jupyter.projection.lookups import reuse_factors
-from dlprof_jupyter.projection.simulator.simulating import positive, whole
+from dlprof_jupyter.reports import Shown
 from dlprof_jupyter.tuning.scale_out.placements import Placer
 from dlprof_jupyter.tuning.scale_out.table_costs import Table
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class ShardingPlan:
+class ShardingPlan(Shown):
     """The placement with the shortest projected step of lookups, exchanges and updates."""
+
+    _view = "scale.sharding"
 
     name: str
     placement: tuple[int, ...]
@@ -50,11 +53,6 @@ class ShardingPlan:
         arguments = self._tables, list(fitting), rounds, size * self.ranks < room
         times = run_on_ranks(time_placements, arguments, cpus, timeout)[0]
         return replace(self, table=self.table.assign(measured_ms=pd.Series(times, fitting.index)))
-
-    def __repr__(self) -> str:
-        from dlprof_jupyter.views.scale import sharding_as_text
-
-        return sharding_as_text(self)
 
 
 def best_plan(placer: Placer, tables: list[Table], ranks: int, notes: list[str]) -> ShardingPlan:

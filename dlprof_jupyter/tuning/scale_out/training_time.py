@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from dlprof_jupyter.checks import positive, whole
 from dlprof_jupyter.errors import ArgumentError
-from dlprof_jupyter.projection.simulator.simulating import positive, whole
+from dlprof_jupyter.reports import Shown
 from dlprof_jupyter.tuning.scale_out.layouts import Layout
 
 _WORTHWHILE = 1.1
@@ -19,8 +20,10 @@ _COLUMNS = ["ranks", "local_batch", "global_batch", "samples_per_s", "epochs", "
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class TrainingTime:
+class TrainingTime(Shown):
     """Projected. `table` has the best local batch for each count of ranks."""
+
+    _view = "scale.training_time"
 
     table: pd.DataFrame
     threads: int
@@ -30,11 +33,6 @@ class TrainingTime:
     """The fewest ranks that come within 10% of the shortest time: more stop helping."""
     local_batch: int | None = None
     total_ms: float = math.nan
-
-    def __repr__(self) -> str:
-        from dlprof_jupyter.views.scale import training_as_text
-
-        return training_as_text(self)
 
 
 def training_time(

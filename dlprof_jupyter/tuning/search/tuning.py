@@ -12,6 +12,7 @@ import torch
 from dlprof_jupyter import reports
 from dlprof_jupyter.errors import ArgumentError, TrialError
 from dlprof_jupyter.machine.topology import Topology, read_topology
+from dlprof_jupyter.reports import Shown
 from dlprof_jupyter.trials.copying import snapshot_of
 from dlprof_jupyter.trials.progress import Deadline, announce, checked_budget, progress_bar
 from dlprof_jupyter.trials.timing import Timer
@@ -36,8 +37,10 @@ _BLOCKS_FOR_AN_INTERVAL = 4
 _FEWEST_RUNS, _ENOUGH_RUNS = 13, 40
 
 
-class Tuning:
+class Tuning(Shown):
     """The best setting that `tune` could confirm, which may be the one already in force."""
+
+    _view = "tuning.summary"
 
     def __init__(self, report: TuningReport) -> None:
         best = report.winner or report.current
@@ -54,16 +57,6 @@ class Tuning:
         # Only the scheduler's pools were searched, so torch's one change is not used up.
         threads.requested.pools = self._pools
         return threads.set_threads(self.intra)
-
-    def __repr__(self) -> str:
-        from dlprof_jupyter.views.tuning import as_text
-
-        return as_text(self._report)
-
-    def _repr_html_(self) -> str:
-        from dlprof_jupyter.views.tuning import as_html
-
-        return as_html(self._report)
 
 
 def tune(

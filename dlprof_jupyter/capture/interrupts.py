@@ -1,0 +1,75 @@
+"""Holds Ctrl-C back while the profiler's own code runs, so that nothing is left half changed."""
+
+import _thread
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+from dlprof_jupyter.capture.safe_points import is_bookkeeping
+from dlprof_jupyter.capture.torch_internals import never_compile
+
+_RETRY_SECONDS = 0.002
+
+
+class InterruptGuard:
+    """For a whole recording: an interrupt that lands in our code is sent again a moment later."""
+
+    def __init__(self) -> None:
+        self._handler = _own_handler()
+        self._is_pending = False
+        if self._handler:
+            signal.signal(signal.SIGINT, self._arrived)
+
+    def remove(self) -> None:
+        if self._handler and _own_handler() == self._arrived:
+            signal.signal(signal.SIGINT, self._handler)
+        if self._is_pending:
+            self._is_pending = False
+            self._handler(signal.SIGINT, None)
+
+    def _arrived(self, number: int, frame: FrameType | None) -> None:
+        self._is_pending = is_bookkeeping(frame)
+        if self._is_pending:
+            _thread.start_new_thread(self._send_again, ())
+        else:
+            self._handler(number, frame)
+
+    def _send_again(self) -> None:
+        time.sleep(_RETRY_SECONDS)
+        if self._is_pending:
+            self._is_pending = False
+            # A real signal also ends a sleep or a wait that has begun meanwhile.
+            if hasattr(signal, "pthread_kill"):
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+            else:
+                _thread.interrupt_main()
+
+
+never_compile(InterruptGuard._arrived)
+
+
+@contextmanager
+def interrupts_deferred() -> Iterator[None]:
+    """For one block, also where the user's code has put a handler of its own in place."""
+    if not (handler := _own_handler()):
+        yield
+        return
+    arrived: list[FrameType | None] = []
+    signal.signal(signal.SIGINT, lambda _, frame: arrived.append(frame))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if arrived:
+            handler(signal.SIGINT, arrived[0])
+
+
+def _own_handler() -> Any:
+    """None where Python does not handle interrupts, or this thread may not change how."""
+    handler = signal.getsignal(signal.SIGINT)
+    is_main = threading.current_thread() is threading.main_thread()
+    return handler if is_main and callable(handler) else None

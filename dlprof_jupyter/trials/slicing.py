@@ -1,0 +1,93 @@
+"""Times one long step in each of two workers, which take turns many times a second.
+
+A machine's speed drifts within seconds, so whole steps of that length do not compare well. In
+slices, both meet the same drift. Waiting goes on while a process is stopped, so this suits only
+steps that compute all the time.
+"""
+
+import ctypes
+import signal
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from dlprof_jupyter.errors import WorkerLost
+from dlprof_jupyter.trials.timing import move_to_first_core
+from dlprof_jupyter.trials.worker import Worker
+
+_SLICE_SECONDS, _SHORTEST_STEP_SECONDS, _BUSY_SHARE = 0.025, 0.15, 0.9
+_PR_SET_PDEATHSIG = 1
+
+Side = tuple[Worker, Callable[[], object]]
+"""A worker, and a step that can be sent to it."""
+
+
+def suits_slices(step_seconds: float, computing_share: float) -> bool:
+    is_long = step_seconds >= _SHORTEST_STEP_SECONDS
+    return sys.platform == "linux" and is_long and computing_share >= _BUSY_SHARE
+
+
+class SlicedPair:
+    """Each call gives the milliseconds of one step on each side."""
+
+    def __init__(self, first: Side, second: Side, timeout: float) -> None:
+        self._sides, self._timeout = (first, second), timeout
+        self._latest = (1.0, 1.0)
+        for worker, _ in self._sides:
+            worker.call(_end_with_the_caller, timeout=timeout)
+
+    def __call__(self) -> tuple[float, float]:
+        # In proportion to the latest times, so that both steps end together.
+        slices = [2 * _SLICE_SECONDS * ms / sum(self._latest) for ms in self._latest]
+        turns: tuple[list[tuple[float, float]], ...] = ([], [])
+        workers, started = [worker for worker, _ in self._sides], time.monotonic()
+        try:
+            for worker, step in self._sides:
+                worker.signal(signal.SIGSTOP)
+                worker.start(_stamped, step)
+            running = [0, 1]
+            while running:
+                for side in list(running):
+                    if _take_turn(workers[side], slices[side], turns[side]):
+                        running.remove(side)
+                if time.monotonic() - started > self._timeout:
+                    raise WorkerLost(f"A step did not end within {self._timeout:.0f} s.")
+        except BaseException:
+            for worker in workers:
+                worker.close()
+            raise
+        try:
+            first = workers[0].result()
+        finally:
+            # Left unread, its answer would be taken for that of the next call.
+            second = workers[1].result()
+        self._latest = (_own_ms(turns[0], *first), _own_ms(turns[1], *second))
+        return self._latest
+
+
+def _take_turn(worker: Worker, seconds: float, turns: list[tuple[float, float]]) -> bool:
+    resumed = time.monotonic()
+    worker.signal(signal.SIGCONT)
+    is_done = worker.has_answered(seconds)
+    if not is_done:
+        worker.signal(signal.SIGSTOP)
+    turns.append((resumed, time.monotonic()))
+    return is_done
+
+
+def _own_ms(turns: Sequence[tuple[float, float]], start: float, end: float) -> float:
+    return 1e3 * sum(max(0.0, min(stop, end) - max(resume, start)) for resume, stop in turns)
+
+
+def _stamped(step: Callable[[], Any]) -> tuple[float, float]:
+    """Linux has one monotonic clock for all processes."""
+    move_to_first_core()
+    started = time.monotonic()
+    step()
+    return started, time.monotonic()
+
+
+def _end_with_the_caller() -> None:
+    """A stopped process would not notice that its caller has been killed."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))

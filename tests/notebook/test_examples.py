@@ -1,0 +1,72 @@
+"""The example notebooks and the README's snippets, in a real kernel."""
+
+import re
+from pathlib import Path
+
+import nbformat
+import pytest
+
+from dlprof_jupyter.machine.topology import read_topology
+
+PROJECT = Path(__file__).parents[2]
+QUICKLY = "import dlprof_jupyter.tuning.scale_out.scaling as s; s._MOST_SECONDS = 0.3"
+
+
+def run_example(kernel, name, first_cell=None):
+    notebook = nbformat.read(PROJECT / f"examples/{name}.ipynb", 4)
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    assert not any(cell.outputs for cell in cells)
+    cells[0].source = first_cell or cells[0].source
+    results = [kernel.run(cell.source) for cell in cells]
+    assert [result.traceback for result in results] == [""] * len(results)
+    return results
+
+
+@pytest.mark.skipif(read_topology().usable < 2, reason="two ranks need two cores")
+def test_the_example_of_scaling_out(kernel):
+    kernel.run(QUICKLY)
+    _, scaled, time, network, simulated, plan = run_example(kernel, "scaling_out")
+    assert "torchrun --standalone" in scaled.displays[0]["text/plain"]
+    assert kernel.run("batch, set(scaling.table.strong_basis)").value == "(256, {'measured'})"
+    assert "with a local batch of" in time.value
+    assert all(kind in network.value for kind in ("all_reduce", "all_gather", "all_to_all"))
+    assert "8 ranks, each with its own batch" in simulated.value
+    assert "local_search" in plan.value
+
+
+def test_the_example_of_a_gpu_trace(kernel):
+    _, rebuilt, what_ifs = run_example(kernel, "gpu_trace")
+    assert "simulates to 3.69 ms" in rebuilt.value and "As it ran: 3.69 ms" in rebuilt.value
+    assert "four times the bandwidth    3.01 ms" in what_ifs.printed
+
+
+def test_the_quickstart(fresh_kernel):
+    assert "40 steps" in run_example(fresh_kernel, "quickstart")[1].displays[0]["text/plain"]
+
+
+def test_the_example_of_retinanet(fresh_kernel):
+    smaller = f"%cd -q {PROJECT / 'examples'}\nSIZE, CLASSES, BUDGET = 64, 40, 35"
+    _, _, _, profiled, optimized, _, _, compared, code = run_example(
+        fresh_kernel, "retinanet", smaller
+    )
+    assert "Efficiency" in profiled.displays[1]["text/plain"]
+    assert "allocator" in optimized.value and "different results" not in optimized.value
+    assert "backward" in compared.value
+    assert fresh_kernel.run(f"result.undo()\n{code.printed}").error is None
+
+
+def test_the_snippets_of_the_readme(fresh_kernel):
+    fresh_kernel.run(
+        """optimizer = torch.optim.SGD(model.parameters())
+def step(batch=x):
+    optimizer.zero_grad()
+    model(batch).sum().backward()
+    optimizer.step()
+def train_one_epoch():
+    for _ in range(5):
+        step()
+larger_batch = x.repeat(4, 1, 1, 1)"""
+    )
+    for snippet in re.findall(r"```python\n(.*?)```", (PROJECT / "README.md").read_text(), re.S):
+        result = fresh_kernel.run(snippet.replace("budget=300", "budget=15"))
+        assert result.error is None, (snippet, result.printed, result.traceback)

@@ -1,0 +1,89 @@
+"""What is public stays as it is. Add to these lists; never change or remove an entry."""
+
+import inspect
+from pathlib import Path
+
+import pytest
+
+import dlprof_jupyter as dl
+from dlprof_jupyter import nn
+from dlprof_jupyter.projection.results import COLUMNS, Prediction, Projection
+from dlprof_jupyter.projection.simulator.results import Simulation
+from dlprof_jupyter.tuning.remedies.catalogue import REMEDIES
+from dlprof_jupyter.tuning.remedies.results import Optimization
+from dlprof_jupyter.tuning.scale_out.results import Scaling
+from dlprof_jupyter.tuning.scale_out.sharding_plan import ShardingPlan
+
+REFERENCE = (Path(__file__).parents[1] / "docs/reference.md").read_text()
+SIGNATURES = {
+    dl.apply_remedies: "(step, model, optimizer=None, **remedies)",
+    dl.compare: "(a, b)",
+    dl.graph_width: "(model, /, *inputs, **keywords)",
+    dl.load: "(path_or_paths)",
+    dl.optimize: "(step, model, optimizer=None, *, budget=300, allow=())",
+    dl.plan_sharding: "(tables, indices, ranks=2, *, memory=None, network=None)",
+    dl.predict: "(step, *inputs, threads=None, budget=300)",
+    dl.record: "(name=None, full=False, memory=False)",
+    dl.scale: "(step, model=None, *, layouts=None, batch=None, resize=None, budget=120, "
+    "timeout=180)",
+    dl.set_threads: "(intra=None, inter=None)",
+    dl.simulate: "(profile, *, step=None, overheads='auto', kernels='measured', batch_scale=1, "
+    "ranks=None, network=None, bandwidth_scale=1, faster=None, fuse=())",
+    dl.tune: "(step, *, budget=40, objective='time')",
+    dl.Profile.project: "(threads=None, *, budget=60)",
+    dl.Profile.export: "(path, format=None)",
+    dl.Profile.save: "(path)",
+    nn.sigmoid_focal_loss: "(inputs, targets, alpha=0.25, gamma=2, reduction='none')",
+    nn.Lamb: "(params, lr=0.001, betas=(0.9, 0.999), eps=1e-06, weight_decay=0.01)",
+    nn.FrozenBatchNorm2d: "(num_features, eps=1e-05)",
+}
+MEMBERS = {
+    Projection: "projected_ms measured_ms efficiency coverage step_ms step_curve threads table "
+    "primitives fusions ceilings notes",
+    Prediction: "step_ms interval_ms parts peak_bytes threads depends_on_data table notes",
+    Optimization: "speedup interval remedies trials tolerance notes code apply undo",
+    Scaling: "ranks threads batch table profile notes command project measure_network "
+    "time_to_train",
+    Simulation: "step_ms unchanged_ms speedup measured_ms active_ms kernel_sum_ms idle "
+    "critical_path timeline by_rank overheads network notes",
+    ShardingPlan: "name placement step_ms table reuse_factors notes measure",
+}
+FLAGS = {
+    "magics": "-o --output --name --full --memory --project --save -q --quiet",
+    "tune_magic": "-o --budget --objective",
+    "scale_magic": "-o --model --batch --layouts --budget --timeout",
+}
+
+
+def test_the_public_names():
+    functions = {one.__name__ for one in SIGNATURES if "." not in one.__qualname__}
+    assert {*dl.__all__, *nn.__all__} == {*functions, "DlprofError", "Profile"}
+    released = "allocator cut_backward fused_optimizer focal_loss channels_last bf16 winograd"
+    released += " fold_norm onednn_linear prepack fuse_depthwise int8 scheduler compile"
+    assert set(released.split()) <= REMEDIES.keys()
+
+
+@pytest.mark.parametrize("function", SIGNATURES, ids=lambda one: one.__name__)
+def test_signatures(function):
+    parameters = inspect.signature(function).parameters.values()
+    bare = [one.replace(annotation=one.empty) for one in parameters if one.name != "self"]
+    assert str(inspect.Signature(bare)) == SIGNATURES[function]
+    assert function.__name__ + SIGNATURES[function] in REFERENCE
+
+
+@pytest.mark.parametrize("result", MEMBERS)
+def test_the_members_of_results(result):
+    for member in MEMBERS[result].split():
+        assert member in {*dir(result), *result.__dataclass_fields__}
+        assert f"`.{member}" in REFERENCE
+
+
+@pytest.mark.parametrize("module", FLAGS)
+def test_the_flags_of_magics(module):
+    source = (Path(dl.__file__).parent / "notebook" / f"{module}.py").read_text()
+    assert [flag for flag in FLAGS[module].split() if f'"{flag}"' not in source] == []
+
+
+@pytest.mark.parametrize("table", COLUMNS)
+def test_the_reference_pins_the_columns_of_projections(table):
+    assert "| " + ", ".join(f"`{column}`" for column in COLUMNS[table]) + " |" in REFERENCE
