@@ -89,7 +89,7 @@ def _trials_table(trials: list[Any], brief: bool) -> Table:
         Column("Remedy", numeric=False, essential=True),
         Column("Outcome", numeric=False, essential=True),
         Column("Speed-up", essential=True),
-        Column("95% interval", numeric=False),
+        Column("Interval", numeric=False),
         *map(Column, ("Before", "After")),
         *(Column(title, numeric=False) for title in ("On top of", "Detail")),
     ][: 6 if brief else None]

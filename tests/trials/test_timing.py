@@ -1,11 +1,16 @@
 import itertools
 import random
+import sys
+import time
+from functools import partial
 
 import pytest
 
-from dlprof_jupyter.errors import ArgumentError
+from dlprof_jupyter.errors import ArgumentError, TrialError
 from dlprof_jupyter.trials.progress import Deadline, checked_budget
+from dlprof_jupyter.trials.slicing import SlicedPair, _own_ms
 from dlprof_jupyter.trials.timing import duel
+from dlprof_jupyter.trials.worker import Worker
 
 
 def noisy(ms, rng, drift):
@@ -40,3 +45,20 @@ def test_a_spent_budget_still_gives_three_rounds():
 def test_bad_budgets(budget):
     with pytest.raises(ArgumentError, match="budget"):
         checked_budget(budget)
+
+
+def test_a_step_in_slices_is_charged_only_for_its_own_turns():
+    assert _own_ms([(0, 1), (2, 3), (4, 5), (6, 7)], start=0.5, end=4.25) == 1750
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="slices need Linux")
+def test_two_workers_take_turns_and_survive_an_error():
+    with Worker() as first, Worker() as second:
+        work = partial(sum, range(10**7))
+        pair = SlicedPair((first, work), (second, work), 120)
+        started = time.monotonic()
+        times = pair()
+        assert min(times) > 0 and sum(times) <= 1e3 * (time.monotonic() - started)
+        with pytest.raises(TrialError, match="ValueError"):
+            SlicedPair((first, partial(int, "x")), (second, work), 120)()
+        assert (first.call(abs, -1), second.call(abs, -2)) == (1, 2)

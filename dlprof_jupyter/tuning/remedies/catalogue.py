@@ -28,7 +28,7 @@ class Remedy(NamedTuple):
 
 REMEDIES = {
     "allocator": Remedy(
-        "glibc keeps freed memory instead of faulting it in again; only a restart undoes this",
+        "freed memory is kept instead of being faulted in again; only a restart undoes this",
         calls.plan_allocator,
         calls.allocator,
     ),
@@ -37,30 +37,30 @@ REMEDIES = {
         calls.plan_cut_backward,
         calls.cut_backward,
     ),
-    "fused_optimizer": Remedy(
-        "the optimizer updates all parameters in one call, with the state that it has",
-        weights.plan_fused_optimizer,
-        weights.fused_optimizer,
-    ),
-    "focal_loss": Remedy(
-        "dlprof_jupyter.nn.sigmoid_focal_loss stands in for this loss where they agree",
-        focal.plan_focal_loss,
-        focal.focal_loss,
+    "winograd": Remedy(
+        "3 × 3 convolutions use Winograd's algorithm: the tile, by pixels in the batch",
+        layers.plan_winograd,
+        layers.winograd,
     ),
     "channels_last": Remedy(
         "convolution weights, and so activations, are stored channels-last",
         weights.plan_channels_last,
         weights.channels_last,
     ),
+    "fused_optimizer": Remedy(
+        "the optimizer updates all parameters in one call, with the state that it has",
+        weights.plan_fused_optimizer,
+        weights.fused_optimizer,
+    ),
+    "focal_loss": Remedy(
+        "this loss gives way to dlprof_jupyter.nn.sigmoid_focal_loss where they agree",
+        focal.plan_focal_loss,
+        focal.focal_loss,
+    ),
     "bf16": Remedy(
         "the model runs under bf16 autocast, and hands float32 to the loss",
         calls.plan_bf16,
         calls.bf16,
-    ),
-    "winograd": Remedy(
-        "3 × 3 convolutions use Winograd's algorithm: the tile, by pixels in the batch",
-        layers.plan_winograd,
-        layers.winograd,
     ),
     "fold_norm": Remedy(
         "each convolution does the work of the fixed norm, and the activation, after it",

@@ -26,7 +26,6 @@ _RACE_STEPS, _PROOF_STEPS, _SHORTEST_RACE = 12, 12, 5.0
 _PROOF_PRECISION = 0.02
 # About 4% at each look. The last race is what guards the claim.
 _SEARCH_RISK = 0.3
-_WORTH_A_RETRY = 0.85
 # These leave the model's own code alone, so a compiler can follow them.
 _BESIDE_THE_MODEL = {"allocator", "cut_backward", "fused_optimizer", "focal_loss", "bf16"}
 
@@ -128,7 +127,7 @@ class _Search:
                 self._arena.renew()
 
     def _give_second_chances(self) -> None:
-        """Gains too small to show alone may show together, and layout matters to later remedies."""
+        """Gains too small to show alone may show together, and Winograd gains from the layout."""
         promising = {
             trial.remedies[-1]: self._settings[trial.remedies[-1]]
             for trial in self.trials
@@ -137,11 +136,8 @@ class _Search:
         promising.pop("allocator", None)
         if len(promising) > 1 and self._has_time():
             self._trial({**self._best.plan, **promising})
-        gained = self._best.plan.keys() & {"winograd", "fold_norm", "prepack", "bf16"}
-        layouts = [t.timing for t in self.trials if t.remedies[-1] == "channels_last" and t.timing]
-        was_close = layouts and layouts[0].ratio > _WORTH_A_RETRY
-        if gained and was_close and "channels_last" not in self._best.plan:
-            self._try_adding("channels_last")
+        if "channels_last" in self._best.plan and "winograd" not in self._best.plan:
+            self._try_adding("winograd")
 
     def _try_compiler(self, name: str) -> None:
         if not self._planned(name):
@@ -183,7 +179,8 @@ class _Search:
             if isinstance(found, NotApplicable):
                 raise found
         except NotApplicable as reason:
-            self.trials.append(Trial((name,), (), "not applicable", None, str(reason)))
+            trial = Trial((name,), (), "not applicable", None, str(reason))
+            self.trials += [trial] * (trial not in self.trials)
         except TrialError as error:
             self._note_failure((name,), error)
         else:
