@@ -31,21 +31,32 @@ def optimization(result: Any, options: ViewOptions) -> Iterator[Block]:
         ]
         caption = f"Measured in {result.proof.rounds} alternating rounds, in two processes."
         yield Chart("Step time", caption, bar_chart(bars, options.dark))
-    yield _trials_table(list(result.trials.itertuples()), brief=False)
+    tried, idle = _split(result)
+    yield _trials_table(tried, brief=False)
     if result.remedies:
         yield Heading("The same as code")
         yield Code(result.code)
+    if idle:
+        columns = [Column("Remedy", numeric=False, essential=True), Column("Why", numeric=False)]
+        rows = [Row([text_cell(one.remedies), text_cell(one.detail)]) for one in idle]
+        yield Table("Not applicable", "", columns, rows)
 
 
 def summary(result: Any) -> Iterator[Block]:
     yield from _headline(result)
-    trials = list(result.trials.itertuples())
-    yield _trials_table([one for one in trials if one.outcome != "not applicable"], brief=True)
-    for trial in trials:
+    tried, idle = _split(result)
+    yield _trials_table(tried, brief=True)
+    for trial in tried:
         if trial.outcome in ("failed", "different results"):
             yield Text(f"{_name(trial)}: {trial.detail}")
-    if idle := [one.remedies for one in trials if one.outcome == "not applicable"]:
-        yield Text(f"Not applicable (.trials says why): {', '.join(idle)}.")
+    if idle:
+        names = ", ".join(one.remedies for one in idle)
+        yield Text(f"Not applicable (.trials says why): {names}.")
+
+
+def _split(result: Any) -> tuple[list[Any], list[Any]]:
+    trials, is_idle = result.trials, result.trials["outcome"] == "not applicable"
+    return list(trials[~is_idle].itertuples()), list(trials[is_idle].itertuples())
 
 
 def _headline(result: Any) -> Iterator[Block]:
@@ -64,34 +75,35 @@ def _headline(result: Any) -> Iterator[Block]:
         yield Text("The budget ran out before every remedy was tried.", "warning")
 
 
-def _name(trial: Any) -> str:
+def _name(trial: Any, is_alone: bool = False) -> str:
     if "confirmed" in trial.outcome:
         return "All that were kept"
     names, before = trial.remedies.split("+"), trial.against.split("+")
-    added = ", ".join(name for name in names if name not in before)
-    return added + (" alone" if trial.outcome == "faster" else "")
+    return ", ".join(name for name in names if name not in before) + ", alone" * is_alone
 
 
 def _trials_table(trials: list[Any], brief: bool) -> Table:
     def cells(trial: Any) -> list[Any]:
+        earlier = [one for one in trials if one.Index < trial.Index and _name(one) == _name(trial)]
+        is_alone = any(len(one.against) > len(trial.against) for one in earlier)
         interval = f"{trial.low:.2f} to {trial.high:.2f}" if is_known(trial.high) else None
         return [
-            text_cell(_name(trial)),
+            text_cell(_name(trial, is_alone)),
             text_cell(trial.outcome),
             number_cell(trial.speedup, lambda ratio: f"{ratio:.2f}×" if is_known(ratio) else ""),
             text_cell(interval),
             *(number_cell(ms, duration) for ms in (trial.before_ms, trial.after_ms)),
-            text_cell(trial.against.replace("+", ", ") or None),
+            text_cell(f"on top of {trial.against.replace('+', ', ')}" if trial.against else None),
             text_cell(trial.detail),
         ]
 
     columns = [
         Column("Remedy", numeric=False, essential=True),
-        Column("Outcome", numeric=False, essential=True),
+        Column("Outcome", numeric=False),
         Column("Speed-up", essential=True),
         Column("Interval", numeric=False),
         *map(Column, ("Before", "After")),
-        *(Column(title, numeric=False) for title in ("On top of", "Detail")),
+        *(Column(title, numeric=False) for title in ("Against", "Detail")),
     ][: 6 if brief else None]
     rows = [Row(cells(trial)[: len(columns)]) for trial in trials]
     return Table("Trials", "Each remedy is timed on top of those kept before it.", columns, rows)

@@ -28,6 +28,7 @@ from dlprof_jupyter.views.theme import ACCENT, PHASE_COLOURS, colour_of, ink, le
 from dlprof_jupyter.views.units import count, counted, duration, percent, rate, scaled
 
 _BARS, _SUMMARY_ROWS, _MOST_ROWS, _MOST_POINTS = 8, 6, 300, 200
+_LEAST_SHARE = 0.005
 _TO_WIN = PHASE_COLOURS["data"]
 _BEST_CASE = "A best case: each call replayed alone, with warm caches and no page faults."
 
@@ -137,7 +138,9 @@ def _gains_chart(result: Projection, options: ViewOptions) -> Chart:
 
 def _roofline_chart(result: Projection, ceilings: Ceilings, options: ViewOptions) -> Chart:
     table = result.table
-    placed = table[(table["flops"] > 0) & (table["bytes"] > 0) & (table["measured_ms"] > 0)]
+    placed = table[(table["flops"] > 0) & (table["bytes"] > 0)]
+    # The least of them lie orders of magnitude lower, and would squash the rest.
+    placed = placed[placed["measured_ms"] > _LEAST_SHARE * placed["measured_ms"].max()]
     placed = placed.nlargest(_MOST_POINTS, "measured_ms")
     row: Any
     points = []
