@@ -56,9 +56,14 @@ class Worker:
             )
         except OSError as error:
             raise WorkerLost(f"A worker process could not be started: {error}") from error
-        threading.Thread(target=self._listen, args=(self._process.stdout,), daemon=True).start()
-        self._send([os.path.abspath(entry) for entry in sys.path])
-        self._send(None if cpus is None else sorted(cpus))
+        try:
+            threading.Thread(target=self._listen, args=(self._process.stdout,), daemon=True).start()
+            self._send([os.path.abspath(entry) for entry in sys.path])
+            self._send(None if cpus is None else sorted(cpus))
+        except BaseException:
+            # No `with` block holds it yet.
+            self.close()
+            raise
 
     @property
     def alive(self) -> bool:

@@ -83,3 +83,13 @@ def test_compilation_is_never_lost_in_silence():
     model.compile()
     with pytest.raises(TrialError, match=r"model\.compile"):
         snapshot_of(model).__enter__()
+
+
+def test_an_interrupt_while_a_worker_starts_leaves_no_process():
+    def interrupting():
+        raise KeyboardInterrupt
+        yield
+
+    with pytest.raises(KeyboardInterrupt):
+        Worker(cpus=interrupting())
+    assert not psutil.Process().children()
