@@ -33,12 +33,14 @@ def timed_block() -> float:
     return block_ms(kept["step"], 0.2)
 
 
-def remeasured(name: str, code: str, seconds: float = 12) -> tuple[float, float, float]:
+def remeasured(name: str, code: str, seconds: float = 10) -> tuple[float, float, float]:
     """Eager milliseconds, and the speed-ups of the code and of torch.compile."""
     with ExitStack() as stack:
         workers = [stack.enter_context(Worker()) for _ in range(3)]
         for worker, source in zip(workers, ("", code, COMPILE_ALONE), strict=True):
-            worker.call(importable.prepare, name, source)
+            worker.start(importable.prepare, name, source)
+        for worker in workers:
+            worker.result()
         rounds: list[list[float]] = []
         started = time.perf_counter()
         while len(rounds) < 7 or time.perf_counter() - started < seconds:

@@ -1,7 +1,10 @@
 """Step-time error of dl.predict, and the coverage, speed and thread error of Profile.project.
 
-python -m benchmarks.projection predict|replay [WORKLOAD...]
+python -m benchmarks.projection predict|replay [--short] [WORKLOAD...]
 python -m benchmarks.projection log FILE
+
+With --short, predict gives the workloads its two settings in turn instead of both to each, and
+replay leaves out the thread error.
 """
 
 import inspect
@@ -25,6 +28,7 @@ from dlprof_jupyter.trials.worker import Worker
 BUILDERS: dict[str, Any] = WORKLOADS | HELD_OUT
 # Threads, and the batch as a share of the workload's usual one.
 SETTINGS = ((2, 1.5), (1, 0.5))
+SHORT = "--short" in sys.argv
 
 
 def built(name: str, share: float) -> Workload:
@@ -64,8 +68,8 @@ def summary(title: str, errors: list[float], noise: list[float]) -> None:
 def predict(names: list[str]) -> None:
     """The real step runs in a process of its own, before and after the prediction."""
     rows = []
-    for name in names:
-        for threads, share in SETTINGS:
+    for place, name in enumerate(names):
+        for threads, share in [SETTINGS[place % 2]] if SHORT else SETTINGS:
             with Worker() as worker:
                 worker.start(importable.prepare, name, share, threads)
                 step = built(name, share).step
@@ -98,14 +102,16 @@ def replay(names: list[str]) -> None:
                 started = time.perf_counter()
                 projection = profile.project()
                 seconds.append(time.perf_counter() - started)
+            print(
+                f"{name}: coverage {projection.coverage:.1%}, efficiency "
+                f"{projection.efficiency:.0%}, {seconds[0]:.1f} s cold, {seconds[1]:.2f} s cached"
+            )
+            if SHORT:
+                continue
             before, predicted, after = real_ms(1), profile.project(threads=1).step_ms, real_ms(1)
         errors.append(predicted / min(before, after) - 1)
         noise.append(abs(before - after) / min(before, after))
-        print(
-            f"{name}: coverage {projection.coverage:.1%}, efficiency {projection.efficiency:.0%}, "
-            f"{seconds[0]:.1f} s cold, {seconds[1]:.2f} s cached; 1 thread {errors[-1]:+.1%}",
-            flush=True,
-        )
+        print(f"  on 1 thread: {errors[-1]:+.1%}")
     summary("From a profile on 2 threads to 1", errors, noise)
 
 
@@ -115,7 +121,7 @@ def log(paths: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    part, *chosen = sys.argv[1:]
+    part, *chosen = (word for word in sys.argv[1:] if word != "--short")
     with tempfile.TemporaryDirectory() as os.environ["DLPROF_CACHE"]:
         everything = BUILDERS if part == "predict" else WORKLOADS
         {"predict": predict, "replay": replay, "log": log}[part](chosen or list(everything))

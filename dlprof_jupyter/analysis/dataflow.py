@@ -26,48 +26,66 @@ UsesOf = Callable[[list[Event]], Iterator[tuple[Event, TensorUse]]]
 
 class Dataflow:
     def __init__(self) -> None:
-        self._uses: list[tuple[Site, TensorUse]] = []
+        self._pieces: list[list[tuple[Site, TensorUse]]] = []
+        """A long pass spans several profiler sessions, and identities hold within one."""
+        self._may_go_on = False
 
     def add(self, events: list[Event], uses_of: UsesOf) -> None:
-        """Takes the first events that hold a module call, or else the first of any kind."""
-        has_modules = any(site.module for site, _ in self._uses)
-        if self._uses and (has_modules or not any(event.module for event in events)):
+        """Takes the first pass that holds a module call, or else the first events of any kind."""
+        has_modules = any(site.module for piece in self._pieces for site, _ in piece)
+        if has_modules and not self._may_go_on:
             return
-        operators = list(_first_pass(events))
+        first = next((event for event in events if event.signature.kind == MODULE), None)
+        if has_modules and not (first and first.signature.resumed):
+            self._may_go_on = False
+            return
+        if self._pieces and first is None:
+            return
+        operators, has_ended = _first_pass(events)
         if operators:
-            self._uses = [(event.site, use) for event, use in uses_of(operators) if event.site]
+            piece = [(event.site, use) for event, use in uses_of(operators) if event.site]
+            self._pieces = [*self._pieces, piece] if has_modules else [piece]
+        self._may_go_on = not has_ended and sum(map(len, self._pieces)) < _MOST_EVENTS
 
     def table(self, numbers: Mapping[Site, int]) -> pd.DataFrame:
-        small: dict[int, int] = {}
+        small: dict[tuple[int, int], int] = {}
 
-        def renumbered(value: Any) -> Any:
+        def renumbered(value: Any, piece: int) -> Any:
             if isinstance(value, list):
-                return [renumbered(item) for item in value]
-            return None if value is None else small.setdefault(value, len(small))
+                return [renumbered(item, piece) for item in value]
+            return None if value is None else small.setdefault((piece, value), len(small))
 
-        def text(value: Any) -> str:
-            return msgspec.json.encode(renumbered(value)).decode()
+        def text(value: Any, piece: int) -> str:
+            return msgspec.json.encode(renumbered(value, piece)).decode()
 
         rows = (
-            {"site": numbers[site], "inputs": text(use.inputs), "inner": text(use.inner)}
-            for site, use in self._uses
+            {
+                "site": numbers[site],
+                "inputs": text(use.inputs, piece),
+                "inner": text(use.inner, piece),
+                "piece": piece,
+            }
+            for piece, uses in enumerate(self._pieces)
+            for site, use in uses
             if site in numbers
         )
         return from_rows("dataflow", rows)
 
 
-def _first_pass(events: list[Event]) -> Iterator[Event]:
+def _first_pass(events: list[Event]) -> tuple[list[Event], bool]:
+    """Its outermost operators, and whether its end was seen."""
     first = next((n for n, event in enumerate(events) if event.signature.kind == MODULE), 0)
-    models = set()
+    models, operators = set(), []
     for event in events[first : first + _MOST_EVENTS]:
         signature = event.signature
         if event.thread != events[first].thread:
             continue
         if signature.module is not None and signature.module.parent is None:
             if signature.module in models and not signature.resumed:
-                return
+                return operators, True
             models.add(signature.module)
         if event.phase in ("backward", "optimizer"):
-            return
+            return operators, True
         if signature.kind == OP and event.top is None and event.phase != "data":
-            yield event
+            operators.append(event)
+    return operators, len(events) > first + _MOST_EVENTS

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from dlprof_jupyter.nn.huge_pages import empty_like
+
 # torch gives a thread no fewer than 32,768 elements. Seven such arrays should fit its L2 cache.
 _ELEMENTS_PER_THREAD = 40_960
 _sigmoid_backward = torch.ops.aten.sigmoid_backward.grad_input
@@ -35,7 +37,7 @@ class FocalChunks:
         """Also fills `gradient`, which is contiguous and wide, with that of the reduced loss."""
         scale = 1 / inputs.numel() if self.reduction == "mean" else 1.0
         each = self.reduction == "none"
-        output = inputs.new_empty(inputs.shape, dtype=self.result_type) if each else gradient
+        output = empty_like(inputs, self.result_type) if each else gradient
         total = 0.0
         for x, t, buffers, rest in self._chunks(inputs, targets, output):
             for careful in (False, True):
@@ -55,7 +57,7 @@ class FocalChunks:
         each = self.reduction == "none"
         count = inputs.numel() if self.reduction == "mean" else 1
         scale = 1.0 if each else upstream.item() / count
-        gradient = inputs.new_empty(inputs.shape)
+        gradient = empty_like(inputs, inputs.dtype)
         for x, t, buffers, rest in self._chunks(
             inputs, targets, gradient, upstream if each else None
         ):

@@ -9,9 +9,10 @@ from torch.nn import functional
 from dlprof_jupyter.errors import ArgumentError
 from dlprof_jupyter.nn.eager import is_plain_cpu, is_traced
 from dlprof_jupyter.nn.focal_chunks import FocalChunks
+from dlprof_jupyter.nn.huge_pages import empty_like
 
 # Up to here, calls cost more than arithmetic, and ordinary operators need the fewest.
-_SMALL_ELEMENTS = 4096
+_SMALL_ELEMENTS = 32_768
 
 
 def sigmoid_focal_loss(
@@ -30,6 +31,8 @@ def sigmoid_focal_loss(
         )
     if not inputs.is_floating_point():
         raise ArgumentError(f"The inputs must be floating-point logits, not {inputs.dtype}.")
+    if inputs.dtype == targets.dtype == torch.float32 and inputs.numel() <= _SMALL_ELEMENTS:
+        return _composed(inputs, targets, alpha, gamma, reduction, torch.float32)
     given = torch.promote_types(inputs.dtype, targets.dtype)
     wide = torch.promote_types(given, torch.float32)
     is_autocast = not inputs.is_meta and torch.is_autocast_enabled(inputs.device.type)
@@ -60,15 +63,17 @@ def _composed(
     inputs: Tensor, targets: Tensor, alpha: float, gamma: float, reduction: str, wide: torch.dtype
 ) -> Tensor:
     """From ordinary operators, which every device, compiler and order of derivative can take."""
-    logits, truth = inputs.to(wide), targets.to(wide)
-    miss = torch.addcmul(truth, logits.sigmoid(), 1 - 2 * truth)
+    logits = inputs if inputs.dtype == wide else inputs.to(wide)
+    truth = targets if targets.dtype == wide else targets.to(wide)
+    probability = logits.sigmoid()
+    miss = torch.addcmul(probability, probability, truth, value=-2) + truth
     if 0 < gamma < 1:
         # At zero, such a power has no finite slope.
         miss = miss + torch.finfo(wide).tiny
     loss: Tensor = functional.binary_cross_entropy_with_logits(logits, truth, reduction="none")
     loss = loss * miss**gamma
     if alpha >= 0:
-        loss = loss * ((2 * alpha - 1) * truth + (1 - alpha))
+        loss = loss * (truth * (2 * alpha - 1) + (1 - alpha))
     return loss if reduction == "none" else loss.sum() if reduction == "sum" else loss.mean()
 
 
@@ -79,7 +84,7 @@ class _FocalLoss(torch.autograd.Function):
         ctx.chunks, ctx.gradient = chunks, None
         # A narrow type would lose small gradients before a loss scale could lift them.
         if chunks.reduction != "none" and inputs.dtype == chunks.wide:
-            ctx.gradient = inputs.new_empty(inputs.shape)
+            ctx.gradient = empty_like(inputs, inputs.dtype)
         return chunks.loss(inputs, targets, ctx.gradient)
 
     @staticmethod

@@ -59,7 +59,13 @@ SCHEMAS: dict[str, dict[str, str]] = {
         "bytes": NUMBER,
         "rank": OPTIONAL_COUNT,
     },
-    "dataflow": {"site": COUNT, "inputs": TEXT, "inner": TEXT, "rank": OPTIONAL_COUNT},
+    "dataflow": {
+        "site": COUNT,
+        "inputs": TEXT,
+        "inner": TEXT,
+        "piece": COUNT,
+        "rank": OPTIONAL_COUNT,
+    },
     "primitives": {
         "library": TEXT,
         "kind": TEXT,

@@ -1,8 +1,9 @@
 """Chooses the operators of a profile to replay, and sets each against its measured time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -79,8 +80,8 @@ class RecordedOperators:
         usable = (call for call in calls if isinstance(call, Call))
         shapes = bench.measure(outputs_of, usable, 1, "Linking operators")
 
-        def uses() -> Iterator[tuple[Node, list[Any], list[int]]]:
-            for use, site, call in zip(flow, sites, calls, strict=True):
+        def uses(piece: Iterable[Any]) -> Iterator[tuple[Node, list[Any], list[int]]]:
+            for use, site, call in piece:
                 if site is None or not site.row.calls:
                     continue
                 outputs = shapes[call] if isinstance(call, Call) else None
@@ -91,7 +92,8 @@ class RecordedOperators:
                 yield node, msgspec.json.decode(use.inputs), msgspec.json.decode(use.inner)
 
         try:
-            return link(uses())
+            pieces = groupby(zip(flow, sites, calls, strict=True), lambda one: one[0].piece)
+            return [node for _, piece in pieces for node in link(uses(piece))]
         except (msgspec.MsgspecError, TypeError):
             return []
 

@@ -23,9 +23,6 @@ from dlprof_jupyter.projection.results import COLUMNS, Projection, table_of
 from dlprof_jupyter.projection.roofline import Ceilings
 from dlprof_jupyter.trials.progress import Deadline, checked_budget
 
-# Page faults and cold caches make an operator slower in place, and they scale with it. Beyond
-# this factor the excess is the profiler's or a first call's, which does not.
-_MOST_EXCESS = 1.5
 _ENOUGH_REPLAYED = 0.9
 
 
@@ -151,9 +148,10 @@ def _step_ms(profile: Profile, units: list[Unit], replays: list[Replay | None]) 
     for unit, replay in zip(units, replays, strict=True):
         total += unit.measured_ms
         if unit.replay and replay:
-            alone = unit.site.row.calls * unit.replay.typical_ms
-            in_place = min(max(unit.measured_ms, alone), _MOST_EXCESS * alone)
-            change += in_place * (replay.typical_ms / unit.replay.typical_ms - 1)
+            # What it takes in place beyond its replay is mostly page faults, which threads do
+            # not share out.
+            alone = min(unit.site.row.calls * unit.replay.typical_ms, unit.measured_ms)
+            change += alone * (replay.typical_ms / unit.replay.typical_ms - 1)
             compared += unit.measured_ms
     is_own = all(unit.replay is replay for unit, replay in zip(units, replays, strict=True))
     if compared < _ENOUGH_REPLAYED * total and not is_own:

@@ -2,6 +2,7 @@ import math
 import os
 import signal
 import threading
+import time
 
 import psutil
 import pytest
@@ -187,3 +188,17 @@ def test_a_profile_of_the_first_format_says_what_it_lacks():
 def test_bad_arguments(profile, options):
     with pytest.raises(dl.DlprofError, match=next(iter(options))):
         profile.project(**options)
+
+
+def test_a_pass_that_is_paused_half_way_is_linked_to_its_end():
+    class Waiting(nn.Module):
+        def forward(self, values):
+            values = values.exp().neg()
+            for _ in range(50):
+                time.sleep(0.01)
+            return values.sin().cos()
+
+    with dl.record() as recording:
+        Waiting()(torch.ones(64, 64))
+    assert recording.profile.dataflow["piece"].nunique() == 2
+    assert set(recording.profile.project().fusions["operators"]) == {"exp, neg", "sin, cos"}

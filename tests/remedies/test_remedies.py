@@ -269,7 +269,7 @@ def _sides(logits):
 
 @pytest.mark.parametrize(("hard", "replaced"), [(False, True), (True, False)])
 def test_a_focal_loss_is_replaced_only_where_it_is_the_same_function(hard, replaced):
-    logits, targets = torch.randn(100, 80, requires_grad=True), torch.rand(100, 80)
+    logits, targets = torch.randn(500, 80, requires_grad=True), torch.rand(500, 80)
     subject = Subject(lambda: my_focal_loss(logits, targets, 1.5, hard=hard), nn.ReLU(), None)
     before = subject.step()
     undo = dl.apply_remedies(*subject, focal_loss=planned("focal_loss", subject))

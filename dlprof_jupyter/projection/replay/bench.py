@@ -34,7 +34,7 @@ _KEPT_SECONDS, _KEPT_SECONDS_IF_BUSY = 30 * 86400, 300
 _BUSY_SHARE = 0.1
 _MOST_CRASHES = 5
 # What was measured in a slow spell is measured again, for this long or this share of the time.
-_SLOWED, _PATIENCE_SECONDS, _REPEAT_SHARE = 1.3, 2.0, 0.4
+_SLOWED, _PATIENCE_SECONDS, _REPEAT_SHARE = 1.3, 1.5, 0.3
 _SETTINGS = ("OMP_", "KMP_", "GOMP_", "MKL_", "ONEDNN_", "DNNL_", "ATEN_", "DLPROF_BENCHDNN")
 
 
@@ -116,7 +116,11 @@ class Bench:
         spent = sum(run.seconds for run in runs.values())
         spare = Deadline(min(self.deadline.left / 2, max(self._patience, spent * _REPEAT_SHARE)))
         while spare.left:
-            slowed = [job for job, run in runs.items() if _is_slowed(run, history)]
+            slowed = [
+                job
+                for job, run in runs.items()
+                if _is_slowed(run, history) and run.seconds < spare.left
+            ]
             if not slowed:
                 break
             for job in (job for job in slowed if spare.left):
