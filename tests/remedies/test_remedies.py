@@ -71,6 +71,25 @@ def test_a_small_wrong_gradient_is_noticed_among_large_ones(training):
     assert "6.bias" in equivalence.difference(reference, record_step(subject), EXACT)
 
 
+def test_a_running_mean_that_is_all_rounding_rules_nothing_out():
+    def build():
+        torch.manual_seed(0)
+        layers = (m for _ in range(3) for m in (nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8)))
+        model, images = nn.Sequential(*layers), torch.randn(8, 8, 64, 64) + 3
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-7)
+        return Subject(
+            lambda: (model(images).exp().mean().backward(), optimizer.step()), model, None
+        )
+
+    reference, subject = record_step(build()), build()
+    dl.apply_remedies(*subject, channels_last=True)
+    buffers = {key: one for key, one in reference.items() if key[0] == "change"}
+    assert equivalence.difference(buffers, record_step(subject), EXACT) is None
+    subject = build()
+    subject.model[1].momentum = 0.2
+    assert "1.running" in equivalence.difference(buffers, record_step(subject), EXACT)
+
+
 def test_the_remedies_change_what_runs(training, inference):
     subject = training()
     dl.apply_remedies(*subject, **FOR_TRAINING)

@@ -162,7 +162,7 @@ class Arena(ExitStack):
 
 
 def _check_comparable(record: Record) -> None:
-    if not any(kind != "update" for kind, _ in record):
+    if not any(kind in ("output", "gradient") for kind, _ in record):
         raise ArgumentError(
             "The step neither calls the model nor returns a tensor or a number, so results could "
             "not be compared. Return the loss or the output."

@@ -48,7 +48,7 @@ class Sketch(NamedTuple):
 
 
 Record = dict[tuple[str, str], Sketch]
-"""By kind (output, gradient or update) and name."""
+"""By kind (output, gradient, update of a parameter, or change of a buffer) and name."""
 
 
 def record_step(subject: Subject) -> Record:
@@ -85,10 +85,13 @@ def record_step(subject: Subject) -> Record:
         note_outputs("the step", subject.step())
     if not any(kind == "gradient" for kind, _ in record):
         note_gradients()
+    parameters = set(names.values())
     for name, after in state().items():
         if name in before and before[name].shape == after.shape:
             change = after.values - before[name].values
-            record["update", name] = Sketch(after.shape, change, _root_mean_square(change))
+            # A running mean may be all rounding, so buffers are judged beside other buffers.
+            kind = "update" if name in parameters else "change"
+            record[kind, name] = Sketch(after.shape, change, _root_mean_square(change))
     return record
 
 
@@ -124,7 +127,7 @@ def is_finite(record: Record) -> bool:
 
 def _errors(reference: Record, other: Record) -> Iterator[tuple[tuple[str, str], float]]:
     floors = {"output": 0.0}
-    for kind in ("gradient", "update"):
+    for kind in ("gradient", "update", "change"):
         sizes = [one.size for key, one in reference.items() if key[0] == kind and one.size]
         floors[kind] = _FLOOR * float(np.median(sizes)) if sizes else 0.0
     for key, one in reference.items():
