@@ -75,7 +75,8 @@ class Dataflow:
 def _first_pass(events: list[Event]) -> tuple[list[Event], bool]:
     """Its outermost operators, and whether its end was seen."""
     first = next((n for n, event in enumerate(events) if event.signature.kind == MODULE), 0)
-    models, operators = set(), []
+    models = set()
+    operators: list[Event] = []
     for event in events[first : first + _MOST_EVENTS]:
         signature = event.signature
         if event.thread != events[first].thread:
