@@ -1,7 +1,7 @@
 """Folds each chunk of raw events into the ledger's samples, so that the events can be dropped."""
 
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from dlprof_jupyter.analysis.attribution import Attribution, merge_repeats
 from dlprof_jupyter.analysis.dataflow import Dataflow
@@ -108,6 +108,7 @@ class Digest:
             sample = _sample_of(chunk.marks[index])
             sample.overhead_ns += len(lines) * self._overhead.line_ns
             ops = _tie(lines, tree, by_mark[index], matcher)
+            calls_in = Counter(ops)
             for line, op in zip(lines, ops, strict=True):
                 ns = line.ms * 1e6
                 site = CallSite(
@@ -124,7 +125,10 @@ class Digest:
                     # Calls made side by side cannot take more wall time than their operator.
                     ns = min(ns, max(0, op.end - op.start - used[op]))
                     if origin is not None:
-                        self._draw(line, op, used[op], ns, origin)
+                        # A lone MKL call comes after the operators that prepare its arguments.
+                        is_last = line.start_ms is None and calls_in[op] == 1
+                        before = op.end - op.start - ns if is_last else used[op]
+                        self._draw(line, op, before, ns, origin)
                     used[op] += ns
                 sample.tally.libraries[line.call.library].add(ns)
 
