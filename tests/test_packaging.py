@@ -1,3 +1,6 @@
+import json
+import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -5,11 +8,19 @@ from pathlib import Path
 
 from support.files import LOG
 
+PROJECT = Path(__file__).parents[1]
+
+
+def test_the_extension_admits_the_oldest_jupyterlab_that_the_package_does():
+    (oldest,) = re.findall(r'"jupyterlab>=([\d.]+),', (PROJECT / "pyproject.toml").read_text())
+    needs = json.loads((PROJECT / "package.json").read_text())["dependencies"]
+    assert needs["@jupyterlab/application"] == needs["@jupyterlab/notebook"] == f"^{oldest}.0"
+
 
 def test_the_wheel_holds_the_extension_and_works_outside_the_checkout(tmp_path):
-    project = Path(__file__).parents[1]
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path]
-    subprocess.run([*build, project], check=True, capture_output=True)
+    already_built = os.environ | {"HATCH_JUPYTER_BUILDER_SKIP_NPM": "1"}
+    subprocess.run([*build, PROJECT], env=already_built, check=True, capture_output=True)
     (wheel,) = tmp_path.glob("*.whl")
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
     (extension,) = tmp_path.glob("site/*.data/data/share/jupyter/labextensions/dlprof-jupyter")
