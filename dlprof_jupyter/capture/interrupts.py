@@ -4,13 +4,12 @@ import _thread
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import FrameType
-from typing import Any
 
 from dlprof_jupyter.capture.safe_points import is_bookkeeping
 from dlprof_jupyter.capture.torch_internals import never_compile
+from dlprof_jupyter.trials.interrupts import interrupts_deferred as interrupts_deferred
+from dlprof_jupyter.trials.interrupts import own_handler
 
 _RETRY_SECONDS = 0.002
 
@@ -19,13 +18,13 @@ class InterruptGuard:
     """For a whole recording: an interrupt that lands in our code is sent again a moment later."""
 
     def __init__(self) -> None:
-        self._handler = _own_handler()
+        self._handler = own_handler()
         self._is_pending = False
         if self._handler:
             signal.signal(signal.SIGINT, self._arrived)
 
     def remove(self) -> None:
-        if self._handler and _own_handler() == self._arrived:
+        if self._handler and own_handler() == self._arrived:
             signal.signal(signal.SIGINT, self._handler)
         if self._is_pending:
             self._is_pending = False
@@ -50,26 +49,3 @@ class InterruptGuard:
 
 
 never_compile(InterruptGuard._arrived)
-
-
-@contextmanager
-def interrupts_deferred() -> Iterator[None]:
-    """For one block, also where the user's code has put a handler of its own in place."""
-    if not (handler := _own_handler()):
-        yield
-        return
-    arrived: list[FrameType | None] = []
-    signal.signal(signal.SIGINT, lambda _, frame: arrived.append(frame))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if arrived:
-            handler(signal.SIGINT, arrived[0])
-
-
-def _own_handler() -> Any:
-    """None where Python does not handle interrupts, or this thread may not change how."""
-    handler = signal.getsignal(signal.SIGINT)
-    is_main = threading.current_thread() is threading.main_thread()
-    return handler if is_main and callable(handler) else None

@@ -10,13 +10,14 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from types import TracebackType
 from typing import IO, Any, TypeVar
 
 import psutil
 
 from dlprof_jupyter.errors import TrialError, WorkerLost
+from dlprof_jupyter.trials.interrupts import interrupts_deferred
 
 T = TypeVar("T")
 
@@ -43,27 +44,17 @@ class Worker:
         variables = {**os.environ, "KINETO_LOG_LEVEL": "6", **(environment or {})}
         self._replies: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         self._answer: tuple[str, Any] | None = None
-        try:
-            self._output = tempfile.TemporaryFile()  # noqa: SIM115
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _START],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=self._output,
-                env={name: value for name, value in variables.items() if value is not None},
-                # An interrupt meant for the kernel is ours to pass on.
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise WorkerLost(f"A worker process could not be started: {error}") from error
-        try:
-            threading.Thread(target=self._listen, args=(self._process.stdout,), daemon=True).start()
+        # No `with` block holds it yet.
+        with ExitStack() as on_failure:
+            # Interrupted inside, Popen would lose the process that it has started.
+            with interrupts_deferred():
+                self._output, self._process = _started(variables)
+                on_failure.callback(self.close)
+                replies = self._process.stdout
+                threading.Thread(target=self._listen, args=(replies,), daemon=True).start()
             self._send([os.path.abspath(entry) for entry in sys.path])
             self._send(None if cpus is None else sorted(cpus))
-        except BaseException:
-            # No `with` block holds it yet.
-            self.close()
-            raise
+            on_failure.pop_all()
 
     @property
     def alive(self) -> bool:
@@ -111,8 +102,13 @@ class Worker:
                 os.killpg(self._process.pid, number)
 
     def resident_bytes(self) -> int:
-        return int(psutil.Process(self._process.pid).memory_info().rss)
+        with suppress(psutil.Error):
+            # A process that has died but is not yet waited for has a size of 0.
+            if self.alive and (size := psutil.Process(self._process.pid).memory_info().rss):
+                return int(size)
+        raise WorkerLost(self._cause_of_death())
 
+    @interrupts_deferred()
     def close(self) -> None:
         """End the worker and whatever it started, such as DataLoader workers or compilers."""
         process = self._process
@@ -138,7 +134,7 @@ class Worker:
 
     def _send(self, message: Any) -> None:
         if self._output.closed:
-            raise WorkerLost("The worker process has ended.")
+            raise WorkerLost(self._cause_of_death())
         content = pickle.dumps(message)
         # A dead worker is reported by the next wait, with its last output.
         with suppress(OSError):
@@ -147,10 +143,16 @@ class Worker:
             self._process.stdin.flush()
 
     def _listen(self, replies: IO[bytes]) -> None:
-        with replies, suppress(Exception):
-            while True:
-                self._replies.put(pickle.load(replies))
-        self._replies.put(("ended", None))
+        cause = None
+        try:
+            with replies:
+                while True:
+                    self._replies.put(pickle.load(replies))
+        except (EOFError, pickle.UnpicklingError):
+            pass
+        except Exception as error:
+            cause = f"The answer of the worker process could not be read: {error!r}"
+        self._replies.put(("ended", cause))
 
     def _wait(
         self, timeout: float | None, on_progress: Callable[[Any], object] | None
@@ -162,7 +164,7 @@ class Worker:
             # A child of the worker may hold the pipe open after it has died.
             (kind, value), self._answer = self._answer or ("ended", None), None
             if kind == "ended":
-                raise WorkerLost(self._cause_of_death())
+                raise WorkerLost(value or self._cause_of_death())
             if kind in ("value", "error"):
                 return kind, value
             if kind == "progress" and on_progress is not None:
@@ -170,6 +172,8 @@ class Worker:
         raise WorkerLost(f"The worker process was stopped after {timeout:.3g} s without an answer.")
 
     def _cause_of_death(self) -> str:
+        if self._output.closed:
+            return "The worker process has ended."
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(2)
         code = self._process.returncode
@@ -180,6 +184,23 @@ class Worker:
         self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - _SHOWN_OUTPUT))
         output = self._output.read().decode(errors="replace").strip()
         return f"The worker process {cause}." + (f" Its last output: {output}" if output else "")
+
+
+def _started(variables: Mapping[str, str | None]) -> "tuple[IO[bytes], subprocess.Popen[bytes]]":
+    """The file that takes its output, and the process."""
+    try:
+        output = tempfile.TemporaryFile()  # noqa: SIM115
+        return output, subprocess.Popen(
+            [sys.executable, "-c", _START],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=output,
+            env={name: value for name, value in variables.items() if value is not None},
+            # An interrupt meant for the kernel is ours to pass on.
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise WorkerLost(f"A worker process could not be started: {error}") from error
 
 
 class _Elsewhere(Exception):

@@ -1,6 +1,7 @@
 import operator
 import os
 import signal
+import subprocess
 import time
 
 import psutil
@@ -93,3 +94,29 @@ def test_an_interrupt_while_a_worker_starts_leaves_no_process():
     with pytest.raises(KeyboardInterrupt):
         Worker(cpus=interrupting())
     assert not psutil.Process().children()
+
+
+def test_an_interrupt_just_after_the_fork_leaves_no_process(monkeypatch):
+    class Interrupted(subprocess.Popen):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(subprocess, "Popen", Interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        Worker()
+    assert not psutil.Process().children()
+
+
+def test_a_killed_worker_has_no_size():
+    with Worker() as worker:
+        os.kill(worker.call(os.getpid), signal.SIGKILL)
+        worker.has_answered(10)
+        with pytest.raises(WorkerLost, match="signal 9"):
+            worker.resident_bytes()
+
+
+def test_an_answer_that_cannot_be_read_is_named():
+    unreadable = "type('Odd', (), {'__reduce__': lambda _: (int, ('many',))})()"
+    with Worker() as worker, pytest.raises(WorkerLost, match=r"could not be read.*many"):
+        worker.call(eval, unreadable)
