@@ -12,6 +12,9 @@ import platformdirs
 _FILE = "measurements-1.sqlite"
 _SCHEMA = """CREATE TABLE IF NOT EXISTS measurements (
     scope TEXT, key BLOB, value BLOB, expires REAL, PRIMARY KEY (scope, key)) WITHOUT ROWID"""
+# A doubtful measurement is kept briefly, and must not replace another kernel's sound one.
+_WRITE = """INSERT INTO measurements VALUES (?, ?, ?, ?) ON CONFLICT (scope, key) DO UPDATE
+    SET value = excluded.value, expires = excluded.expires WHERE excluded.expires >= expires"""
 
 
 def cache_folder() -> Path:
@@ -32,7 +35,7 @@ def remember(scope: str, values: Mapping[bytes, bytes], seconds: float) -> None:
     rows = [(scope, key, value, now + seconds) for key, value in values.items()]
     with _database() as database, database:
         database.execute("DELETE FROM measurements WHERE expires < ?", (now,))
-        database.executemany("REPLACE INTO measurements VALUES (?, ?, ?, ?)", rows)
+        database.executemany(_WRITE, rows)
 
 
 @contextmanager

@@ -78,3 +78,10 @@ def test_a_damaged_or_unwritable_store_acts_as_an_empty_one(monkeypatch, tmp_pat
     monkeypatch.setenv("DLPROF_CACHE", str(file / "inside a file"))
     store.remember("scope", {b"key": b"value"}, 60)
     assert store.recall("scope") == {}
+
+
+def test_a_doubtful_measurement_does_not_replace_a_sound_one(monkeypatch, tmp_path):
+    monkeypatch.setenv("DLPROF_CACHE", str(tmp_path))
+    for value, seconds, kept in [(b"a", 60, b"a"), (b"b", 600, b"b"), (b"c", 60, b"b")]:
+        store.remember("scope", {b"key": value}, seconds)
+        assert store.recall("scope") == {b"key": kept}
