@@ -20,7 +20,7 @@ from dlprof_jupyter.profiles.tables import (
     TEXT,
     from_columns,
 )
-from dlprof_jupyter.profiles.writing import replacing
+from dlprof_jupyter.profiles.writing import write_files
 
 MAGIC = b"dlprof-jupyter profile "
 VERSION = 2
@@ -71,8 +71,7 @@ def write(path: str | os.PathLike[str], header: Header, tables: dict[str, pd.Dat
         },
     )
     body = b"%s%d\n%s" % (MAGIC, VERSION, msgspec.json.encode(document))
-    with replacing(path) as file:
-        file.write(gzip.compress(body, compresslevel=4, mtime=0))
+    write_files({path: gzip.compress(body, compresslevel=4, mtime=0)})
 
 
 def parse(content: bytes | bytearray) -> tuple[Header, dict[str, pd.DataFrame]]:

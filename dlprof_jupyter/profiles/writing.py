@@ -1,12 +1,13 @@
-"""Writing a file completely or not at all."""
+"""Writing files completely or not at all."""
 
+import io
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from dlprof_jupyter.errors import DlprofError
 
@@ -27,21 +28,34 @@ def check_writable(path: str | os.PathLike[str]) -> Path:
     raise DlprofError(f"Cannot write {path}: {cause}.")
 
 
-@contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole; until then `path` is untouched."""
-    target = check_writable(path)
-    draft = target.with_name(f".dlprof-{secrets.token_hex(6)}.tmp")
+def write_files(contents: Mapping[Any, bytes]) -> None:
+    """By path. No old file is replaced until all the new ones are whole."""
+    targets = {path: check_writable(path) for path in contents}
+    drafts = {
+        path: target.with_name(f".dlprof-{secrets.token_hex(6)}.tmp")
+        for path, target in targets.items()
+    }
     try:
-        with draft.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
+        for path, draft in drafts.items():
+            with draft.open("xb") as file:
+                file.write(contents[path])
+                file.flush()
+                os.fsync(file.fileno())
+            if targets[path].exists():
+                shutil.copymode(targets[path], draft)
+        for path, draft in drafts.items():
+            draft.replace(targets[path])
     except OSError as error:
         raise DlprofError(f"Cannot write {path}: {error.strerror or error}.") from error
     finally:
-        with suppress(OSError):
-            draft.unlink()
+        for draft in drafts.values():
+            with suppress(OSError):
+                draft.unlink()
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is whole; until then `path` is untouched."""
+    with io.BytesIO() as file:
+        yield file
+        write_files({path: file.getvalue()})
