@@ -69,7 +69,8 @@ class Signature:
     sites: dict[tuple[Any, ...], "Site"] = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.cost = operator_cost(self.name, self.shapes or (), self.dtypes, self.values)
+        inputs = (self.shapes or (), self.dtypes, self.values, self.strides)
+        self.cost = operator_cost(self.name, *inputs)
         self.shapes_text = None if self.shapes is None else str(self.shapes)
         if self.module is not None:
             self.phase = "loss" if self.module.is_loss else "forward"

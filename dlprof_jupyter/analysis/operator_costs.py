@@ -13,7 +13,8 @@ Values = Sequence[Any]
 # FLOPs, and elements written.
 Formula = Callable[[Shapes, Values], tuple[float, float]]
 
-_ITEM_BYTES = {
+ITEM_BYTES = {
+    "c10::complex<double>": 16,
     "double": 8,
     "long int": 8,
     "long": 8,
@@ -28,6 +29,7 @@ _ITEM_BYTES = {
     "signed char": 1,
     "unsigned char": 1,
 }
+"""By the names that torch's profiler gives to types."""
 
 
 class Cost(NamedTuple):
@@ -37,7 +39,18 @@ class Cost(NamedTuple):
     """A product, convolution, attention or recurrence, as opposed to a pass over memory."""
 
 
-def operator_cost(name: str, shapes: Shapes, dtypes: Sequence[str], values: Values) -> Cost | None:
+class _Tensor(NamedTuple):
+    """The greatest of an operator's inputs gives its output a type."""
+
+    is_number: bool
+    elements: int
+    item_bytes: int
+    stored: int
+
+
+def operator_cost(
+    name: str, shapes: Shapes, dtypes: Sequence[str], values: Values, strides: Shapes = ()
+) -> Cost | None:
     """The cost of one call, or None where there is no formula or the inputs were not recorded."""
     short = name.removeprefix("aten::")
     formula = _HEAVY.get(short) or _LIGHT.get(short) or _LIGHT.get(short.removesuffix("_"))
@@ -45,8 +58,9 @@ def operator_cost(name: str, shapes: Shapes, dtypes: Sequence[str], values: Valu
         return None
     try:
         flops, written = formula(shapes, values)
-        cost = Cost(float(flops), _bytes(short, shapes, dtypes, written), short in _HEAVY)
-    except (IndexError, TypeError, ValueError, ZeroDivisionError, OverflowError):
+        moved = _bytes(short, _tensors(shapes, dtypes, strides), written)
+        cost = Cost(float(flops), moved, short in _HEAVY)
+    except (LookupError, TypeError, ValueError, ZeroDivisionError, OverflowError):
         return None
     return cost if cost.flops >= 0 else None
 
@@ -56,18 +70,29 @@ def needs_values(name: str) -> bool:
     return "conv" in name or "rnn" in name
 
 
-def _bytes(name: str, shapes: Shapes, dtypes: Sequence[str], written: float) -> float:
-    tensors = [
-        (prod(shape), _ITEM_BYTES[dtype])
-        for shape, dtype in zip(shapes, dtypes, strict=False)
-        if dtype in _ITEM_BYTES
-    ]
+def _tensors(shapes: Shapes, dtypes: Sequence[str], strides: Shapes) -> list[_Tensor]:
+    tensors = []
+    for place, (shape, dtype) in enumerate(zip(shapes, dtypes, strict=False)):
+        if dtype in ITEM_BYTES:
+            steps = strides[place] if place < len(strides) else ()
+            # An expanded tensor is as large as what it was expanded from.
+            stored = [size for size, step in zip_longest(shape, steps[: len(shape)]) if step != 0]
+            tensors.append(_Tensor(dtype != "bool", prod(shape), ITEM_BYTES[dtype], prod(stored)))
+    return tensors
+
+
+def _bytes(name: str, tensors: list[_Tensor], written: float) -> float:
     if not tensors:
         return nan
-    if name in ("copy_", "fill_"):
-        return float(sum(count * size for count, size in tensors))
-    widest = max(tensors, key=lambda tensor: tensor[0])[1]
-    return float(sum(count * size for count, size in tensors) + written * widest)
+    moved = sum(min(one.stored, one.elements) * one.item_bytes for one in tensors)
+    if _is_given_its_output(name, tensors):
+        return float(moved)
+    return float(moved + written * (4 if name == "_int_mm" else max(tensors).item_bytes))
+
+
+def _is_given_its_output(name: str, tensors: list[_Tensor]) -> bool:
+    """Such an argument is only written, and has been counted with the others."""
+    return name in ("copy_", "fill_") or len(tensors) > _INPUTS.get(name, len(tensors))
 
 
 def _product(first: int) -> Formula:
@@ -80,7 +105,8 @@ def _product(first: int) -> Formula:
 
 
 def _linear(shapes: Shapes, _: Values) -> tuple[float, float]:
-    source, outputs = shapes[0], shapes[1][0]
+    # Fused with an addition, it has five arguments, and the other term comes before the weight.
+    source, outputs = shapes[0], shapes[2 if len(shapes) == 5 else 1][0]
     return 2 * prod(source) * outputs, prod(source[:-1]) * outputs
 
 
@@ -193,4 +219,16 @@ _LIGHT: dict[str, Formula] = {
     **dict.fromkeys(("copy_", "fill_"), _elementwise(0, tensors=1)),
     **dict.fromkeys(("where", "masked_fill"), _elementwise(0)),
     "sum": _reduction,
+}
+
+_UNARY = """abs cos elu erf exp gelu hardsigmoid hardswish hardtanh leaky_relu log log1p neg
+    reciprocal rsqrt sigmoid silu sin sqrt tanh _softmax _log_softmax"""
+_BINARY = """add div maximum minimum mul sub mm bmm mv dot _int_mm elu_backward gelu_backward
+    hardtanh_backward leaky_relu_backward sigmoid_backward silu_backward tanh_backward
+    threshold_backward"""
+# How many tensors each takes. One more is its `out`.
+_INPUTS = {
+    **dict.fromkeys(_UNARY.split(), 1),
+    **dict.fromkeys(_BINARY.split(), 2),
+    **dict.fromkeys(("addmm", "addmv", "baddbmm", "addcdiv", "addcmul", "where"), 3),
 }
