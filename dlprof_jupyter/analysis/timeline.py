@@ -1,7 +1,7 @@
 """Collects single events compactly, for the timeline and for Chrome traces."""
 
 from array import array
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from math import prod
 
@@ -9,16 +9,12 @@ import numpy as np
 import pandas as pd
 
 from dlprof_jupyter.analysis.breakdowns import NS_PER_MS
+from dlprof_jupyter.analysis.call_placement import TiedCall, placed
 from dlprof_jupyter.analysis.events import DeviceEvent, Event, Signature
+from dlprof_jupyter.analysis.operator_costs import ITEM_BYTES
 from dlprof_jupyter.profiles.tables import from_columns
 
 _Description = tuple[str, str, str | None, str | None, Hashable, int]
-_ITEM_BYTES = {
-    **dict.fromkeys(("double", "long int", "long"), 8),
-    **dict.fromkeys(("float", "int"), 4),
-    **dict.fromkeys(("c10::Half", "c10::BFloat16"), 2),
-    **dict.fromkeys(("unsigned char", "signed char", "bool"), 1),
-}
 
 
 class Timeline:
@@ -51,6 +47,14 @@ class Timeline:
                 event.start - origin,
                 event.end - event.start,
             )
+
+    def add_library_calls(
+        self, calls: Sequence[TiedCall], events: Iterable[Event], origin: int
+    ) -> None:
+        for call, op, length, start in placed(calls, events):
+            detail = f"{call.implementation} {call.problem}"
+            description = (call.kind, call.library, detail, op.phase, op.thread, op.depth + 1)
+            self.add(description, (start or 0) - origin, length)
 
     def add_runtime_call(
         self, description: _Description, start: int, length: int, launch: int
@@ -112,7 +116,7 @@ class Timeline:
 def _input_bytes(label: Signature) -> float | None:
     with suppress(TypeError, KeyError, ValueError, OverflowError):
         inputs = zip(label.shapes or (), label.dtypes, strict=True)
-        sizes = [prod(map(float, shape)) * _ITEM_BYTES[dtype] for shape, dtype in inputs]
+        sizes = [prod(map(float, shape)) * ITEM_BYTES[dtype] for shape, dtype in inputs]
         return sum(sizes) if sizes else None
     return None
 

@@ -48,7 +48,7 @@ def timeline_chart(profile: Profile, options: ViewOptions) -> Chart:
     if len(shown) < len(within):
         caption += f" The {len(shown):,} longest of {len(within):,} events are drawn."
     if (shown["kind"] == "mkl").any():
-        caption += " MKL logs no start times, so its calls are drawn from their operator's start."
+        caption += " MKL logs no start times, so its calls are drawn as late as they fit."
     legend = legend_of(shown["phase"].unique())
     if shown["kind"].isin(_LIBRARY_KINDS).any():
         legend.append(("oneDNN or MKL", HIGHLIGHT))
