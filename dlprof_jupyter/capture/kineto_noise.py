@@ -1,7 +1,6 @@
 """Keeps Kineto's own messages out of the user's output."""
 
 import os
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +14,8 @@ def kineto_lines_dropped() -> Iterator[None]:
     except OSError:
         yield
         return
-    in_memory = sys.platform == "linux"
+    # Linux is not enough: conda builds Python without it.
+    in_memory = hasattr(os, "memfd_create")
     with open(os.memfd_create("dlprof"), "r+b") if in_memory else tempfile.TemporaryFile() as held:
         os.dup2(held.fileno(), 2)
         try:

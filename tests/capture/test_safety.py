@@ -113,3 +113,10 @@ def test_no_model_or_descriptor_is_kept():
     assert model() is None
     assert psutil.Process().num_fds() <= descriptors
     assert len(r.profile.steps) == 3
+
+
+def test_a_python_without_memfd_records(monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    with dl.record() as r:
+        torch.ones(2).sum()
+    assert "aten::sum" in set(r.profile.ops.name)
