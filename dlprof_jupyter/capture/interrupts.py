@@ -8,7 +8,6 @@ from types import FrameType
 
 from dlprof_jupyter.capture.safe_points import is_bookkeeping
 from dlprof_jupyter.capture.torch_internals import never_compile
-from dlprof_jupyter.trials.interrupts import interrupts_deferred as interrupts_deferred
 from dlprof_jupyter.trials.interrupts import own_handler
 
 _RETRY_SECONDS = 0.002

@@ -12,10 +12,10 @@ import psutil
 from dlprof_jupyter.capture.clock import Clock
 from dlprof_jupyter.capture.collector import Collector
 from dlprof_jupyter.capture.digest import Digest
-from dlprof_jupyter.capture.interrupts import interrupts_deferred
 from dlprof_jupyter.capture.ledger import Ledger
 from dlprof_jupyter.capture.safe_points import SafePoints, is_importing, position_of
 from dlprof_jupyter.capture.step_finder import StepFinder
+from dlprof_jupyter.trials.interrupts import interrupts_deferred
 
 _MS = 1_000_000
 

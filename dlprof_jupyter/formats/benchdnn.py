@@ -9,7 +9,7 @@ from dlprof_jupyter.analysis.library_calls import LibraryCall, Operand
 from dlprof_jupyter.analysis.library_costs import base_kind
 from dlprof_jupyter.errors import DlprofError
 from dlprof_jupyter.profiles.profile import Profile
-from dlprof_jupyter.profiles.writing import replacing
+from dlprof_jupyter.profiles.writing import write_files
 
 # Each kind's driver and options. An option's value names operands ("src:wei"), whose type or
 # layout it takes, or "all" for every source; an empty value is looked up by the option's name.
@@ -81,13 +81,14 @@ def write_benchdnn(profile: Profile, folder: Path) -> list[Path]:
         folder.mkdir(exist_ok=True)
     except OSError as error:
         raise DlprofError(f"Cannot make the folder {folder}: {error.strerror}.") from error
+    contents = {}
     for driver, lines in files.items():
         header = [f"# benchdnn --{driver} --mode=P --batch={driver}.txt"]
         if skipped:
             header.append(f"# {skipped} primitives of this profile are in no file: no driver fits.")
-        with replacing(folder / f"{driver}.txt") as file:
-            file.write("\n".join([*header, *lines, ""]).encode())
-    return [folder / f"{driver}.txt" for driver in files]
+        contents[folder / f"{driver}.txt"] = "\n".join([*header, *lines, ""]).encode()
+    write_files(contents)
+    return list(contents)
 
 
 def benchdnn_case(call: LibraryCall) -> tuple[str, str] | None:

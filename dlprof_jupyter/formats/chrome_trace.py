@@ -9,7 +9,7 @@ import msgspec
 
 from dlprof_jupyter.errors import DlprofError
 from dlprof_jupyter.profiles.profile import Profile
-from dlprof_jupyter.profiles.writing import replacing
+from dlprof_jupyter.profiles.writing import write_files
 
 _CATEGORIES = {"op": "cpu_op", "label": "user_annotation", "copy": "gpu_memcpy"}
 _DETAILS = {
@@ -26,8 +26,7 @@ def write_chrome_trace(profile: Profile, path: Path) -> list[Path]:
     document = msgspec.json.encode(
         {"displayTimeUnit": "ms", "traceEvents": list(_records(profile))}
     )
-    with replacing(path) as file:
-        file.write(gzip.compress(document, 4) if path.suffix == ".gz" else document)
+    write_files({path: gzip.compress(document, 4) if path.suffix == ".gz" else document})
     return [path]
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dlprof_jupyter.profiles.profile import Profile, tables_of
-from dlprof_jupyter.profiles.writing import replacing
+from dlprof_jupyter.profiles.writing import write_files
 
 _ORDER = ("ops", "primitives", "kernels", "phases", "modules", "steps", "memory", "partitions")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r\n]")
@@ -22,14 +22,15 @@ def write_csv(profile: Profile, path: Path) -> list[Path]:
         targets = {name: path / f"{name}.csv" for name in names}
     else:
         targets = {main: path, **targets}
+    contents = {}
     for name, target in targets.items():
         table = tables[name].copy()
         for column in table.columns[table.dtypes.map(lambda dtype: dtype.kind == "O")]:
             table[column] = table[column].astype(object).map(_as_text)
-        with replacing(target) as file:
-            # Quoting all text keeps it in one cell whichever separator a spreadsheet assumes.
-            text = table.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-            file.write(text.encode())
+        # Quoting all text keeps it in one cell whichever separator a spreadsheet assumes.
+        text = table.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+        contents[target] = text.encode()
+    write_files(contents)
     return list(targets.values())
 
 

@@ -1,13 +1,12 @@
 """Writing files completely or not at all."""
 
-import io
 import os
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from dlprof_jupyter.errors import DlprofError
 
@@ -51,11 +50,3 @@ def write_files(contents: Mapping[Any, bytes]) -> None:
         for draft in drafts.values():
             with suppress(OSError):
                 draft.unlink()
-
-
-@contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole; until then `path` is untouched."""
-    with io.BytesIO() as file:
-        yield file
-        write_files({path: file.getvalue()})

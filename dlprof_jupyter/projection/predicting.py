@@ -18,7 +18,7 @@ from dlprof_jupyter.projection.prediction.dry_run import Trace, TracedCall, kern
 from dlprof_jupyter.projection.prediction.kernel_times import Kernel, kernel_times
 from dlprof_jupyter.projection.prediction.overheads import calibrate, measure_fault_ms
 from dlprof_jupyter.projection.prediction.tracing import PAGE, count_page_faults, trace_copy
-from dlprof_jupyter.projection.replay.bench import BUSY_NOTE, OUT_OF_TIME, Bench, cpus_in_use
+from dlprof_jupyter.projection.replay.bench import OUT_OF_TIME, Bench, cpus_in_use
 from dlprof_jupyter.projection.replay.calls import Call, Refusal
 from dlprof_jupyter.projection.results import Prediction, table_of
 from dlprof_jupyter.trials.allocator import KEEP_MEMORY, keeps_memory
@@ -79,7 +79,7 @@ def predict(
         peak_bytes=peak_bytes,
         table=table,
         depends_on_data=bool(trace.guessed or trace.from_data or trace.varies),
-        notes=[*_notes(trace, table, peak_bytes), *[BUSY_NOTE] * bench.was_busy],
+        notes=[*_notes(trace, table, peak_bytes), *bench.notes()],
     )
 
 

@@ -16,7 +16,7 @@ from dlprof_jupyter.projection.ceilings import measure_ceilings
 from dlprof_jupyter.projection.fusion import fusion_table
 from dlprof_jupyter.projection.operator_rows import RecordedOperators, Unit, row_of
 from dlprof_jupyter.projection.primitive_rows import primitive_rows, rebuilt, seen_inside
-from dlprof_jupyter.projection.replay.bench import BUSY_NOTE, OUT_OF_TIME, Bench
+from dlprof_jupyter.projection.replay.bench import OUT_OF_TIME, Bench
 from dlprof_jupyter.projection.replay.calls import Replay
 from dlprof_jupyter.projection.replay.stopwatch import time_call
 from dlprof_jupyter.projection.results import COLUMNS, Projection, table_of
@@ -171,8 +171,7 @@ def _notes(profile: Profile, projection: Projection, bench: Bench, own: int) -> 
             f"The budget of {bench.deadline.seconds:g} s ran out. What was measured is kept, "
             "so projecting again goes on from there."
         )
-    if bench.was_busy:
-        yield BUSY_NOTE
+    yield from bench.notes()
     if there.cpu is None:
         isa = f" (it states only {there.isa})" if there.isa else ""
         yield (

@@ -2,7 +2,6 @@
 
 import inspect
 import io
-import os
 import pickle
 import random
 import sys
@@ -22,6 +21,8 @@ import numpy as np
 import torch
 
 from dlprof_jupyter.errors import ArgumentError, TrialError
+from dlprof_jupyter.trials.interrupts import interrupts_deferred
+from dlprof_jupyter.trials.scratch import scratch_folder
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
@@ -53,10 +54,10 @@ def snapshot_of(step: Any, *others: Any) -> Iterator[Snapshot]:
         raise ArgumentError(f"step must be a function that runs one step, not {_type_of(step)}.")
     with ExitStack() as stack:
         _copy_by_value(step, stack)
+        path = str(stack.enter_context(scratch_folder()) / "step.pt")
         try:
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="dlprof-"))
-            path = os.path.join(folder, "step.pt")
-            with open(path, "wb") as file, warnings.catch_warnings():
+            # Interrupted, torch's writer outlives the file, and then aborts the process.
+            with interrupts_deferred(), open(path, "wb") as file, warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 _Pickler.left_out = []
                 content = ((step, *others), _settings(), _Pickler.left_out)

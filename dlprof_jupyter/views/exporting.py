@@ -9,7 +9,7 @@ from dlprof_jupyter.formats.benchdnn import write_benchdnn
 from dlprof_jupyter.formats.chrome_trace import write_chrome_trace
 from dlprof_jupyter.formats.csv_tables import write_csv
 from dlprof_jupyter.profiles.profile import Profile
-from dlprof_jupyter.profiles.writing import check_writable, replacing
+from dlprof_jupyter.profiles.writing import check_writable, write_files
 from dlprof_jupyter.views import catalogue
 from dlprof_jupyter.views.blocks import Action, Choice, ViewOptions
 from dlprof_jupyter.views.summary import as_html, templates
@@ -60,8 +60,7 @@ def _write_report(profile: Profile, path: Path) -> list[Path]:
         script=(static / "report.js").read_text(encoding="utf-8"),
         style=(static / "report.css").read_text(encoding="utf-8"),
     )
-    with replacing(path) as file:
-        file.write(text.encode())
+    write_files({path: text.encode()})
     return [path]
 
 

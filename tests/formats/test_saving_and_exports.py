@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 from pathlib import Path
+from unittest import mock
 
 import pandas as pd
 import pytest
@@ -55,6 +56,15 @@ def test_a_full_disk_leaves_the_old_file(tmp_path, profile, monkeypatch):
     with pytest.raises(dl.DlprofError, match="kept: No space"):
         profile.save(tmp_path / "kept")
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("kept", "old")]
+
+
+def test_an_export_that_runs_out_of_room_replaces_no_file(tmp_path, profile, monkeypatch):
+    full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    (tmp_path / "run.csv").write_text("old")
+    monkeypatch.setattr(os, "fsync", mock.Mock(side_effect=[None, full]))
+    with pytest.raises(dl.DlprofError, match="No space"):
+        profile.export(tmp_path / "run.csv")
+    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("run.csv", "old")]
 
 
 def test_unusable_targets_are_explained(tmp_path, profile):

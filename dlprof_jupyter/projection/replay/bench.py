@@ -3,7 +3,7 @@
 import hashlib
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -46,7 +46,8 @@ class Bench:
         self._patience = _PATIENCE_SECONDS
         self._cpus = cpus_in_use(most_threads)
         self._worker: Worker | None = None
-        self._crashes = 0
+        self._crashes: list[str] = []
+        self._has_recalled_busy = False
         self._busy_ns = self._running_ns = 0
         self._machine = _machine_key(len(self._cpus or ()))
 
@@ -61,6 +62,12 @@ class Bench:
     def was_busy(self) -> bool:
         """Whether other programs kept the worker waiting for its cores."""
         return self._busy_ns > _BUSY_SHARE * self._running_ns
+
+    def notes(self) -> Iterator[str]:
+        if self.was_busy or self._has_recalled_busy:
+            yield BUSY_NOTE
+        if self._crashes:
+            yield f"Some measurements are missing; a second try repeats them. {self._crashes[0]}"
 
     def start(self) -> Worker:
         """Callers that know they will measure can overlap the start with other work."""
@@ -91,6 +98,7 @@ class Bench:
             try:
                 entry = decoder.decode(stored[msgspec.json.encode(job)])
                 results[job] = entry.refusal or entry.result
+                self._has_recalled_busy |= entry.busy
             except (KeyError, msgspec.MsgspecError):
                 missing.append(job)
         if not missing:
@@ -136,20 +144,21 @@ class Bench:
                 is_doubtful = self.was_busy or _is_slowed(run, history)
                 part = "refusal" if isinstance(run.result, Refusal) else "result"
                 kept = entries[_KEPT_SECONDS_IF_BUSY if is_doubtful else _KEPT_SECONDS]
-                kept[msgspec.json.encode(job)] = msgspec.json.encode({part: run.result})
+                entry = {part: run.result, "busy": self.was_busy}
+                kept[msgspec.json.encode(job)] = msgspec.json.encode(entry)
         for seconds, values in entries.items():
             store.remember(scope, values, seconds)
 
     def _run(self, function: Callable[[Job], Any], job: Job, threads: int) -> "_Run":
         if not self.deadline.left:
             return _Run(OUT_OF_TIME)
-        if self._crashes >= _MOST_CRASHES:
+        if len(self._crashes) >= _MOST_CRASHES:
             return _Run(Refusal("too many replays crashed before it"))
         worker = self.start()
         try:
             run, waiting = worker.call(_run_job, function, job, threads, timeout=self.deadline.left)
         except WorkerLost as error:
-            self._crashes += 1
+            self._crashes += [str(error)[:200]] * bool(self.deadline.left)
             return _Run(Refusal(str(error)[:200]) if self.deadline.left else OUT_OF_TIME)
         except TrialError as error:
             return _Run(Refusal(str(error).removeprefix("MemoryError: ")[:200]))
@@ -217,7 +226,7 @@ def _decoder(function: Callable[..., Any]) -> "msgspec.json.Decoder[Any]":
     kinds = [kind for kind in getattr(returned, "__args__", ()) if kind is not Refusal]
     result = kinds[0] if Refusal in getattr(returned, "__args__", ()) else returned
     fields = [("result", result | None, None), ("refusal", Refusal | None, None)]
-    return msgspec.json.Decoder(msgspec.defstruct("Entry", fields))
+    return msgspec.json.Decoder(msgspec.defstruct("Entry", [*fields, ("busy", bool, False)]))
 
 
 def _machine_key(cpus: int) -> str:

@@ -4,7 +4,6 @@ import os
 import pickle
 import signal
 import socket
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -15,6 +14,8 @@ import cloudpickle
 import psutil
 
 from dlprof_jupyter.errors import TrialError, WorkerLost
+from dlprof_jupyter.trials.interrupts import interrupts_deferred
+from dlprof_jupyter.trials.scratch import scratch_folder
 from dlprof_jupyter.trials.worker import Worker
 
 T = TypeVar("T")
@@ -39,8 +40,7 @@ def run_on_ranks(
         # torchrun's TCP store would listen on every interface, so the ranks meet in files.
         "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
     }
-    with tempfile.TemporaryDirectory(prefix="dlprof-") as name:
-        folder = Path(name)
+    with scratch_folder() as folder:
         (folder / "call").write_bytes(cloudpickle.dumps((function, arguments)))
         deadline = time.time() + timeout - _LAST_WORDS_SECONDS
         try:
@@ -108,6 +108,7 @@ def _failure(folder: Path, ranks: int, error: TrialError) -> TrialError:
     return WorkerLost(f"{error}{places}")
 
 
+@interrupts_deferred()
 def _end_ranks(folder: Path) -> None:
     """torchrun gives each rank a session of its own, which ending the worker does not reach."""
     for path in folder.glob("pid*"):

@@ -1,0 +1,37 @@
+import pytest
+
+from dlprof_jupyter.errors import WorkerLost
+from dlprof_jupyter.projection.replay import bench
+from dlprof_jupyter.trials.progress import Deadline
+
+
+def doubled(number: int) -> int:
+    return 2 * number
+
+
+@pytest.fixture
+def notes_after(monkeypatch, tmp_path):
+    monkeypatch.setenv("DLPROF_CACHE", str(tmp_path))
+
+    def measure(call):
+        monkeypatch.setattr(bench.Bench, "start", lambda _: type("Worker", (), {"call": call})())
+        with bench.Bench(Deadline(60), 1) as one:
+            one.measure(doubled, [1], 1, "")
+            return list(one.notes())
+
+    return measure
+
+
+def test_a_replay_from_busy_cores_keeps_its_note_in_the_store(notes_after):
+    def busy(*_, timeout):
+        return bench._Run(2, (1.0, 1.0), seconds=1), 10**9
+
+    assert notes_after(busy) == notes_after(None) == [bench.BUSY_NOTE]
+
+
+def test_a_lost_worker_is_noted(notes_after):
+    def killed(*_, timeout):
+        raise WorkerLost("It was killed.")
+
+    (note,) = notes_after(killed)
+    assert "It was killed." in note
