@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from msgspec.structs import replace
 from torch import nn
+from torch.utils.data import default_collate, default_convert
 
 from dlprof_jupyter.analysis.events import ModuleNode
 from dlprof_jupyter.capture.data_stacks import DataStacks
@@ -81,6 +82,7 @@ class Witness:
                 workers=int(loader.num_workers),
                 persistent=bool(loader.persistent_workers),
                 batches=loader.batch_sampler is not None,
+                own_collate=loader.collate_fn not in (default_collate, default_convert),
             )
             if loader not in self._loader_names:
                 is_few = self._starts.total() < _MOST_SEARCHES

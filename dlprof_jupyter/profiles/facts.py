@@ -62,6 +62,7 @@ class Loader(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     persistent: bool = False
     batches: bool = True
     """Whether it collates items, rather than passing on what the dataset gives."""
+    own_collate: bool = False
     variable: str | None = None
     starts: int = 1
 

@@ -10,8 +10,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import dlprof_jupyter as dl
 from dlprof_jupyter.analysis.findings.case import Case
+from dlprof_jupyter.analysis.findings.snippets import optimize_call
 from dlprof_jupyter.capture.data_stacks import DataStacks, _Place
-from dlprof_jupyter.profiles.facts import Loader, Setup, Usage
+from dlprof_jupyter.profiles.facts import Loader, Optimizer, Setup, Usage
 
 from support.findings import finding, op, planted
 
@@ -110,3 +111,40 @@ def test_a_line_in_a_cell_is_named_without_the_cells_number():
     library = _Place("torch.functional", "stack", "functional.py", 9)
     stacks._stacks[library, _Place("__main__", "load", "ipykernel_7/2037553253.py", 3)] += 1
     assert stacks.hotspot() == "load (line 3 of its cell)"
+
+
+def test_a_loaders_own_collate_function_is_kept():
+    dataset = torch.utils.data.TensorDataset(torch.arange(4))
+    batches = DataLoader(dataset, batch_size=2, collate_fn=len)
+    with dl.record() as recording:
+        assert list(batches) == [2, 2]
+    loaders = recording.profile.stats.setup.loaders
+    variables = {"torch": torch, "batches": batches}
+    exec(waiting_for(loaders, usable_cores=2, intra_threads=2).code, variables)
+    assert list(variables["batches"]) == [2, 2]
+
+
+@pytest.mark.parametrize("kind", ["AdamW", "Lamb", "RMSprop"])
+@pytest.mark.parametrize("name", [None, "mine"])
+def test_code_says_what_to_do_when_the_optimizer_has_no_variable(kind, name):
+    setup = Setup(optimizers=[Optimizer(type=kind, package="torch", variable=name)])
+    ops = [op(f"Optimizer.step#{kind}.step", 500, phase="optimizer", kind="label")]
+    profile = planted(ops, phases={"forward": 500, "optimizer": 500}, stats={"setup": setup})
+    for code in (finding(profile, "unfused_optimizer").code, optimize_call(Case(profile), None)):
+        assert ("framework" in code) == (name is None) == ("mine" not in code)
+
+
+def test_the_code_covers_two_optimizers_of_one_kind():
+    net = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4))
+    first, second = (torch.optim.Adam(layer.parameters()) for layer in net[1:])
+    with dl.record() as recording:
+        net(torch.ones(4)).sum().backward()
+        first.step(), second.step()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Case, "exceeds", lambda self, ms, share: ms > 0)
+        for id in ("frozen_backward", "unfused_optimizer"):
+            exec(
+                finding(recording.profile, id).code, {"net": net, "first": first, "second": second}
+            )
+    assert [layer.weight.requires_grad for layer in net] == [False, True, True]
+    assert first.param_groups[0]["fused"] and second.param_groups[0]["fused"]

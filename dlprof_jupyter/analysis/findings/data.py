@@ -138,7 +138,8 @@ def _faster(case: Case, loaders: list[Loader]) -> str:
     workers, threads = _more_workers(case, max(one.workers for one in loaders))
 
     def is_sliced(loader: Loader) -> bool:
-        return loader.dataset == "TensorDataset" and loader.batches and not loader.workers
+        is_plain = loader.batches and not loader.workers and not loader.own_collate
+        return loader.dataset == "TensorDataset" and is_plain
 
     def faster(loader: Loader) -> str:
         if is_sliced(loader):

@@ -12,6 +12,8 @@ from dlprof_jupyter.analysis.findings.snippets import (
     module_at,
     optimizer_of,
     optimizing,
+    variable,
+    with_optimizer_note,
 )
 
 # Less than autograd takes to make one node and save its inputs.
@@ -102,14 +104,7 @@ def frozen_backward(case: Case) -> Finding | None:
     if unused:
         cause = f"{len(unused):,} of them have weights that need gradients and are in no optimizer"
         roots = dict.fromkeys(model_of(case, root) for root in {p.split(".")[0] for p in unused})
-        steppers = dict.fromkeys(optimizer_of(case, one.type) for one in optimizers)
-        code = (
-            f"groups = [group for one in [{', '.join(steppers)}] for group in one.param_groups]\n"
-            'trained = {parameter for group in groups for parameter in group["params"]}\n'
-            f"for module in [{', '.join(sorted(roots))}]:\n"
-            "    for parameter in set(module.parameters()) - trained:\n"
-            "        parameter.requires_grad_(False).grad = None"
-        )
+        code = _frozen_unless_optimized(case, sorted(roots))
     elif any(str(layer.role).endswith("embedding") for layer in layers[:first]):
         cause = "They are frozen, but the output of the embedding is made to need a gradient"
         code = (
@@ -201,6 +196,21 @@ def dense_embedding(case: Case) -> Finding | None:
     )
 
 
+def _frozen_unless_optimized(case: Case, models: list[str]) -> str:
+    # By variable and not by kind: an optimizer that is left out would have its weights frozen.
+    names = [variable(one.variable, "optimizer") for one in case.setup.optimizers]
+    listed = ", ".join(dict.fromkeys(names))
+    code = (
+        "# List every optimizer, also one that did not step in this profile.\n"
+        f"groups = [group for one in [{listed}] for group in one.param_groups]\n"
+        'trained = {parameter for group in groups for parameter in group["params"]}\n'
+        f"for module in [{', '.join(models)}]:\n"
+        "    for parameter in set(module.parameters()) - trained:\n"
+        "        parameter.requires_grad_(False).grad = None"
+    )
+    return with_optimizer_note(case, code, *(one.type for one in case.setup.optimizers))
+
+
 def _made_sparse(case: Case, modules: list[str]) -> str:
     listed = "".join(f"    {module},\n" for module in modules)
     code = (
@@ -213,9 +223,8 @@ def _made_sparse(case: Case, modules: list[str]) -> str:
     if not dense_only:
         return code
     name = optimizer_of(case, dense_only[0].type)
-    return (
-        f"{code}\n"
-        f"    {name}.state.pop(table.weight, None)\n"
+    code += (
+        f"\n    {name}.state.pop(table.weight, None)\n"
         f"    for group in {name}.param_groups:\n"
         '        group["params"] = [one for one in group["params"] if one is not table.weight]\n\n'
         f"# Call its step() and zero_grad() beside those of `{name}`.\n"
@@ -223,6 +232,7 @@ def _made_sparse(case: Case, modules: list[str]) -> str:
         f'    [table.weight for table in tables], lr={name}.param_groups[0]["lr"]\n'
         ")"
     )
+    return with_optimizer_note(case, code, dense_only[0].type)
 
 
 def _one_call(sites: pd.DataFrame) -> "pd.Series[str]":

@@ -13,7 +13,12 @@ from dlprof_jupyter.analysis.findings.case import (
     total,
 )
 from dlprof_jupyter.analysis.findings.finding import Finding
-from dlprof_jupyter.analysis.findings.snippets import model_of, optimizer_of
+from dlprof_jupyter.analysis.findings.snippets import (
+    model_of,
+    optimizer_of,
+    variable,
+    with_optimizer_note,
+)
 
 # The share of its time that a fused update saves at least, going by its passes over memory.
 _FUSED_GAINS = {"Adam": 0.5, "AdamW": 0.5, "Adagrad": 1 / 3, "SGD": 0.25}
@@ -171,10 +176,13 @@ def _faster_optimizer(
         one_pass = kind == "SGD" and not matches(updates["name"], "mul_").any()
         if one_pass or case.ran("sparse_backward|sparse_coo"):
             return None
-        code = f"for group in {name}.param_groups:\n    group.update(fused=True, foreach=False)"
-        if any(one.type == kind and not one.variable for one in case.setup.optimizers):
+        names = [variable(one.variable, "") for one in case.setup.optimizers if one.type == kind]
+        groups = " + ".join(f"{one}.param_groups" for one in dict.fromkeys(names))
+        code = f"for group in {groups}:\n    group.update(fused=True, foreach=False)"
+        if not names or not all(names):
             code = (
-                "# Add fused=True where yours is made, and keep its other settings.\n"
+                "# Add fused=True where yours is made, and keep its other settings. If a\n"
+                "# framework makes it, use its option, as in optim='adamw_torch_fused'.\n"
                 f"optimizer = torch.optim.{kind}({model_of(case)}.parameters(), fused=True)"
             )
         return _FUSED_GAINS[kind], code, "fused_optimizer"
@@ -184,10 +192,10 @@ def _faster_optimizer(
             "# This starts with fresh moments. Give it the settings that yours has.\n"
             f"{name} = Lamb({model_of(case)}.parameters(), lr={name}.param_groups[0]['lr'])"
         )
-        return 0.5, code, None
+        return 0.5, with_optimizer_note(case, code, kind), None
     if kind in ("RMSprop", "NAdam", "RAdam", "Adamax", "Adadelta") and package == "torch":
         code = f"update = torch.compile({name}.step)  # call update() in place of {name}.step()"
-        return 0.25, code, None
+        return 0.25, with_optimizer_note(case, code, kind), None
     return None
 
 

@@ -60,6 +60,8 @@ def bf16_emulated(case: Case) -> Finding | None:
         saving_ms=case.saving(ms, 0.2),
         method="a fifth of the time in those calls",
         code=(
+            "# If a framework switches autocast on, use its option instead: bf16=False for\n"
+            '# Trainer, or precision="32" for Lightning.\n'
             f"{model}.float()\n"
             'with torch.autocast("cpu", enabled=False):\n'
             f"    outputs = {model}(inputs.float() if inputs.is_floating_point() else inputs)"

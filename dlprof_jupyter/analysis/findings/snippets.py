@@ -5,6 +5,13 @@ import re
 
 from dlprof_jupyter.analysis.findings.case import Case
 
+_UNNAMED_OPTIMIZER = """\
+# `optimizer` stands for yours. If a framework makes it, put this where that happens: in
+# Lightning's configure_optimizers, or before Trainer(..., optimizers=(optimizer, None)).
+"""
+_STEPS_OPTIMIZER = "# `optimizer` is the one that `step` uses. If a framework hides it, make one.\n"
+STEP_NOTE = "# `step` is a function that runs one step and returns its loss or output.\n"
+
 
 def variable(name: str | None, otherwise: str) -> str:
     return name if name and name.isidentifier() and not keyword.iskeyword(name) else otherwise
@@ -32,19 +39,23 @@ def optimizer_of(case: Case, kind: str | None = None) -> str:
     return variable(next(fitting, None), "optimizer")
 
 
+def with_optimizer_note(case: Case, code: str, *kinds: str) -> str:
+    """For code that names optimizers of these kinds, which may have no variable of the user's."""
+    names = [variable(one.variable, "") for one in case.setup.optimizers if one.type in kinds]
+    return code if names and all(names) else _UNNAMED_OPTIMIZER + code
+
+
 def optimize_call(case: Case, remedy: str | None) -> str:
     """The call of `dl.optimize` that tries this remedy."""
-    arguments = ["step", model_of(case)]
+    arguments, note = ["step", model_of(case)], ""
     if case.setup.optimizers or case.phases.get("optimizer"):
-        arguments.append(optimizer_of(case))
+        arguments.append(name := optimizer_of(case))
+        if name not in {one.variable for one in case.setup.optimizers}:
+            note = _STEPS_OPTIMIZER
     if remedy in ("bf16", "int8"):
         arguments.append(f'allow=("{remedy}",)')
-    return f"dl.optimize({', '.join(arguments)})"
+    return f"{note}dl.optimize({', '.join(arguments)})"
 
 
 def optimizing(case: Case, remedy: str) -> str:
-    return (
-        "import dlprof_jupyter as dl\n\n"
-        "# `step` is a function that runs one step and returns its loss or output.\n"
-        f"{optimize_call(case, remedy)}.apply()"
-    )
+    return f"import dlprof_jupyter as dl\n\n{STEP_NOTE}{optimize_call(case, remedy)}.apply()"

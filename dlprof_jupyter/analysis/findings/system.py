@@ -4,6 +4,7 @@ import math
 
 from dlprof_jupyter.analysis.findings.case import HEAVY, Case, named, time_text, total
 from dlprof_jupyter.analysis.findings.finding import Finding
+from dlprof_jupyter.analysis.findings.snippets import STEP_NOTE
 
 _MANY_FAULTS = 2000
 # After a fork each first write to a page faults, as does reading a worker's batch.
@@ -12,11 +13,7 @@ _MANY_FAULTS_BESIDE_WORKERS = 20_000
 _FAULT_MS = 0.004
 # Operators shorter than this gain little from more threads.
 _PARALLEL_MS = 0.2
-_TUNE = (
-    "import dlprof_jupyter as dl\n\n"
-    "# `step` is a function that runs one step and returns its loss or output.\n"
-    "dl.tune(step).apply()"
-)
+_TUNE = f"import dlprof_jupyter as dl\n\n{STEP_NOTE}dl.tune(step).apply()"
 
 
 def page_faults(case: Case) -> Finding | None:
