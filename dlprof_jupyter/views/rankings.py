@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from dlprof_jupyter.analysis.events import NODE_PREFIX
 from dlprof_jupyter.profiles.profile import Profile
 from dlprof_jupyter.profiles.tables import PHASES
 from dlprof_jupyter.views import headlines
@@ -43,7 +44,7 @@ def kernels_chart(profile: Profile, options: ViewOptions, most: int = _BARS) -> 
 
 def plain_name(name: str) -> str:
     """Without the prefixes that nearly every operator has."""
-    node = name.removeprefix("autograd::engine::evaluate_function: ")
+    node = name.removeprefix(NODE_PREFIX)
     return name.removeprefix("aten::") if node == name else f"autograd {node}"
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from dlprof_jupyter.projection.simulator.results import Simulation
+from dlprof_jupyter.views.balance import balance_blocks
 from dlprof_jupyter.views.blocks import (
     Block,
     Column,
@@ -18,7 +19,6 @@ from dlprof_jupyter.views.blocks import (
     text_cell,
 )
 from dlprof_jupyter.views.lanes import lanes_chart
-from dlprof_jupyter.views.ranks import balance_blocks
 from dlprof_jupyter.views.units import duration, percent
 
 _MOST_RANKS, _MOST_ROWS = 8, 10

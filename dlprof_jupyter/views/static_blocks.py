@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
 from dlprof_jupyter.views.blocks import Block, Code, Figures, Heading, Row, Table, Text
+from dlprof_jupyter.views.headlines import shortened
 from dlprof_jupyter.views.summary import templates
 from dlprof_jupyter.views.units import counted
 
@@ -60,7 +61,10 @@ def _rows_of(table: Table) -> tuple[list[tuple[int, list[str]]], str]:
     if len(rows) > _MOST_ROWS:
         rows = [(0, row) for row in table.rows]
     more = len(rows) - _MOST_ROWS
-    shown = [(depth, [_short(text) for _, text in row.cells]) for depth, row in rows[:_MOST_ROWS]]
+    shown = [
+        (depth, [shortened(text, _LONGEST_CELL) for _, text in row.cells])
+        for depth, row in rows[:_MOST_ROWS]
+    ]
     return shown, f"… and {counted(more, 'more row')}" if more > 0 else ""
 
 
@@ -68,10 +72,6 @@ def _flattened(rows: Sequence[Row], depth: int = 0) -> Iterator[tuple[int, Row]]
     for row in rows:
         yield depth, row
         yield from _flattened(row.children, depth + 1)
-
-
-def _short(text: str) -> str:
-    return text if len(text) <= _LONGEST_CELL else text[: _LONGEST_CELL - 1] + "…"
 
 
 def _printable(line: str) -> str:

@@ -17,7 +17,7 @@ from dlprof_jupyter.views.headlines import shortened
 from dlprof_jupyter.views.theme import colour_of
 from dlprof_jupyter.views.units import count, counted, duration, percent, scaled
 
-_ROWS, _MOST_NOTES, _NAME_WIDTH = 6, 12, 56
+_ROWS, _MOST_RANKS, _MOST_NOTES, _NAME_WIDTH = 6, 16, 12, 56
 _INDENTED: dict[str, Any] = {"initial_indent": "   ", "subsequent_indent": "   "}
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
@@ -100,17 +100,34 @@ def _summarise(subject: Profile | Comparison) -> _Summary:
         notes.insert(
             -2, f"Savings are estimates. {counted(len(found), 'finding')} with code: {where}."
         )
+    sections = [section for section in _sections(profile) if section.rows]
+    if subject.events["rank"].nunique() > 1:
+        section, words = _of_ranks(subject)
+        sections.insert(0, section)
+        notes.insert(0, words)
     return _Summary(
         headlines.verdict(profile),
         list(headlines.key_figures(profile)),
         phases,
-        [section for section in _sections(profile) if section.rows],
+        sections,
         [shortened(note, 600) for note in notes if note],
         tuple(
             (shortened(one.title), headlines.saving_text(one), shortened(one.evidence, 400))
             for one in found[: headlines.TOP_FINDINGS]
         ),
     )
+
+
+def _of_ranks(profile: Profile) -> tuple[_Section, str]:
+    # Imported here, so that the summary of one rank does not wait for SciPy.
+    from dlprof_jupyter.projection.simulator.balance import balance_of
+    from dlprof_jupyter.views.balance import balance_blocks
+
+    verdict, table = balance_blocks(balance_of(profile))
+    titles = (table.title, *(column.title for column in table.columns[1:]))
+    rows = [tuple(text for _, text in row.cells) for row in table.rows[:_MOST_RANKS]]
+    cut = f" The first {_MOST_RANKS} ranks are shown." if len(table.rows) > _MOST_RANKS else ""
+    return _Section(titles, rows), f"{verdict.text} {table.caption}{cut}"
 
 
 def _sections(profile: Profile) -> Iterator[_Section]:

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 
 import pytest
 from bokeh.core.serialization import Deserializer
@@ -11,6 +12,7 @@ from dlprof_jupyter.views import catalogue, units
 from dlprof_jupyter.views.blocks import Chart, Table, ViewOptions
 
 from support.files import LOG, trace
+from support.gpu_steps import all_reduce, product, write
 
 
 @pytest.mark.parametrize(
@@ -106,3 +108,12 @@ def test_the_quick_json_describes_the_same_figure(profile, view):
             assert json.dumps(properties(decoded), sort_keys=True, default=float) == json.dumps(
                 properties(drawing.as_figure()), sort_keys=True, default=float
             )
+
+
+def test_the_summary_of_several_ranks_compares_them(tmp_path):
+    steps = [product(1000), all_reduce(2500)], [product(3000), all_reduce(500)]
+    paths = [write(tmp_path / f"{rank}.json", step, rank=rank) for rank, step in enumerate(steps)]
+    job = dl.load(paths)
+    assert re.search(r"^Rank 0 .* 1\.00 ms +2\.50 ms", repr(job), re.MULTILINE)
+    assert "Rank 1 is the straggler" in job._repr_html_()
+    assert "each rank" not in repr(dl.load(paths[0]))
