@@ -28,8 +28,7 @@ _SHARE_MOVED = 0.02
 class Comparison:
     """How `b` differs from `a`. In `table`, the rows of each level add up to `difference_ms`."""
 
-    a_name: str
-    b_name: str
+    _names: tuple[str, str]
     basis: str
     """What the times are: `step` (wall time over steps), `run` or `library` time."""
     a_ms: float
@@ -88,8 +87,7 @@ def compare(a: Profile, b: Profile) -> Comparison:
     )
     medians = [profile.stats.step_p50_ms if basis == "step" else None for profile in (a, b)]
     return Comparison(
-        a.name,
-        b.name,
+        (a.name, b.name),
         basis,
         totals[0],
         totals[1],

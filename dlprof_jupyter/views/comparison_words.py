@@ -17,11 +17,28 @@ LEVEL_TITLES = {
     "primitive": "oneDNN and MKL",
     "kernel": "GPU kernels",
 }
+_AGREEING = 1.1
 
 
 def verdict(comparison: Comparison) -> str:
+    """The totals include warm-up, so the median step is named too where it tells another story."""
+    a, b = comparison.a_median_ms, comparison.b_median_ms
+    if not (a and b and comparison.a_ms and comparison.b_ms):
+        return _of_totals(comparison)
+    if 1 / _AGREEING < (b / a) / (comparison.b_ms / comparison.a_ms) < _AGREEING:
+        return _of_totals(comparison)
+    change = (
+        f"{percent(abs(b - a), a)} {'longer' if b > a else 'shorter'}" if a != b else "the same"
+    )
+    return (
+        f"The median step is {change}: {duration(a)} → {duration(b)}. "
+        f"With warm-up and all else, {_of_totals(comparison)}"
+    )
+
+
+def _of_totals(comparison: Comparison) -> str:
     a, b, difference = comparison.a_ms, comparison.b_ms, comparison.difference_ms
-    names = shortened(comparison.b_name), shortened(comparison.a_name)
+    names = [shortened(name) for name in reversed(comparison._names)]
     if difference == 0:
         return f"{names[0]} and {names[1]} both take {duration(a)} {BASES[comparison.basis]}."
     sentence = (
@@ -40,8 +57,8 @@ def verdict(comparison: Comparison) -> str:
 
 def key_figures(comparison: Comparison) -> list[Figure]:
     sides = (
-        ("Reference", comparison.a_name, comparison.a_ms, comparison.a_median_ms),
-        ("Compared", comparison.b_name, comparison.b_ms, comparison.b_median_ms),
+        ("Reference", comparison._names[0], comparison.a_ms, comparison.a_median_ms),
+        ("Compared", comparison._names[1], comparison.b_ms, comparison.b_median_ms),
     )
     return [
         Figure(

@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 import dlprof_jupyter as dl
 
 from support.files import CONV, LOG, line, trace
+from support.findings import planted
 from support.models import Trainer
 
 
@@ -105,3 +108,13 @@ def test_a_profile_against_itself(profile):
     comparison = dl.compare(profile, profile)
     assert not comparison.table["difference_ms"].any()
     assert set(comparison.table["change"]) == {""}
+
+
+@pytest.mark.parametrize(
+    ("wall_ms", "opening"),
+    [(520, "planted takes 52.0 ms"), (9000, "The median step is 50% shorter")],
+)
+def test_warm_up_does_not_hide_a_faster_step(wall_ms, opening):
+    before = planted(stats={"step_p50_ms": 100})
+    after = replace(planted(stats={"step_p50_ms": 50}), wall_ms=wall_ms)
+    assert repr(dl.compare(before, after)).startswith(opening)
