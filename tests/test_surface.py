@@ -1,18 +1,27 @@
 """What is public stays as it is. Add to these lists; never change or remove an entry."""
 
 import inspect
+import re
 from pathlib import Path
 
 import pytest
 
 import dlprof_jupyter as dl
 from dlprof_jupyter import nn
+from dlprof_jupyter.analysis.comparison import Comparison
+from dlprof_jupyter.analysis.findings.finding import Finding
+from dlprof_jupyter.capture.recording import Recording
+from dlprof_jupyter.profiles.tables import SCHEMAS
 from dlprof_jupyter.projection.results import COLUMNS, Prediction, Projection
+from dlprof_jupyter.projection.simulator.collectives import Network
 from dlprof_jupyter.projection.simulator.results import Simulation
 from dlprof_jupyter.tuning.remedies.catalogue import REMEDIES
 from dlprof_jupyter.tuning.remedies.results import Optimization
 from dlprof_jupyter.tuning.scale_out.results import Scaling
 from dlprof_jupyter.tuning.scale_out.sharding_plan import ShardingPlan
+from dlprof_jupyter.tuning.scale_out.training_time import TrainingTime
+from dlprof_jupyter.tuning.search.tuning import Tuning
+from dlprof_jupyter.tuning.threads import ThreadSettings
 
 REFERENCE = (Path(__file__).parents[1] / "docs/reference.md").read_text()
 SIGNATURES = {
@@ -47,7 +56,17 @@ MEMBERS = {
     Simulation: "step_ms unchanged_ms speedup measured_ms active_ms kernel_sum_ms idle "
     "critical_path timeline by_rank overheads network notes",
     ShardingPlan: "name placement step_ms table reuse_factors notes measure",
+    TrainingTime: "table ranks local_batch total_ms",
+    Network: "ranks table ms",
+    Tuning: "intra inter replicas speedup trials apply",
+    ThreadSettings: "intra inter scheduler_pools pools usable_cores warnings",
+    Comparison: "table settings notes basis a_ms b_ms difference_ms a_median_ms b_median_ms",
+    Finding: "id title evidence saving_ms method code module remedy",
+    Recording: "profile step",
+    dl.Profile: "name source wall_ms stats environment notes damaged findings project projection "
+    f"plot save export {' '.join(SCHEMAS)}",
 }
+WITH_UNLISTED_MEMBERS = {Projection, Prediction, Optimization, Simulation, Network}
 FLAGS = {
     "magics": "-o --output --name --full --memory --project --save -q --quiet",
     "tune_magic": "-o --budget --objective",
@@ -73,9 +92,12 @@ def test_signatures(function):
 
 @pytest.mark.parametrize("result", MEMBERS)
 def test_the_members_of_results(result):
-    for member in MEMBERS[result].split():
-        assert member in {*dir(result), *result.__dataclass_fields__}
-        assert f"`.{member}" in REFERENCE
+    listed = set(MEMBERS[result].split())
+    assigned = re.findall(r"\bself\.(\w+)", inspect.getsource(result))
+    members = {*dir(result), *getattr(result, "__dataclass_fields__", ()), *assigned}
+    public = {member for member in members if not member.startswith("_")}
+    assert listed <= public if result in WITH_UNLISTED_MEMBERS else listed == public
+    assert [one for one in listed if not re.search(rf"`\.?{one}[`(]", REFERENCE)] == []
 
 
 @pytest.mark.parametrize("module", FLAGS)

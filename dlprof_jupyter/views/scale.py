@@ -86,8 +86,8 @@ def training_time(result: TrainingTime) -> list[Block]:
             else "More ranks stop helping here: they gain less than 10%."
         )
     caption = (
-        f"Projected at {counted(result.threads, 'thread')} a rank, from runs on up to "
-        f"{counted(result.measured_ranks, 'rank')}, with the links between machines as fast as "
+        f"Projected at {counted(result._largest.threads, 'thread')} a rank, from runs on up to "
+        f"{counted(result._largest.ranks, 'rank')}, with the links between machines as fast as "
         "those within this one."
     )
     return [Text(verdict, "verdict"), _table("", caption, result.table, columns)]
@@ -101,7 +101,7 @@ def sharding(plan: ShardingPlan) -> list[Block]:
         "most_bytes": ("Fullest rank", lambda size: scaled(size, "B")),
         "fits": ("Fits", lambda fits: "yes" if fits else "no"),
     }
-    held = [[n for n, place in enumerate(plan.placement) if place == r] for r in range(plan.ranks)]
+    held = [[n for n, place in enumerate(plan.placement) if place == r] for r in range(plan._ranks)]
     return [
         Text(f"{plan.name} is projected fastest: {duration(plan.step_ms)} a step.", "verdict"),
         Text("\n".join(f"Rank {rank}: tables {own}" for rank, own in enumerate(held))),

@@ -7,9 +7,10 @@ from torch import nn
 
 import dlprof_jupyter as dl
 from benchmarks.scale_out import cells_left_out
+from dlprof_jupyter.machine.memory import free_bytes
 from dlprof_jupyter.machine.topology import Topology
 from dlprof_jupyter.tuning.scale_out import scaling
-from dlprof_jupyter.tuning.scale_out.layouts import Layout, cpus_of, free_bytes, layouts_for
+from dlprof_jupyter.tuning.scale_out.layouts import Layout, cpus_of, layouts_for
 from dlprof_jupyter.tuning.scale_out.on_ranks import Measured
 
 MACHINE = Topology.uniform(6, sockets=2, siblings=2)

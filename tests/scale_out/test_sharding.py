@@ -82,3 +82,9 @@ def test_reuse_factors_of_an_embedding_bags_own_arguments():
 def test_bad_arguments_name_their_cause(tables, indices, options, words):
     with pytest.raises(dl.DlprofError, match=words):
         dl.plan_sharding(tables, indices, **options)
+
+
+def test_a_last_offset_is_no_sample():
+    bag = torch.nn.EmbeddingBag(9, 2, include_last_offset=True)
+    (table,) = tables_from([bag], [(torch.arange(6), torch.tensor([0, 3, 6]))])
+    assert (table.batch, table.pooling) == (2, 3)

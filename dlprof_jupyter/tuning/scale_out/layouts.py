@@ -2,12 +2,8 @@
 
 import shlex
 from collections import defaultdict
-from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
-from dlprof_jupyter.machine.cores import read_text
 from dlprof_jupyter.machine.topology import Topology
 
 
@@ -41,21 +37,6 @@ def layouts_for(topology: Topology) -> list[Layout]:
         fitting = [n for n in range(1, topology.usable + 1) if cpus_of(Layout(n, count), topology)]
         layouts += [Layout(n, count) for n in fitting if n.bit_count() == 1 or n == fitting[-1]]
     return layouts
-
-
-def free_bytes(root: Path = Path("/")) -> int:
-    """What the machine has free, within the limit of this process's container."""
-    free = int(psutil.virtual_memory().available)
-    for limit, used in (
-        ("memory.max", "memory.current"),
-        ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
-    ):
-        most, now = (read_text(root / "sys/fs/cgroup" / name) for name in (limit, used))
-        if most.isdigit() and now.isdigit():
-            lines = read_text((root / "sys/fs/cgroup" / used).with_name("memory.stat")).splitlines()
-            cache = (int(line.split()[1]) for line in lines if line.startswith("inactive_file "))
-            free = min(free, int(most) - int(now) + sum(cache))
-    return free
 
 
 def torchrun_line(cpus: list[list[int]], script: list[str], pinned: bool) -> str:

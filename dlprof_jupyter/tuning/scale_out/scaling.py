@@ -11,12 +11,13 @@ from torch import distributed, nn
 from dlprof_jupyter.checks import positive, whole
 from dlprof_jupyter.errors import ArgumentError, DlprofError, TrialError
 from dlprof_jupyter.formats.loading import merged
+from dlprof_jupyter.machine.memory import free_bytes
 from dlprof_jupyter.machine.topology import Topology, read_topology
 from dlprof_jupyter.reports import publish
 from dlprof_jupyter.trials.copying import names_used_by, snapshot_of
 from dlprof_jupyter.trials.progress import Deadline, announce, checked_budget, progress_bar
 from dlprof_jupyter.tuning.scale_out.job import run_on_ranks
-from dlprof_jupyter.tuning.scale_out.layouts import Layout, cpus_of, free_bytes, layouts_for
+from dlprof_jupyter.tuning.scale_out.layouts import Layout, cpus_of, layouts_for
 from dlprof_jupyter.tuning.scale_out.on_ranks import Measured, measure
 from dlprof_jupyter.tuning.scale_out.results import Scaling
 

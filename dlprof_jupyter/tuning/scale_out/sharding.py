@@ -77,6 +77,7 @@ def _table(number: int, table: Any, lookups: Any) -> Table:
     try:
         if isinstance(lookups, tuple):
             flat, offsets = (np.asarray(part) for part in lookups)
+            offsets = offsets[:-1] if getattr(table, "include_last_offset", False) else offsets
         else:
             grid = np.asarray(lookups)
             flat, offsets = grid.ravel(), np.arange(len(grid)) * math.prod(grid.shape[1:])

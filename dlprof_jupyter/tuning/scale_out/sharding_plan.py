@@ -6,6 +6,7 @@ import pandas as pd
 
 from dlprof_jupyter.checks import positive, whole
 from dlprof_jupyter.errors import DlprofError
+from dlprof_jupyter.machine.memory import free_bytes
 from dlprof_jupyter.projection.lookups import reuse_factors
 from dlprof_jupyter.reports import Shown
 from dlprof_jupyter.tuning.scale_out.placements import Placer
@@ -22,10 +23,10 @@ class ShardingPlan(Shown):
     placement: tuple[int, ...]
     """The rank of each table."""
     step_ms: float
-    ranks: int
     table: pd.DataFrame
     """Every candidate."""
     notes: list[str]
+    _ranks: int
     _tables: list[Table]
 
     @property
@@ -37,20 +38,19 @@ class ShardingPlan(Shown):
         """Run the candidates that fit on real ranks. Gives the plan with `measured_ms` filled."""
         from dlprof_jupyter.trials.progress import announce
         from dlprof_jupyter.tuning.scale_out.job import run_on_ranks
-        from dlprof_jupyter.tuning.scale_out.layouts import free_bytes
         from dlprof_jupyter.tuning.scale_out.lookups_on_ranks import time_placements
         from dlprof_jupyter.tuning.scale_out.network import cpus_for
 
         rounds, timeout = whole("rounds", rounds), positive("timeout", timeout)
-        cpus, size = cpus_for(self.ranks), sum(table.bytes for table in self._tables)
+        cpus, size = cpus_for(self._ranks), sum(table.bytes for table in self._tables)
         room = 0.7 * free_bytes()
         if size > room:
             raise DlprofError(
                 f"The tables take {size / 1e9:.1f} GB, more than this machine has free."
             )
-        announce(f"Timing the placements on {self.ranks} ranks under torchrun.")
+        announce(f"Timing the placements on {self._ranks} ranks under torchrun.")
         fitting = self.table["placement"][self.table["fits"]]
-        arguments = self._tables, list(fitting), rounds, size * self.ranks < room
+        arguments = self._tables, list(fitting), rounds, size * self._ranks < room
         times = run_on_ranks(time_placements, arguments, cpus, timeout)[0]
         return replace(self, table=self.table.assign(measured_ms=pd.Series(times, fitting.index)))
 
@@ -79,8 +79,8 @@ def best_plan(placer: Placer, tables: list[Table], ranks: int, notes: list[str])
         name=best["name"],
         placement=best["placement"],
         step_ms=float(best["projected_ms"]),
-        ranks=ranks,
         table=table,
         notes=notes,
+        _ranks=ranks,
         _tables=tables,
     )

@@ -26,9 +26,8 @@ class TrainingTime(Shown):
     _view = "scale.training_time"
 
     table: pd.DataFrame
-    threads: int
-    measured_ranks: int
-    """The most that really ran."""
+    _largest: Layout
+    """The most ranks that really ran, and the threads of each."""
     ranks: int | None = None
     """The fewest ranks that come within 10% of the shortest time: more stop helping."""
     local_batch: int | None = None
@@ -53,7 +52,7 @@ def training_time(
             (n, batch, n * batch, 1e3 * n * batch / step_ms(n, batch), unknown, unknown)
             for n in counts
         ]
-        return TrainingTime(pd.DataFrame(rows, columns=_COLUMNS), largest.threads, largest.ranks)
+        return TrainingTime(pd.DataFrame(rows, columns=_COLUMNS), largest)
     samples = whole("samples, the size of the training set,", samples)
     known = sorted(epochs)
     rows = []
@@ -78,7 +77,7 @@ def training_time(
     table = table.drop_duplicates("ranks").reset_index(drop=True)
     best = table[table["total_ms"] <= _WORTHWHILE * table["total_ms"].min()].iloc[0]
     chosen = int(best["ranks"]), int(best["local_batch"]), float(best["total_ms"])
-    return TrainingTime(table, largest.threads, largest.ranks, *chosen)
+    return TrainingTime(table, largest, *chosen)
 
 
 def _checked(points: Mapping[int, float] | Iterable[tuple[int, float]] | None) -> dict[int, float]:
