@@ -10,7 +10,8 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from benchmarks.stress.kernel import IN_WORKERS, Kernel, finish
@@ -27,6 +28,7 @@ _CAPTURE = "%dlprof --full --memory -o made for _ in range(100): profiled()"
 _CASES = {"capture": f"{_CAPTURE}\nassert len(made.steps) == 100", **_WRITERS, **IN_WORKERS}
 # Free bytes and free inodes. With a little room, an operation gets further before it fails.
 _ROOMS = {"no bytes": (0, 50), "no inodes": (0, 0), "24 kB": (24 << 10, 50)}
+_CAUSES = ["No space left on device"]
 _INSIDE = "DLPROF_STRESS_NAMESPACE"
 
 
@@ -34,7 +36,9 @@ _INSIDE = "DLPROF_STRESS_NAMESPACE"
 def filled(disk: Path, free_bytes: int, free_inodes: int) -> Iterator[None]:
     with tempfile.TemporaryDirectory(dir=disk) as folder:
         room = os.statvfs(disk)
-        Path(folder, "bytes").write_bytes(bytes(room.f_bavail * room.f_frsize - free_bytes))
+        # A running worker may have taken some of it meanwhile.
+        with suppress(OSError):
+            Path(folder, "bytes").write_bytes(bytes(room.f_bavail * room.f_frsize - free_bytes))
         for number in range(os.statvfs(disk).f_favail - free_inodes):
             Path(folder, str(number)).touch()
         yield
@@ -48,10 +52,21 @@ def outcome_of(kernel: Kernel, disk: Path, code: str, room: tuple[int, int]) -> 
     kernel.forget_measurements()
     before = contents(kernel.home)
     with filled(disk, *room):
-        outcome = kernel.checked(code, causes=["No space left on device"])
+        outcome = kernel.checked(code, _CAUSES)
     if outcome != "ok" and contents(kernel.home) != before:
         return "OLD FILES CHANGED"
     return outcome
+
+
+def outcome_midway(kernel: Kernel, disk: Path, name: str) -> str:
+    """The disk fills once the workers, or the launcher and both ranks, have started."""
+    kernel.forget_measurements()
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(kernel.checked, IN_WORKERS[name], _CAUSES)
+        while not running.done() and len(kernel.helpers()) < (3 if name == "scale" else 1):
+            wait([running], 0.1)
+        with filled(disk, *_ROOMS["no bytes"]):
+            return running.result()
 
 
 def main(disk: Path, names: list[str]) -> list[str]:
@@ -64,6 +79,8 @@ def main(disk: Path, names: list[str]) -> list[str]:
         kernel.must_run(f"{_CAPTURE}\nprofile = made\nchanges()")
         for name in names:
             found = {key: outcome_of(kernel, disk, _CASES[name], r) for key, r in _ROOMS.items()}
+            if name in IN_WORKERS:
+                found["midway"] = outcome_midway(kernel, disk, name)
             print(f"{name}: {found}", flush=True)
             outcomes += found.values()
     subprocess.run(["umount", "--lazy", disk], check=True)
