@@ -5,7 +5,7 @@ import pickle
 import signal
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -77,27 +77,37 @@ def _torchrun(folder: Path, cpus: Sequence[Sequence[int]], deadline: float) -> N
             [*(f"--{name}={value}" for name, value in options.items()), str(script), str(folder)]
         )
     except ChildFailedError as error:
-        rank, failure = error.get_first_failure()
-        cause = f"ended with status {failure.exitcode}"
-        if failure.exitcode < 0:
-            cause = f"was ended by {failure.signal_name()}"
-            cause += ", perhaps for lack of memory" * (failure.exitcode == -signal.SIGKILL)
-        (folder / "death").write_text(f"Rank {rank} {cause}.")
+        statuses = {rank: failure.exitcode for rank, failure in error.failures.items()}
+        (folder / "statuses").write_bytes(pickle.dumps(statuses))
         raise
+
+
+def _silent_death(statuses: dict[int, int], reported: Collection[int]) -> str | None:
+    """A rank that died without a word is the cause of what its peers report, whoever was first."""
+    # torchrun ends the survivors with SIGTERM, and gloo may abort once it has lost a peer.
+    effects = (-signal.SIGTERM, -signal.SIGABRT)
+    silent = sorted(statuses.keys() - reported, key=lambda rank: (statuses[rank] in effects, rank))
+    if not silent or (reported and statuses[silent[0]] in effects):
+        return None
+    rank, status = silent[0], statuses[silent[0]]
+    if status >= 0:
+        return f"Rank {rank} ended with status {status}."
+    names = {-one.value: one.name for one in signal.Signals}
+    perhaps = ", perhaps for lack of memory" * (status == -signal.SIGKILL)
+    return f"Rank {rank} was ended by {names.get(status, f'signal {-status}')}{perhaps}."
 
 
 def _failure(folder: Path, ranks: int, error: TrialError) -> TrialError:
     """One rank's error makes the others fail too, so the first is the cause."""
     failures = sorted(pickle.loads(path.read_bytes()) for path in folder.glob("error*"))
-    death = folder / "death"
-    if death.exists() and (not failures or "with status 1." not in death.read_text()):
-        was_told_to_end = "SIGTERM" in death.read_text() or "SIGABRT" in death.read_text()
-        if not failures or not was_told_to_end:
-            return WorkerLost(death.read_text())
+    with suppress(OSError, EOFError):
+        statuses = pickle.loads((folder / "statuses").read_bytes())
+        if death := _silent_death(statuses, {rank for _, rank, *_ in failures}):
+            return WorkerLost(death)
     if failures:
         _, rank, message, trace = failures[0]
         failure = TrialError(f"Rank {rank} failed: {message}")
-        failure.add_note(trace) if hasattr(failure, "add_note") else None
+        failure.add_note(trace)
         return failure
     places = ""
     for rank in range(ranks):
