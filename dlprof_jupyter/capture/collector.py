@@ -13,13 +13,13 @@ from dlprof_jupyter.analysis.events import (
     COMPILE,
     LABEL,
     MODULE,
-    DeviceEvent,
     Event,
     ModuleNode,
     Signature,
 )
 from dlprof_jupyter.analysis.memory import Allocation
 from dlprof_jupyter.capture import torch_internals
+from dlprof_jupyter.capture.device_work import DeviceWork
 from dlprof_jupyter.capture.ledger import Span
 from dlprof_jupyter.capture.library_log import LibraryLog
 from dlprof_jupyter.capture.torch_internals import EventReader, Session, close_range, open_range
@@ -40,7 +40,7 @@ class Chunk(NamedTuple):
     """What one session recorded. `mark_times` are the marks on the events' clock."""
 
     events: list[Event]
-    device_events: list[DeviceEvent]
+    device: DeviceWork
     allocations: list[Allocation]
     log: str
     marks: list[Mark]
@@ -120,10 +120,6 @@ class Collector:
             if handle is not None:
                 close_range(handle)
 
-    def wait_for_gpu(self) -> None:
-        if self._session is not None:
-            self._session.wait_for_gpu()
-
     def stop(self, beside_busy_threads: bool, late_ns: int) -> Chunk:
         """The run has been paused for `late_ns` already."""
         session, self._session, self.running = self._session, None, False
@@ -141,7 +137,7 @@ class Collector:
                 time.sleep(0.002)
             log = self.log.stop()
             result = session.stop()
-        events, device_events = self._reader.read(result, session.on_gpu)
+        events, device = self._reader.read(result, session.on_gpu)
         allocations = []
         if self._tracks_memory:
             allocations = list(torch_internals.read_allocations(result, threading.get_native_id()))
@@ -154,7 +150,7 @@ class Collector:
         if self._compiled:
             events, self._compiled = _outside_compilation(events), False
         uses_of = partial(torch_internals.tensor_uses, result)
-        return Chunk(events, device_events, allocations, log, marks, mark_times, uses_of)
+        return Chunk(events, device, allocations, log, marks, mark_times, uses_of)
 
     def drop_in_child(self) -> None:
         if self._session is not None:

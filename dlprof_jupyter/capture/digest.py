@@ -11,6 +11,7 @@ from dlprof_jupyter.analysis.memory import MemoryTracker
 from dlprof_jupyter.analysis.tally import CallSite
 from dlprof_jupyter.analysis.timeline import Timeline, busy_time
 from dlprof_jupyter.capture.collector import Chunk, Mark
+from dlprof_jupyter.capture.device_work import DeviceWork
 from dlprof_jupyter.capture.ledger import Sample
 from dlprof_jupyter.capture.library_log import timed_lines
 from dlprof_jupyter.capture.mkl_ties import OrderMatcher
@@ -46,12 +47,12 @@ class Digest:
         starts = [event.start for event in tree.events]
         edges = [0, *(bisect_right(starts, time) for time in chunk.mark_times[1:]), len(starts)]
         by_mark = [tree.events[edges[n] : edges[n + 1]] for n in range(len(chunk.mark_times))]
-        for kernel in chunk.device_events:
+        for kernel in chunk.device.events:
             if kernel.launcher is not None:
                 kernel.launcher.device += kernel.end - kernel.start
         ends = [*chunk.mark_times[1:], None]
         for mark, events, end in zip(chunk.marks, by_mark, ends, strict=False):
-            self._settle_phases(mark, events, end, differentiable)
+            self._settle_phases(mark, events, end, differentiable, bool(chunk.device.events))
             sample = _sample_of(mark)
             sample.overhead_ns += len(events) * self._overhead.event_ns
             for event in events:
@@ -63,10 +64,24 @@ class Digest:
         self.memory.add(chunk.allocations, tree, origin)
         if keeps_events:
             self.timeline.add_events(tree.events, origin)
-            self.timeline.add_device_events(chunk.device_events, origin)
+            self._draw_device_work(chunk.device, tree, origin)
+
+    def _draw_device_work(self, work: DeviceWork, tree: CallTree, origin: int) -> None:
+        self.timeline.add_device_events(work.events, origin, work.launches)
+        for call in work.calls:
+            around = tree.around(call.thread, (call.start + call.end) // 2)
+            phase, depth = (around.phase, around.depth + 1) if around else (None, 0)
+            description = (call.name, "runtime", None, phase, call.thread, depth)
+            length = call.end - call.start
+            self.timeline.add_runtime_call(description, call.start - origin, length, call.launch)
 
     def _settle_phases(
-        self, mark: Mark, events: list[Event], end: int | None, differentiable: set[Event]
+        self,
+        mark: Mark,
+        events: list[Event],
+        end: int | None,
+        differentiable: set[Event],
+        on_gpu: bool,
     ) -> None:
         """The span gives the phase, except for a loss inside a forward pass, and in gaps."""
         base, shifts = mark.span.stratum.phase, _sample_of(mark).tally.phases
@@ -74,7 +89,8 @@ class Digest:
         shifted_until = 0
         for event in events:
             if event.thread != mark.thread:
-                self.saw_other_threads = True
+                # Autograd runs a GPU's nodes on a thread of its own, while the caller waits.
+                self.saw_other_threads |= not (on_gpu and base == "backward")
                 event.phase = event.phase or "other"
                 continue
             if base != "other":
@@ -145,7 +161,7 @@ class Digest:
 
     def _add_kernels(self, chunk: Chunk) -> None:
         by_sample = defaultdict(list)
-        for kernel in chunk.device_events:
+        for kernel in chunk.device.events:
             launched = kernel.launcher.start if kernel.launcher else kernel.start
             index = max(0, bisect_right(chunk.mark_times, launched) - 1)
             by_sample[_sample_of(chunk.marks[index])].append(kernel)

@@ -26,7 +26,7 @@ from dlprof_jupyter.capture.patches import Patches
 from dlprof_jupyter.capture.sampler import Sampler
 from dlprof_jupyter.capture.step_finder import StepFinder
 from dlprof_jupyter.capture.timer import Timer
-from dlprof_jupyter.capture.torch_internals import never_compile, profiler_is_running
+from dlprof_jupyter.capture.torch_internals import never_compile, profiler_is_running, wait_for_gpus
 from dlprof_jupyter.capture.tracker import Tracker
 from dlprof_jupyter.capture.witness import Witness
 from dlprof_jupyter.errors import DlprofError
@@ -60,6 +60,8 @@ class Run:
             self._ledger, self._steps, self._collector = Ledger(), StepFinder(), Collector(memory)
             limit = _TIMELINE_EVENTS_IN_FULL if full else _TIMELINE_EVENTS
             self._digest = Digest(paths.roots, overhead, limit)
+            # What earlier code has queued is not this run's work.
+            wait_for_gpus()
             self._counters = undo.enter_context(closing(Counters()))
             self._clock = Clock(Meters(self._counters).read)
             parts = (self._clock, self._ledger, self._steps, self._collector)
@@ -75,7 +77,7 @@ class Run:
     def finish(self, failure: type[BaseException] | None) -> Profile:
         with self._undo, self.tracker.lock:
             try:
-                self._collector.wait_for_gpu()
+                wait_for_gpus()
             finally:
                 now, paused = self._clock.now(), self._clock.paused_ns
                 usage: dict[str, Any] = {

@@ -15,6 +15,7 @@ from dlprof_jupyter.capture.digest import Digest
 from dlprof_jupyter.capture.ledger import Ledger
 from dlprof_jupyter.capture.safe_points import SafePoints, is_importing, position_of
 from dlprof_jupyter.capture.step_finder import StepFinder
+from dlprof_jupyter.capture.torch_internals import is_capturing_a_cuda_graph, wait_for_gpus
 from dlprof_jupyter.trials.interrupts import interrupts_deferred
 
 _MS = 1_000_000
@@ -74,25 +75,26 @@ class Sampler:
         with self._paused(0):
             self._open(0)
 
-    def on_step(self, now: int) -> None:
-        """Called between two spans, when a step has ended."""
+    def on_step(self, now: int) -> int:
+        """Called between two spans, when a step has ended. Gives the time to go on from."""
         self._step_ns = max(self._steps.last_ns, 0.9 * self._step_ns)
         self._last_step = now
         if not self._collector.running:
             unsampled = self._ledger.unsampled_ns > 0.003 * now and now >= self._earliest_window
             if unsampled or now >= self._next_window:
                 self._window_steps = max(1, round(_WINDOW_EVENTS / (self._events_per_step or 1e9)))
-                self._switch(now, sys._getframe(1), record=True)
+                now = self._switch(now, sys._getframe(1), record=True)
         else:
             self._chunk_steps += 1
             self._window_steps -= 1
             if self.whole_until is None:
                 if self._chunk_is_due(now):
-                    self._switch(now, sys._getframe(1), record=None)
+                    now = self._switch(now, sys._getframe(1), record=None)
             elif self._window_steps <= 0 or now - self._opened > 100 * _MS:
-                self._switch(now, sys._getframe(1), record=False)
+                now = self._switch(now, sys._getframe(1), record=False)
         self._steps.recorded = self._collector.running
         self.due = now + (_PATIENCE_NS if self._collector.running else self._step_is_overdue_ns)
+        return now
 
     def on_timer(self, now: int, frame: FrameType | None) -> None:
         """Called inside a span, when no step has ended for a while. No `frame`: from our thread."""
@@ -118,6 +120,8 @@ class Sampler:
         """Stop, so that the child inherits no profiler. True if `after_fork` should restart."""
         if not self._collector.running or not self._may_stop(now, frame, forced=False):
             return False
+        if wait_for_gpus():
+            now = self._clock.now()
         with interrupts_deferred(), self._clock.paused(now):
             self._read(now)
         return True
@@ -150,11 +154,16 @@ class Sampler:
         overdraft = wants_more_steps or self._ledger.phase not in (None, "other")
         return self._full or self._events < WHOLE_EVENTS * (_OVERDRAFT if overdraft else 1)
 
-    def _switch(self, now: int, frame: FrameType | None, record: bool | None) -> None:
+    def _switch(self, now: int, frame: FrameType | None, record: bool | None) -> int:
         """Read what is waiting, then record or rest. With None, record while the budget lasts."""
         running = self._collector.running
-        if self.failure or (running and not self._may_stop(now, frame, forced=not self._full)):
-            return
+        if self.failure or is_capturing_a_cuda_graph():
+            return now
+        if running and not self._may_stop(now, frame, forced=not self._full):
+            return now
+        # A GPU would work through the pause unseen, so it catches up first, on the run's clock.
+        if wait_for_gpus():
+            now = self._clock.now()
         with interrupts_deferred(), self._paused(now):
             try:
                 if running:
@@ -173,6 +182,7 @@ class Sampler:
                 # A fault of ours must not end the user's run.
                 self.failure = error
                 self._rest(now)
+        return now
 
     def _may_stop(self, now: int, frame: FrameType | None, forced: bool) -> bool:
         if self._collector.follows_one_thread and threading.get_ident() != self._owner:

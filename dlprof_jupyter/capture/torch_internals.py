@@ -13,9 +13,10 @@ from torch._C._profiler import ProfilerActivity, _ExperimentalConfig, _RecordFun
 from torch.autograd import profiler
 
 from dlprof_jupyter.analysis.dataflow import TensorUse
-from dlprof_jupyter.analysis.events import LABEL, OP, DeviceEvent, Event, Signature
+from dlprof_jupyter.analysis.events import LABEL, OP, Event, Signature
 from dlprof_jupyter.analysis.memory import Allocation
 from dlprof_jupyter.analysis.signatures import SignatureTable
+from dlprof_jupyter.capture.device_work import DeviceWork, device_work, is_host_operator
 from dlprof_jupyter.capture.kineto_noise import kineto_lines_dropped
 
 _C: Any = torch._C
@@ -76,6 +77,19 @@ def set_library_verbosity(onednn: int, mkl: int) -> None:
         _C._verbose.mkl_set_verbose(mkl)
 
 
+def wait_for_gpus() -> bool:
+    """Whether any is in use. Waiting for an unused one would take memory on it."""
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    used = [device for device in devices if _C._cuda_hasPrimaryContext(device)]
+    for device in used:
+        torch.cuda.synchronize(device)
+    return bool(used)
+
+
+def is_capturing_a_cuda_graph() -> bool:
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
 def set_recording_on_this_thread(enabled: bool) -> None:
     _C._autograd._enable_record_function(enabled)
 
@@ -119,8 +133,8 @@ class Session:
 
     _prepare = staticmethod(_C._autograd._prepare_profiler)
 
-    def __init__(self, memory: bool) -> None:
-        self.on_gpu = torch.cuda.is_available()
+    def __init__(self, memory: bool, with_gpu: bool = True) -> None:
+        self.on_gpu = with_gpu and torch.cuda.is_available()
         self._activities = {ProfilerActivity.CPU}
         if self.on_gpu:
             self._activities.add(ProfilerActivity.CUDA)
@@ -132,10 +146,6 @@ class Session:
             self._prepare(config, self._activities)
             _C._autograd._enable_profiler(config, self._activities)
         profiler._run_on_profiler_start()
-
-    def wait_for_gpu(self) -> None:
-        if self.on_gpu and torch.cuda.is_initialized():
-            torch.cuda.synchronize()
 
     def stop_collecting(self) -> None:
         """Take no new events. torch cannot undo this for a profiler that follows all threads."""
@@ -155,11 +165,9 @@ class EventReader:
         self._own_ranges = own_ranges
         self._signatures = SignatureTable()
 
-    def read(self, result: Any, on_gpu: bool) -> tuple[list[Event], list[DeviceEvent]]:
+    def read(self, result: Any, on_gpu: bool) -> tuple[list[Event], DeviceWork]:
         raws = result.events()
-        on_host = raws
-        if on_gpu:
-            on_host = [raw for raw in raws if _is_host_operator(raw)]
+        on_host = [raw for raw in raws if is_host_operator(raw)] if on_gpu else raws
         events: list[Event] = []
         launchers: dict[int, Event] = {}
         for raw in on_host:
@@ -176,7 +184,7 @@ class EventReader:
             if on_gpu:
                 launchers[raw.correlation_id()] = event
             events.append(event)
-        return events, list(_device_events(raws, launchers)) if on_gpu else []
+        return events, device_work(raws if on_gpu else [], launchers)
 
     def _signature(self, name: str, raw: Any, length: int) -> Signature:
         shapes, dtypes = raw.structured_input_shapes(), raw.dtypes()
@@ -224,29 +232,6 @@ def _identities(node: Any) -> list[Any]:
         return getattr(value, "impl_ptr", None)
 
     return [identity(value) for value in node.typed[1].inputs]
-
-
-def _is_on_device(raw: Any) -> bool:
-    return bool(raw.device_type() != _C._autograd.DeviceType.CPU)
-
-
-def _is_host_operator(raw: Any) -> bool:
-    # Calls into the CUDA runtime link to the operator that made them.
-    return not _is_on_device(raw) and not raw.linked_correlation_id()
-
-
-def _device_events(raws: list[Any], launchers: dict[int, Event]) -> Iterator[DeviceEvent]:
-    for raw in raws:
-        if _is_on_device(raw) and not raw.is_user_annotation():
-            name = raw.name()
-            yield DeviceEvent(
-                name,
-                not name.startswith(("Memcpy", "Memset")),
-                f"GPU {raw.device_index()} stream {raw.device_resource_id()}",
-                raw.start_ns(),
-                raw.end_ns(),
-                launchers.get(raw.linked_correlation_id()),
-            )
 
 
 def read_allocations(result: Any, thread: int) -> Iterator[Allocation]:

@@ -162,7 +162,7 @@ class Tracker:
             phase = self._ledger.phase or "other"
             self._ledger.end(now)
             self._steps.mark(now, recorded_so_far=not self._ledger.unrecorded_ns)
-            self._step_ended(now)
+            now = self._step_ended(now)
             self._begin_span(("marked", phase), phase, now)
 
     def compile_started(self) -> None:
@@ -244,7 +244,7 @@ class Tracker:
             elif phase in ("data", "forward") and steps.input_begins(
                 now, model, trainable, may_end=not spans
             ):
-                self._step_ended(now)
+                now = self._step_ended(now)
             role = (phase, identity, self._previous_phase)
             repeat = self._repeats[role] = min(self._repeats.get(role, 0) + 1, _MOST_REPEATS)
             entered.phase, entered.key = phase, (role, repeat)
@@ -266,17 +266,17 @@ class Tracker:
             if entered.optimizer is not None and self._steps.optimizer_ended(
                 now, entered.optimizer
             ):
-                self._step_ended(now)
+                now = self._step_ended(now)
             outer = spans[-1].phase if spans else None
             # Until its backward pass, what a closure does is not the optimizer's work.
             if outer is None or (outer == "optimizer" and phase != "backward"):
                 outer = "other"
             self._begin_span((entered.key, outer), outer, now)
 
-    def _step_ended(self, now: int) -> None:
+    def _step_ended(self, now: int) -> int:
         self._repeats.clear()
         self._clock.step_ended(len(self._steps))
-        self._sampler.on_step(now)
+        return self._sampler.on_step(now)
 
     def _begin_span(self, key: Hashable, phase: str, now: int) -> None:
         ledger = self._ledger

@@ -48,7 +48,7 @@ class Snapshot:
 
 
 @contextmanager
-def snapshot_of(step: Any, *others: Any) -> Iterator[Snapshot]:
+def snapshot_of(step: Any, *others: Any, cpu_only: bool = True) -> Iterator[Snapshot]:
     """Objects that were shared stay shared in the copy, and so does the memory of views."""
     if not callable(step):
         raise ArgumentError(f"step must be a function that runs one step, not {_type_of(step)}.")
@@ -59,7 +59,7 @@ def snapshot_of(step: Any, *others: Any) -> Iterator[Snapshot]:
             # Interrupted, torch's writer outlives the file, and then aborts the process.
             with interrupts_deferred(), open(path, "wb") as file, warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                _Pickler.left_out = []
+                _Pickler.left_out, _Pickler.cpu_only = [], cpu_only
                 content = ((step, *others), _settings(), _Pickler.left_out)
                 torch.save(content, file, pickle_module=_pickling(), pickle_protocol=4)
         except Exception as error:
@@ -81,11 +81,22 @@ def names_used_by(step: Any) -> dict[str, Any]:
     return names
 
 
+class _NotOnCpu(Exception):
+    """A GPU runs behind its host, so our timers would not measure the step."""
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     left_out: list[Any] = []  # noqa: RUF012
     """Pickling drops gradients and compiled calls, so they are collected and saved last."""
+    cpu_only = True
 
     def reducer_override(self, value: Any) -> Any:
+        if (
+            self.cpu_only
+            and isinstance(value, torch.Tensor)
+            and not (value.is_cpu or value.is_meta)
+        ):
+            raise _NotOnCpu(value.device)
         if isinstance(value, torch.nn.Parameter) and value.grad is not None:
             self.left_out.append((value, "grad", value.grad))
         if isinstance(value, torch.nn.Module) and vars(value).get("_compiled_call_impl"):
@@ -157,6 +168,8 @@ def _apply(settings: dict[str, Any]) -> None:
 
 
 def _why_not(step: Any, others: tuple[Any, ...], error: Exception) -> str:
+    if isinstance(error, _NotOnCpu):
+        return f"The step uses a GPU ({error}), and this is for CPUs. For GPUs, see dl.simulate."
     failure = error if isinstance(error, OSError) else error.__context__
     if isinstance(failure, OSError):
         return f"The step could not be copied to {tempfile.gettempdir()}: {failure}."

@@ -35,7 +35,7 @@ def graph_width(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> 
     if not callable(model):
         raise ArgumentError(f"model must be a module or a function, not a {type(model).__name__}.")
     announce("Running a copy of the model once, in a worker process.")
-    with snapshot_of(model, inputs, keywords) as snapshot, Worker() as worker:
+    with snapshot_of(model, inputs, keywords, cpu_only=False) as snapshot, Worker() as worker:
         width = worker.call(_width_of_copy, snapshot)
     advice = recommendations(width, read_topology())
     for one in advice:

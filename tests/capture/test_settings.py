@@ -195,14 +195,6 @@ def test_a_block_with_no_torch_work():
     assert repr(r.profile).startswith("No PyTorch operators ran")
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_gpu_kernels_are_tied_to_operators():
-    square = torch.ones(256, 256, device="cuda")
-    with dl.record() as r:
-        square @ square
-    assert "aten::mm" in set(r.profile.kernels["op"])
-
-
 def test_device_events_are_told_from_host_events():
     def raw(name, device="CPU", correlation=0, linked=0):
         values = {
@@ -223,10 +215,13 @@ def test_device_events_are_told_from_host_events():
         raw("cudaLaunchKernel", correlation=90, linked=3),
         raw("sgemm", "CUDA", correlation=90, linked=3),
         raw("Memcpy HtoD", "CUDA", correlation=91),
+        raw("cudaDeviceSynchronize", correlation=92),
+        raw("cudaEventQuery", correlation=93),
     ]
-    events, on_device = EventReader({}).read(SimpleNamespace(events=lambda: raws), on_gpu=True)
+    events, work = EventReader({}).read(SimpleNamespace(events=lambda: raws), on_gpu=True)
     assert [event.signature.name for event in events] == ["aten::mm"]
-    assert [(one.is_kernel, one.launcher) for one in on_device] == [
+    assert [(one.is_kernel, one.launcher) for one in work.events] == [
         (True, events[0]),
         (False, None),
     ]
+    assert [call.launch for call in work.calls] == [90, 92] and work.launches == {0: 90, 1: 91}

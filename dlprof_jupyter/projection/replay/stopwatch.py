@@ -134,7 +134,7 @@ def _first_call(operator: Any, operands: Operands) -> tuple[tuple[TensorSpec, ..
     inputs = [one for one in _tensors_in((arguments, keywords)) if one.layout == torch.strided]
     shared = {id(one.untyped_storage()) for one in inputs}
     is_large = any(one.nbytes >= LARGE_BLOCK for one in inputs)
-    session = torch_internals.Session(memory=True) if is_large else None
+    session = torch_internals.Session(memory=True, with_gpu=False) if is_large else None
     try:
         result = operator(*arguments, **keywords)
     finally:
