@@ -75,7 +75,7 @@ def predict(
     return Prediction(
         threads=threads,
         parts=parts,
-        margin=math.hypot(_DOUBT["replayed"] * total, *doubts) / total if total else 0,
+        _margin=math.hypot(_DOUBT["replayed"] * total, *doubts) / total if total else 0,
         peak_bytes=peak_bytes,
         table=table,
         depends_on_data=bool(trace.guessed or trace.from_data or trace.varies),

@@ -1,6 +1,7 @@
 """`Profile.project`."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -145,7 +146,10 @@ def _ranked(kind: str, rows: Iterable[dict[str, Any]], ceilings: Ceilings | None
 def _step_ms(profile: Profile, units: list[Unit], replays: list[Replay | None]) -> float:
     """The measured step, plus what each operator gains or loses on the other thread count."""
     steps, change, compared, total = main_steps(profile.steps), 0.0, 0.0, 0.0
+    recurring = _recurring(units, len(steps))
     for unit, replay in zip(units, replays, strict=True):
+        if _role(unit) not in recurring:
+            continue
         total += unit.measured_ms
         if unit.replay and replay:
             # What it takes in place beyond its replay is mostly page faults, which threads do
@@ -162,6 +166,20 @@ def _step_ms(profile: Profile, units: list[Unit], replays: list[Replay | None]) 
         measured = profile.stats.step_p50_ms
         change *= steps["total_ms"].sum() / profile.steps["total_ms"].sum() / len(steps)
     return float(measured + change) if measured + change > 0 else math.nan
+
+
+def _recurring(units: list[Unit], steps: int) -> set[tuple[str, ...]]:
+    """What a typical step calls, as against setting up or a final evaluation."""
+    calls: dict[tuple[str, ...], float] = defaultdict(float)
+    for unit in units:
+        calls[_role(unit)] += unit.site.row.calls
+    return {role for role, count in calls.items() if count >= steps / 2}
+
+
+def _role(unit: Unit) -> tuple[str, ...]:
+    """Without the shapes, which may differ from step to step."""
+    row = unit.site.row
+    return row.name, str(row.module), str(row.phase)
 
 
 def _notes(profile: Profile, projection: Projection, bench: Bench, own: int) -> Iterator[str]:

@@ -97,7 +97,7 @@ class Prediction(Shown):
     threads: int
     parts: dict[str, float]
     """`kernels`, `cold caches`, `page faults` and `Python and dispatch`: they add up."""
-    margin: float
+    _margin: float
     """Half the width of the interval, as a share of `step_ms`."""
     peak_bytes: int
     """Tensors at the step's peak, with the model, the optimizer's state and the inputs."""
@@ -111,4 +111,4 @@ class Prediction(Shown):
 
     @property
     def interval_ms(self) -> tuple[float, float]:
-        return self.step_ms / (1 + self.margin), self.step_ms * (1 + self.margin)
+        return self.step_ms / (1 + self._margin), self.step_ms * (1 + self._margin)

@@ -22,6 +22,7 @@ import torch
 
 from dlprof_jupyter.errors import ArgumentError, TrialError
 from dlprof_jupyter.trials.interrupts import interrupts_deferred
+from dlprof_jupyter.trials.kernel_choice import KernelChoice
 from dlprof_jupyter.trials.scratch import scratch_folder
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -148,8 +149,7 @@ def _settings() -> dict[str, Any]:
         "random": (random.getstate(), np.random.get_state(), torch.get_rng_state()),
         "grad": torch.is_grad_enabled(),
         "dtype": torch.get_default_dtype(),
-        "onednn": torch.backends.mkldnn.enabled,
-        "precision": torch.backends.mkldnn.matmul.fp32_precision,  # type: ignore[attr-defined]
+        "kernels": KernelChoice.current(),
         "autocast": (torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")),
     }
 
@@ -161,8 +161,7 @@ def _apply(settings: dict[str, Any]) -> None:
         restore(state)  # type: ignore[operator]
     torch.set_grad_enabled(settings["grad"])
     torch.set_default_dtype(settings["dtype"])
-    torch.backends.mkldnn.enabled = settings["onednn"]
-    torch.backends.mkldnn.matmul.fp32_precision = settings["precision"]  # type: ignore[attr-defined]
+    settings["kernels"].apply()
     torch.set_autocast_enabled("cpu", settings["autocast"][0])
     torch.set_autocast_dtype("cpu", settings["autocast"][1])
 

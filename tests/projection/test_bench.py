@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from dlprof_jupyter.errors import WorkerLost
 from dlprof_jupyter.projection.replay import bench
@@ -35,3 +36,22 @@ def test_a_lost_worker_is_noted(notes_after):
 
     (note,) = notes_after(killed)
     assert "It was killed." in note
+
+
+def uses_onednn(_: int) -> bool:
+    return torch.backends.mkldnn.enabled
+
+
+def test_replays_run_the_kernels_that_the_caller_has_chosen(monkeypatch):
+    answers = []
+    for enabled in (True, False):
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", enabled)
+        with bench.Bench(Deadline(60), 1) as one:
+            # A worker's torch starts with the defaults.
+            def call(_, function, *arguments, timeout):
+                torch.backends.mkldnn.enabled = True
+                return function(*arguments)
+
+            monkeypatch.setattr(one, "start", type("Worker", (), {"call": call}))
+            answers.append(one.measure(uses_onednn, [1], torch.get_num_threads(), "")[1])
+    assert answers == [True, False]

@@ -1,12 +1,19 @@
 """The formulas behind projections, on figures worked out by hand."""
 
+from types import SimpleNamespace
+
+import pandas as pd
 import pytest
 
 from dlprof_jupyter.machine import store
 from dlprof_jupyter.projection.fusion import Work, fusion_times, recomputation
 from dlprof_jupyter.projection.lookups import indices_like, reuse_factors
+from dlprof_jupyter.projection.operator_rows import Unit
 from dlprof_jupyter.projection.prediction.kernel_models import KernelModels
+from dlprof_jupyter.projection.prediction.kernel_times import _grows_in_proportion
+from dlprof_jupyter.projection.projecting import _step_ms
 from dlprof_jupyter.projection.replay.calls import Call, Replay, dense
+from dlprof_jupyter.projection.replay.traffic import bytes_moved
 from dlprof_jupyter.projection.roofline import Ceilings, Level
 
 PEAK, BANDWIDTH = 537.6e9, 34.7e9
@@ -85,3 +92,39 @@ def test_a_doubtful_measurement_does_not_replace_a_sound_one(monkeypatch, tmp_pa
     for value, seconds, kept in [(b"a", 60, b"a"), (b"b", 600, b"b"), (b"c", 60, b"b")]:
         store.remember("scope", {b"key": value}, seconds)
         assert store.recall("scope") == {b"key": kept}
+
+
+def square(n):
+    return Call("mm", "default", (dense((n, n)), dense((n, n))))
+
+
+def test_a_width_between_two_replays_follows_their_power():
+    models = KernelModels({square(n): Replay(0, n**3) for n in (8, 32)})
+    assert models.estimate(square(16)).typical_ms == pytest.approx(16**3)
+
+
+def test_only_what_grows_in_proportion_is_carried_far_beyond_a_replay():
+    def far(known, wanted):
+        models = KernelModels({known: Replay(0, 1)})
+        return _grows_in_proportion(models.estimate(wanted, True), list(wanted.tensors()))
+
+    assert far(product(16), product(1600)) and not far(square(16), square(1600))
+
+
+def test_the_bytes_of_lists_and_out_arguments():
+    tensors = (dense([1000]),) * 10
+    assert bytes_moved(Call("_foreach_mul_", "Scalar", (tensors, 2)), ()) == 80_000
+    assert bytes_moved(Call("_fused_sgd_", "default", (tensors,) * 3), ()) == 200_000
+    summed = Call("sum", "IntList_out", (dense([1000, 10]), (0,), False, None, dense([10])))
+    assert bytes_moved(summed, ()) == 40_040
+
+
+def test_work_outside_the_steps_does_not_change_their_predicted_time():
+    def unit(name, calls, each_ms):
+        row = SimpleNamespace(name=name, module="", phase="", calls=calls, total_ms=calls * each_ms)
+        return Unit(SimpleNamespace(row=row), None, Replay(each_ms, each_ms))
+
+    steps = pd.DataFrame({"total_ms": [1.0] * 20, "kind": "train", "warmup": False})
+    profile = SimpleNamespace(steps=steps, stats=SimpleNamespace(step_p50_ms=1.0))
+    units = [unit("setup", 1, 1000), unit("layer", 20, 0.5)]
+    assert _step_ms(profile, units, [Replay(2000, 2000), Replay(1, 1)]) == pytest.approx(1.5)

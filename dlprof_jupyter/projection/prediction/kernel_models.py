@@ -1,12 +1,12 @@
 """The time of a call that was never replayed, from replays of the same call at other sizes.
 
-Calls that differ only by one factor in some of their sizes, as over a sweep of batch sizes, lie
-on a line: a fixed cost, plus a cost for each sample.
+Calls that differ only by one factor in some of their sizes lie on a curve: over batch sizes a fixed
+cost plus a cost for each sample, and over widths or resolutions a power of the factor.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from math import isclose
+from math import isclose, log
 from typing import Any, NamedTuple
 
 from dlprof_jupyter.projection.replay.calls import Call, Replay, TensorSpec
@@ -64,9 +64,12 @@ def _on_line(points: dict[float, Replayed], at_any_distance: bool) -> Modelled |
     smaller, larger = sorted(r for r in points if r < 1), sorted(r for r in points if r > 1)
     if smaller and larger and (at_any_distance or larger[0] / smaller[-1] <= _WIDEST_GAP):
         low, high = smaller[-1], larger[0]
-        slope = (points[high].typical_ms - points[low].typical_ms) / (high - low)
+        below, above = points[low].typical_ms, points[high].typical_ms
+        on_line = below + (above - below) * (1 - low) / (high - low)
+        as_power = below * (above / below) ** (log(1 / low) / log(high / low))
         nearest = low if low * high > 1 else high
-        return Modelled(points[low].typical_ms + slope * (1 - low), points[nearest], 1 / nearest)
+        # Each is exact for its own kind of growth, and too high for the other's.
+        return Modelled(min(on_line, as_power), points[nearest], 1 / nearest)
     if not smaller:
         return None
     top = points[smaller[-1]]

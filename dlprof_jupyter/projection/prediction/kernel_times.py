@@ -1,6 +1,7 @@
 """A time for each distinct call of a trace: replayed, modelled, or failing both its roofline."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -39,7 +40,7 @@ def kernel_times(
     for call in calls:
         if isinstance(replay := replays.get(call), Replay):
             kernels[call] = Kernel(replay.typical_ms, "replayed", replay.allocations)
-        elif model := modelled.get(call) or _from_a_part(call, models, bench, threads):
+        elif model := modelled.get(call) or _from_a_part(call, made[call], models, bench, threads):
             blocks = _rescaled(model.nearest, [*call.tensors(), *made[call]])
             kernels[call] = Kernel(model.typical_ms, "modelled", blocks)
         else:
@@ -48,9 +49,12 @@ def kernel_times(
     return kernels
 
 
-def _from_a_part(call: Call, models: KernelModels, bench: Bench, threads: int) -> Modelled | None:
+def _from_a_part(
+    call: Call, made: Sequence[TensorSpec], models: KernelModels, bench: Bench, threads: int
+) -> Modelled | None:
     """For a call too large to replay: the same call on a part of its batch."""
-    if model := models.estimate(call, at_any_distance=True):
+    model = models.estimate(call, at_any_distance=True)
+    if model and _grows_in_proportion(model, [*call.tensors(), *made]):
         return model
     batch = max(call.tensors(), key=lambda spec: spec.bytes, default=TensorSpec((), ())).shape[:1]
     for divisor in (n for n in (4, 16, 64, 256, 1024) if batch and batch[0] >= n):
@@ -65,6 +69,12 @@ def _from_a_part(call: Call, models: KernelModels, bench: Bench, threads: int) -
         if isinstance(replay := bench.measure(time_call, [part], threads, "Timing")[part], Replay):
             return Modelled(replay.typical_ms * scale, Replayed(part, replay), scale)
     return None
+
+
+def _grows_in_proportion(model: Modelled, tensors: list[TensorSpec]) -> bool:
+    before = (*model.nearest.call.tensors(), *model.nearest.replay.outputs)
+    pairs = zip(before, tensors, strict=False)
+    return all(new.bytes <= 1.01 * max(1, model.scale) * old.bytes for old, new in pairs)
 
 
 def _rescaled(nearest: Replayed, tensors: list[TensorSpec]) -> tuple[int, ...]:

@@ -21,6 +21,7 @@ from dlprof_jupyter.machine.topology import read_topology
 from dlprof_jupyter.projection.replay.calls import Refusal
 from dlprof_jupyter.projection.replay.pace import Pace, PaceHistory, pace_now, slower_of
 from dlprof_jupyter.trials.allocator import KEEP_MEMORY
+from dlprof_jupyter.trials.kernel_choice import KernelChoice
 from dlprof_jupyter.trials.progress import Deadline, progress_bar
 from dlprof_jupyter.trials.worker import Worker
 
@@ -156,7 +157,9 @@ class Bench:
             return _Run(Refusal("too many replays crashed before it"))
         worker = self.start()
         try:
-            run, waiting = worker.call(_run_job, function, job, threads, timeout=self.deadline.left)
+            run, waiting = worker.call(
+                _run_job, function, job, threads, KernelChoice.current(), timeout=self.deadline.left
+            )
         except WorkerLost as error:
             self._crashes += [str(error)[:200]] * bool(self.deadline.left)
             return _Run(Refusal(str(error)[:200]) if self.deadline.left else OUT_OF_TIME)
@@ -200,7 +203,10 @@ def _is_slowed(run: _Run, history: PaceHistory) -> bool:
     return is_timing and run.pace is not None and history.slowness(run.pace) > _SLOWED
 
 
-def _run_job(function: Callable[[Any], Any], job: Any, threads: int) -> tuple[_Run, int]:
+def _run_job(
+    function: Callable[[Any], Any], job: Any, threads: int, kernels: KernelChoice
+) -> tuple[_Run, int]:
+    kernels.apply()
     if torch.get_num_threads() != threads:
         torch.set_num_threads(threads)
     before = pace_now()
@@ -239,5 +245,6 @@ def _machine_key(cpus: int) -> str:
             if name.startswith(_SETTINGS) and not name.endswith(("_OK", "_THREADS", "_TIMESTAMP"))
         ),
         os.environ.get("LD_PRELOAD"),
+        KernelChoice.current(),
     )
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]

@@ -56,6 +56,9 @@ def time_call(call: Call) -> Replay | Refusal:
         with torch.set_grad_enabled("rnn" in call.name and call.arguments[-1] is True):
             return _timed(call, Operands(call))
     except (RuntimeError, TypeError, ValueError, IndexError, KeyError, AttributeError) as error:
+        if "can't allocate memory" in str(error):
+            # A refusal would be remembered, and memory may be free another time.
+            raise MemoryError("it needs more memory than is free") from error
         return Refusal(f"torch refused it: {str(error).splitlines()[0][:160]}")
 
 

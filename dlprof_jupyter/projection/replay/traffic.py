@@ -14,6 +14,11 @@ def bytes_written(call: Call, outputs: tuple[TensorSpec, ...]) -> int:
     if "empty" in call.name:
         return 0
     tensors = list(call.tensors())
+    lists = [one for one in call.arguments if isinstance(one, tuple)]
+    if lists and call.name.startswith(("_foreach_", "_fused_")) and call.name.endswith("_"):
+        # A fused optimizer's second list holds the gradients, which it only reads.
+        written = [lists[0], *lists[2:]] if call.name.startswith("_fused_") else lists[:1]
+        return sum(spec.bytes for each in written for spec in each if isinstance(spec, TensorSpec))
     if call.name.endswith("_") and tensors:
         return min(spec.bytes for spec in tensors if spec is tensors[0] or spec.sparse_rows)
     return sum(spec.bytes for spec in outputs)
@@ -23,7 +28,9 @@ def bytes_read(call: Call, outputs: tuple[TensorSpec, ...]) -> list[int]:
     """For each tensor argument."""
     tensors, name = list(call.tensors()), call.name
     sizes = [spec.bytes for spec in tensors]
-    is_view = not outputs and not name.endswith("_") and call.overload != "out"
+    is_view = (
+        not outputs and not name.endswith("_") and not call.overload.endswith(("out", "grad_input"))
+    )
     if is_view or name.endswith("_like") or name.startswith(("new_", "resize", "as_strided")):
         return [0] * len(sizes)
     if name in ("copy_", "fill_", "zero_", "bernoulli_", "normal_", "uniform_"):

@@ -48,7 +48,7 @@ def with_batch(
             return replace(task, ms=task.ms * factor, message_bytes=size * scale)
         if task.phase == "optimizer":
             return replace(task, ms=task.ms * scale) if _first_shape(task) in sparse else task
-        if any(ACCUMULATE in name or _REDUCER in name for name in task.path):
+        if any(word in name for word in (ACCUMULATE, _REDUCER, "_foreach_") for name in task.path):
             return task
         # On a CPU, an autograd node's own time is bookkeeping.
         if task.kind == "work" and task.name.startswith(NODE_PREFIX):
