@@ -24,12 +24,12 @@ from dlprof_jupyter.views.units import duration, is_known
 def optimization(result: Any, options: ViewOptions) -> Iterator[Block]:
     yield from _headline(result)
     if result.remedies:
-        times = (("Before", result.proof.baseline_ms), ("After", result.proof.candidate_ms))
+        times = (("Before", result._proof.baseline_ms), ("After", result._proof.candidate_ms))
         bars = [
             Bar(name, duration(ms), [(ms, colour, f"{duration(ms)} a step")])
             for (name, ms), colour in zip(times, (ink(options.dark).muted, ACCENT), strict=True)
         ]
-        caption = f"Measured in {result.proof.rounds} alternating rounds, in two processes."
+        caption = f"Measured in {result._proof.rounds} alternating rounds, in two processes."
         yield Chart("Step time", caption, bar_chart(bars, options.dark))
     tried, idle = _split(result)
     yield _trials_table(tried, brief=False)
@@ -61,7 +61,7 @@ def _split(result: Any) -> tuple[list[Any], list[Any]]:
 
 def _headline(result: Any) -> Iterator[Block]:
     if result.remedies:
-        proof = result.proof
+        proof = result._proof
         yield Text(
             f"{proof} faster: {duration(proof.baseline_ms)} → {duration(proof.candidate_ms)} a "
             f"step, with {', '.join(result.remedies)}.",

@@ -17,7 +17,6 @@ ACTIVATIONS: dict[type, tuple[Any, str, list[float]]] = {
     nn.ReLU6: (lambda values: functional.hardtanh_(values, 0, 6), "hardtanh", [0.0, 6.0]),
 }
 _NO_ACTIVATION: tuple[Any, str, list[float]] = (lambda values: values, "none", [])
-_BatchNorm = nn.modules.batchnorm._BatchNorm
 # Large, so that the shift does not drown the scale.
 _PROBE = 4096.0
 
@@ -38,7 +37,7 @@ def affine_of(norm: Any) -> tuple[Tensor, Tensor] | None:
 
 
 def _learns(norm: Any) -> bool:
-    return isinstance(norm, _BatchNorm) and norm.training
+    return isinstance(norm, nn.modules.batchnorm._NormBase) and norm.training
 
 
 class Absorbed(StandIn):

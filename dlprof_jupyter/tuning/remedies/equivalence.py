@@ -15,6 +15,8 @@ from dlprof_jupyter.tuning.remedies.subject import Changes, Subject
 
 _SAMPLE, _OUTPUT_SAMPLE = 1 << 13, 1 << 17
 _NOISE_FACTOR = 5
+# Beyond this, an allowance for noise would let any result pass.
+_MOST_FOR_AN_OUTPUT = 0.5
 # A tensor much smaller than the others of its kind is judged against this share of their size.
 _FLOOR = 0.01
 
@@ -88,7 +90,7 @@ def record_step(subject: Subject) -> Record:
     parameters = set(names.values())
     for name, after in state().items():
         if name in before and before[name].shape == after.shape:
-            change = after.values - before[name].values
+            change = _minus(after.values, before[name].values)
             # A running mean may be all rounding, so buffers are judged beside other buffers.
             kind = "update" if name in parameters else "change"
             record[kind, name] = Sketch(after.shape, change, _root_mean_square(change))
@@ -115,6 +117,8 @@ def difference(
     for (kind, name), error in _errors(reference, candidate):
         allowed = tolerance.outputs if kind == "output" else tolerance.gradients
         allowed = max(allowed, _NOISE_FACTOR * noise.get((kind, name), 0))
+        if kind == "output" and allowed > _MOST_FOR_AN_OUTPUT and error > tolerance.outputs:
+            return f"the output of {name} varies too much by itself to be compared; seed the step"
         if not error / allowed <= worst:
             worst = error / allowed if math.isfinite(error) else math.inf
             words = f"the {kind} of {name} differs by {error:.2g}, where {allowed:.2g} is allowed"
@@ -122,7 +126,9 @@ def difference(
 
 
 def is_finite(record: Record) -> bool:
-    return not any(np.isnan(sketch.values).any() for sketch in record.values())
+    return not any(
+        np.isnan(sketch.values).any() for (kind, _), sketch in record.items() if kind != "change"
+    )
 
 
 def _errors(reference: Record, other: Record) -> Iterator[tuple[tuple[str, str], float]]:
@@ -132,12 +138,16 @@ def _errors(reference: Record, other: Record) -> Iterator[tuple[tuple[str, str],
         floors[kind] = _FLOOR * float(np.median(sizes)) if sizes else 0.0
     for key, one in reference.items():
         if (two := other.get(key)) is not None and one.values.shape == two.values.shape:
-            # Equal infinities, as in masked logits, are no difference.
-            with np.errstate(invalid="ignore"):
-                gaps = np.where(one.values == two.values, 0, one.values - two.values)
+            gaps = _minus(one.values, two.values)
             gap = math.sqrt(np.square(gaps).mean()) if gaps.size else 0.0
             sampled = max(_root_mean_square(one.values), one.size, floors[key[0]], 1e-300)
             yield key, max(gap, abs(one.size - two.size)) / sampled
+
+
+def _minus(one: NDArray[np.float64], other: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Equal infinities, as in masks, are no difference."""
+    with np.errstate(invalid="ignore"):
+        return np.where((one == other) | (np.isnan(one) & np.isnan(other)), 0, one - other)
 
 
 def _before_updates(optimizer: Any, hook: Any, stack: ExitStack) -> None:

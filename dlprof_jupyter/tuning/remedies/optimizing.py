@@ -61,10 +61,10 @@ def optimize(
         search.run([name for name in REMEDIES if name not in LOSSY or name in allowed])
         plan, proof = search.proved()
     result = Optimization(
-        subject=subject,
-        plan=plan,
-        proof=proof,
-        tried=search.trials,
+        _subject=subject,
+        _plan=plan,
+        _proof=proof,
+        _tried=search.trials,
         code=code_for(subject, plan),
         tolerance=str(tolerance_of(plan)),
         notes=[
@@ -113,9 +113,13 @@ class _Search:
             # Earlier candidates have grown its heap, which hides page faults.
             self._best.worker.close()
             self._arena.renew()
-        best = self._living_best()
-        rounds = self._arena.rounds(self._original, best)
-        proof = race(rounds, Deadline(self._proof_seconds), precision=_PROOF_PRECISION)
+        try:
+            best = self._living_best()
+            rounds = self._arena.rounds(self._original, best)
+            proof = race(rounds, Deadline(self._proof_seconds), precision=_PROOF_PRECISION)
+        except (TrialError, DifferentResults) as error:
+            self.trials.append(Trial(tuple(self._best.plan), (), "not confirmed", None, str(error)))
+            return {}, None
         outcome = "confirmed" if _is_gain(proof) else "not confirmed"
         self.trials.append(Trial(tuple(self._best.plan), (), outcome, proof))
         return (self._best.plan if _is_gain(proof) else {}), proof

@@ -26,10 +26,10 @@ class Trial(NamedTuple):
 class Optimization(Shown):
     _view = "optimization.summary"
 
-    subject: Subject
-    plan: Plan
-    proof: Speedup | None
-    tried: list[Trial]
+    _subject: Subject
+    _plan: Plan
+    _proof: Speedup | None
+    _tried: list[Trial]
     code: str
     tolerance: str
     notes: list[str]
@@ -38,35 +38,35 @@ class Optimization(Shown):
     @property
     def remedies(self) -> tuple[str, ...]:
         """Those that `apply` applies."""
-        return tuple(self.plan)
+        return tuple(self._plan)
 
     @property
     def speedup(self) -> float:
         """The original's step time over the winner's; 1 if nothing was kept."""
-        return self.proof.ratio if self.plan and self.proof else 1.0
+        return self._proof.ratio if self._plan and self._proof else 1.0
 
     @property
     def interval(self) -> tuple[float, float]:
         """The 95% interval of `speedup`."""
-        return (self.proof.low, self.proof.high) if self.plan and self.proof else (1.0, 1.0)
+        return (self._proof.low, self._proof.high) if self._plan and self._proof else (1.0, 1.0)
 
     @property
     def trials(self) -> pd.DataFrame:
         """Each row is timed against the remedies in `against`, or the original if that is empty."""
         columns = "remedies against outcome speedup low high before_ms after_ms detail"
-        return pd.DataFrame(map(_row, self.tried), columns=columns.split())
+        return pd.DataFrame(map(_row, self._tried), columns=columns.split())
 
     def apply(self) -> None:
         """Changes the model, the optimizer and the step in place. A second call does nothing."""
         if self._changes is None:
-            self._changes = applied(self.subject, self.plan)
+            self._changes = applied(self._subject, self._plan)
 
     def undo(self) -> None:
         """Takes the remedies out again. What has been learnt since `apply` stays."""
         changes, self._changes = self._changes, None
         if changes is not None:
             changes.close()
-            if "allocator" in self.plan:
+            if "allocator" in self._plan:
                 message = "The allocator settings stay in force until the process is restarted."
                 warnings.warn(message, DlprofWarning, stacklevel=2)
 

@@ -31,7 +31,9 @@ class Subject(NamedTuple):
             if not isinstance(value, kind):  # type: ignore[arg-type]
                 raise ArgumentError(f"{name} must be {wanted}, not a {type(value).__name__}.")
         if any(not one.is_cpu for one in self.model.parameters()):
-            raise ArgumentError("The model is on a GPU or another device; the remedies are for CPUs.")
+            raise ArgumentError(
+                "The model is on a GPU or another device; the remedies are for CPUs."
+            )
 
     def module(self, path: str) -> nn.Module:
         try:

@@ -1,5 +1,6 @@
 """In the worker: watches one step, to learn which layers run, on what, and which feed which."""
 
+import gc
 from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -141,6 +142,11 @@ class _Watcher(TorchFunctionMode):
             self.found.sparse_gradients |= any(one.is_sparse for one in gradients)
 
     def finished(self) -> Survey:
+        if self.found.trained:
+            # Another optimizer may step only now and then, as a GAN's generator does.
+            for one in gc.get_objects():
+                if issubclass(type(one), torch.optim.Optimizer) and hasattr(one, "param_groups"):
+                    self.optimizer_steps(one)
         self.found.fixed_norms -= self._other_norms
         for module, outputs in self._outputs.items():
             readers = outputs[0].readers

@@ -18,7 +18,7 @@ def plan_channels_last(subject: Subject, survey: Survey) -> bool:
     if not (weights := _filters(subject.model)):
         raise NotApplicable("the model has no convolution over images or volumes")
     if all(one.stride(1) == 1 for one in weights):
-        raise NotApplicable("the convolutions are channels-last already")
+        raise NotApplicable("every filter is channels-last already, or 1 × 1")
     return True
 
 
