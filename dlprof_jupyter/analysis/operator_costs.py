@@ -54,8 +54,11 @@ def operator_cost(
     """The cost of one call, or None where there is no formula or the inputs were not recorded."""
     short = name.removeprefix("aten::")
     formula = _HEAVY.get(short) or _LIGHT.get(short) or _LIGHT.get(short.removesuffix("_"))
-    if formula is None or not shapes:
+    if formula is None or not shapes or _has_sparse_input(short, shapes, dtypes, strides):
         return None
+    if sum(dtype in ITEM_BYTES for dtype in dtypes) > _INPUTS.get(short, len(dtypes)):
+        # The last is `out`, which is not read, and may yet have to be resized.
+        shapes = shapes[:-1]
     try:
         flops, written = formula(shapes, values)
         moved = _bytes(short, _tensors(shapes, dtypes, strides), written)
@@ -68,6 +71,15 @@ def operator_cost(
 def needs_values(name: str) -> bool:
     """Whether the formula reads non-tensor arguments, which are slow to fetch."""
     return "conv" in name or "rnn" in name
+
+
+def _has_sparse_input(name: str, shapes: Shapes, dtypes: Sequence[str], strides: Shapes) -> bool:
+    """Its shape says nothing of its work. It has no strides, but nor do oneDNN's own tensors."""
+    inputs = zip(shapes, dtypes, strides, strict=False)
+    is_unstrided = any(
+        shape and dtype in ITEM_BYTES and not steps for shape, dtype, steps in inputs
+    )
+    return is_unstrided and "mkldnn" not in name and "conv" not in name
 
 
 def _tensors(shapes: Shapes, dtypes: Sequence[str], strides: Shapes) -> list[_Tensor]:
@@ -85,14 +97,9 @@ def _bytes(name: str, tensors: list[_Tensor], written: float) -> float:
     if not tensors:
         return nan
     moved = sum(min(one.stored, one.elements) * one.item_bytes for one in tensors)
-    if _is_given_its_output(name, tensors):
+    if name in ("copy_", "fill_"):
         return float(moved)
     return float(moved + written * (4 if name == "_int_mm" else max(tensors).item_bytes))
-
-
-def _is_given_its_output(name: str, tensors: list[_Tensor]) -> bool:
-    """Such an argument is only written, and has been counted with the others."""
-    return name in ("copy_", "fill_") or len(tensors) > _INPUTS.get(name, len(tensors))
 
 
 def _product(first: int) -> Formula:
@@ -226,7 +233,7 @@ _UNARY = """abs cos elu erf exp gelu hardsigmoid hardswish hardtanh leaky_relu l
 _BINARY = """add div maximum minimum mul sub mm bmm mv dot _int_mm elu_backward gelu_backward
     hardtanh_backward leaky_relu_backward sigmoid_backward silu_backward tanh_backward
     threshold_backward"""
-# How many tensors each takes. One more is its `out`.
+# How many tensors each reads.
 _INPUTS = {
     **dict.fromkeys(_UNARY.split(), 1),
     **dict.fromkeys(_BINARY.split(), 2),
