@@ -1,7 +1,8 @@
 """Finds the operator that made each MKL call, by order and size: MKL prints no time of day."""
 
+import re
 from collections import deque
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from math import prod
@@ -19,6 +20,20 @@ _PRODUCTS = {"mm": 0, "addmm": 1, "addmm_": 1, "_addmm_activation": 1}
 _BATCHED = {"bmm": 0, "baddbmm": 1, "baddbmm_": 1}
 _VECTOR = {"addmv": "gemv", "addmv_": "gemv", "dot": "dot", "vdot": "dot"}
 _SOLVERS = ("linalg_", "_linalg_", "cholesky", "_cholesky", "geqrf", "ormqr", "triangular_solve")
+# What the name of an operator must match to have called a routine. Any solver may call the rest.
+_CALLERS = {
+    "getrf": r"lu(_factor|$)|det|inv|solve_ex",
+    "getrs": r"lu_solve|inv|solve_ex",
+    "potrf": r"cholesky(_ex)?$",
+    "potrs": "cholesky_solve",
+    "potri": "cholesky_inverse",
+    "trsm": "triangular|lu_solve",
+    "gesdd": "svd",
+    "geev": r"eig(vals)?$",
+    **dict.fromkeys(("syevd", "heevd"), r"eig(vals)?h"),
+    **dict.fromkeys(("geqrf", "orgqr", "ungqr", "ormqr", "unmqr"), "qr|householder"),
+    **dict.fromkeys(("gels", "gelsd", "gelss", "gelsy"), "lstsq"),
+}
 
 
 @dataclass(slots=True)
@@ -40,6 +55,8 @@ class _Candidate:
         if self.room <= 0 or self.family != _family(call):
             return False
         if self.family == "solver":
+            if not re.search(_CALLERS.get(call.kind, ""), self.op.signature.name):
+                return False
             # The slack covers the two decimals to which MKL rounds.
             return line.ms * 1e6 * 0.99 <= self.room
         if call.kind == "gemm_batch":
@@ -70,9 +87,13 @@ class OrderMatcher:
 
     def __init__(self, events: Iterable[Event]) -> None:
         self._queues: dict[Hashable, deque[_Candidate]] = {}
-        for event in events:
-            if candidate := _candidate(event):
-                self._queues.setdefault(event.thread, deque()).append(candidate)
+        candidates = [candidate for event in events if (candidate := _candidate(event))]
+        # A solver that calls other solvers leaves the work to them, however long it takes itself.
+        solvers = (one.op for one in candidates if one.family == "solver")
+        callers = {caller for op in solvers for caller in _callers(op)}
+        for candidate in candidates:
+            if candidate.family != "solver" or candidate.op not in callers:
+                self._queues.setdefault(candidate.op.thread, deque()).append(candidate)
 
     def tie(self, line: Timed) -> Event | None:
         sizes = gemm_sizes(line.call)
@@ -89,6 +110,11 @@ class OrderMatcher:
         candidate = queue[0]
         candidate.take(line, sizes)
         return candidate.op
+
+
+def _callers(event: Event) -> Iterator[Event]:
+    while event.parent is not None:
+        yield (event := event.parent)
 
 
 def _first_fit(queue: deque[_Candidate], line: Timed, sizes: _Sizes) -> int | None:

@@ -8,7 +8,11 @@ import torch
 from torch import nn
 
 import dlprof_jupyter as dl
+from dlprof_jupyter.analysis.events import CallTree, Event, Signature
+from dlprof_jupyter.analysis.library_calls import LibraryCall
 from dlprof_jupyter.analysis.library_costs import named_sizes
+from dlprof_jupyter.capture.mkl_ties import OrderMatcher
+from dlprof_jupyter.formats.verbose_lines import Timed
 
 pytestmark = pytest.mark.skipif(
     not (torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()),
@@ -126,3 +130,21 @@ def test_a_torch_without_the_libraries_says_so(monkeypatch):
     assert "no MKL" in repr(r.profile)
     assert r.profile.stats.mkl_ms is r.profile.stats.onednn_ms is None
     assert r.profile.primitives.empty
+
+
+def test_a_slow_caller_does_not_take_its_solvers_call():
+    spans = {"aten::_linalg_solve_ex": (0, 9000), "aten::linalg_lu_factor_ex": (5000, 7000)}
+    tree = CallTree(Event(Signature(name, shapes=[[8, 8]]), 0, *spans[name]) for name in spans)
+    tied = OrderMatcher(tree.events).tie(Timed("exec", LibraryCall("mkl", "getrf"), 0.001))
+    assert tied.signature.name == "aten::linalg_lu_factor_ex"
+
+
+def test_solvers_in_a_row_keep_their_own_routines():
+    square = torch.eye(16) + 1
+    with dl.record() as r:
+        for name in ("inv", "qr", "svd", "eigh", "eig", "det", "cholesky"):
+            getattr(torch.linalg, name)(square)
+    ops = r.profile.primitives.groupby("kind")["op"].agg(set)
+    wanted = {"getrf": "linalg_lu_factor_ex", "geqrf": "linalg_qr", "gesdd": "_linalg_svd"}
+    wanted |= {"syevd": "_linalg_eigh", "geev": "linalg_eig", "potrf": "linalg_cholesky_ex"}
+    assert {kind: ops[kind] for kind in wanted} == {k: {f"aten::{n}"} for k, n in wanted.items()}
