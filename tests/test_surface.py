@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from dlprof_jupyter import nn
 from dlprof_jupyter.analysis.comparison import Comparison
 from dlprof_jupyter.analysis.findings.finding import Finding
 from dlprof_jupyter.capture.recording import Recording
+from dlprof_jupyter.cli import main
 from dlprof_jupyter.profiles.tables import SCHEMAS
 from dlprof_jupyter.projection.results import COLUMNS, Prediction, Projection
 from dlprof_jupyter.projection.simulator.collectives import Network
@@ -66,11 +68,16 @@ MEMBERS = {
     dl.Profile: "name source wall_ms stats environment notes damaged findings project projection "
     f"plot save export {' '.join(SCHEMAS)}",
 }
-WITH_UNLISTED_MEMBERS = {Projection, Prediction, Optimization, Simulation, Network}
+WITH_UNLISTED_MEMBERS = {Simulation, Network}
 FLAGS = {
     "magics": "-o --output --name --full --memory --project --save -q --quiet",
     "tune_magic": "-o --budget --objective",
     "scale_magic": "-o --model --batch --layouts --budget --timeout",
+}
+COMMANDS = {
+    "run": "--full --memory --name --save --html -q --quiet",
+    "report": "--json --html",
+    "diff": "--fail-above",
 }
 
 
@@ -104,6 +111,14 @@ def test_the_members_of_results(result):
 def test_the_flags_of_magics(module):
     source = (Path(dl.__file__).parent / "notebook" / f"{module}.py").read_text()
     assert [flag for flag in FLAGS[module].split() if f'"{flag}"' not in source] == []
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_flags_of_commands(command, capsys):
+    with suppress(SystemExit):
+        main([command, "--help"])
+    flags = set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", capsys.readouterr().out))
+    assert flags == {"-h", "--help", *COMMANDS[command].split()}
 
 
 @pytest.mark.parametrize("table", COLUMNS)

@@ -63,10 +63,6 @@ class Topology:
         return len({core.socket for core in self.cores})
 
     @property
-    def nodes(self) -> int:
-        return len({core.node for core in self.cores})
-
-    @property
     def cores_per_socket(self) -> int:
         sockets = [core.socket for core in self.cores]
         return self._within_quota(max(map(sockets.count, set(sockets))))

@@ -81,4 +81,5 @@ def test_topology_of_the_allowed_cpus(tmp_path, monkeypatch):
         (tmp_path / name).write_text(text)
     topology = read_topology(tmp_path)
     assert topology == Topology((Core((0, 1)), Core((2,), 1, 1), Core((4,), 1, 1, True)), 2.5)
-    assert (topology.usable, topology.sockets, topology.nodes) == (2, 2, 2)
+    nodes = {core.node for core in topology.cores}
+    assert (topology.usable, topology.sockets, len(nodes)) == (2, 2, 2)
