@@ -2,6 +2,7 @@ import {
   ILayoutRestorer,
   type JupyterFrontEnd,
   type JupyterFrontEndPlugin,
+  LabShell,
 } from '@jupyterlab/application';
 import {
   ICommandPalette,
@@ -61,6 +62,8 @@ function activate(
   app.shell.add(side, 'right', { rank: 200 });
   restorer?.add(side, side.id);
 
+  // Notebook 7 has room for one document, and ignores a second.
+  const hasMainArea = app.shell instanceof LabShell;
   const wide = new WidgetTracker<MainAreaWidget<Explorer>>({ namespace: 'dlprof-main' });
   void restorer?.restore(wide, { command: COMMANDS.openInMain, name: () => 'profiler' });
   const showPanel = () => {
@@ -98,6 +101,7 @@ function activate(
   app.commands.addCommand(COMMANDS.showPanel, { label: `Show ${TITLE}`, execute: showPanel });
   app.commands.addCommand(COMMANDS.openInMain, {
     label: `Open ${TITLE} in the Main Area`,
+    isVisible: () => hasMainArea,
     execute: async () => {
       let widget = wide.currentWidget;
       if (!widget) {
@@ -111,13 +115,13 @@ function activate(
       app.shell.activateById(widget.id);
     },
   });
-  side.onExpand = () => void app.commands.execute(COMMANDS.openInMain);
+  side.onExpand = hasMainArea ? () => void app.commands.execute(COMMANDS.openInMain) : null;
   notebooks.activeCellChanged.connect(() =>
     app.commands.notifyCommandChanged(COMMANDS.profileCell),
   );
   Object.values(COMMANDS).forEach((command) => palette?.addItem({ command, category: TITLE }));
 
-  addFileViewer(app, preferences, restorer);
+  addFileViewer(app, notebooks, preferences, restorer);
 }
 
 function followPreferences(settings: ISettingRegistry | null, themes: IThemeManager | null) {
@@ -136,10 +140,11 @@ function followPreferences(settings: ISettingRegistry | null, themes: IThemeMana
 
 function addFileViewer(
   app: JupyterFrontEnd,
+  notebooks: INotebookTracker,
   preferences: Preferences,
   restorer: ILayoutRestorer | null,
 ): void {
-  const factory = new ViewerFactory(app.serviceManager, preferences);
+  const factory = new ViewerFactory(app.serviceManager, notebooks, preferences);
   const viewers = new WidgetTracker<DocumentWidget<Explorer>>({ namespace: 'dlprof-files' });
   factory.register(app.docRegistry);
   factory.widgetCreated.connect((_, widget) => void viewers.add(widget));

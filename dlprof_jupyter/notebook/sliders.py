@@ -9,6 +9,12 @@ import ipywidgets
 from dlprof_jupyter.notebook.thread_control import ThreadControl, ThreadState
 
 
+class _Box(ipywidgets.VBox):  # type: ignore[misc]
+    def __repr__(self) -> str:
+        """What a front end shows if it cannot draw widgets."""
+        return "This front end has no ipywidgets to draw sliders. Use %dltune intra=N inter=N."
+
+
 class ThreadSliders:
     """One set of widgets for the kernel, shown as often as asked, so all copies stay in step."""
 
@@ -25,7 +31,7 @@ class ThreadSliders:
             for key in ("intra", "inter")
         }
         self._status = ipywidgets.HTML()
-        self.widget = ipywidgets.VBox([*self._sliders.values(), self._status])
+        self.widget = _Box([*self._sliders.values(), self._status])
         self._show(control.state)
         control.observers.append(self._show)
         for key, slider in self._sliders.items():

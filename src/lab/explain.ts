@@ -20,7 +20,12 @@ export function explain(link: KernelLink): [title: string, advice: string] {
         'Install the same version for JupyterLab and the kernel, then restart both.',
       ];
     case 'failed':
-      return ['The kernel could not load dlprof-jupyter', link.detail];
+      return [
+        'The kernel could not load dlprof-jupyter',
+        link.detail.startsWith('No module named')
+          ? `${link.detail}. Install the package there with its dependencies, or change the kernel.`
+          : link.detail,
+      ];
     default:
       return link.busy
         ? ['The kernel is busy', 'The panel connects when the running cell ends.']

@@ -19,6 +19,8 @@ export interface Subject {
   notebook?: NotebookHost;
   /** Shown in place of a file's views while they are not there. */
   placeholder?: () => [title: string, advice: string];
+  /** For a file, which has no toolbar to do it from. */
+  selectKernel?: () => void;
 }
 
 /** The panel's content: a profile's views, the reports, the history, and the thread controls. */
@@ -258,7 +260,8 @@ export class Explorer extends Widget {
             'Run %load_ext dlprof_jupyter and put %%dlprof at the top of a cell, or select a cell ' +
               'and press this button.',
           ]);
-    const { notebook } = subject ?? {};
+    const { notebook, selectKernel } = subject ?? {};
+    const isRefused = !ready && link?.status !== 'connecting';
     this.ifChanged('message', [title, advice], () => {
       this.pages.clear();
       this.pages.showElement(
@@ -270,6 +273,7 @@ export class Explorer extends Widget {
           ready && notebook && button('Profile this cell', () => notebook.profile(null)),
           (link?.status === 'missing' || link?.status === 'failed') &&
             button('Try again', () => void link.connect()),
+          isRefused && selectKernel && button('Choose another kernel', selectKernel),
         ),
       );
     });

@@ -1,14 +1,16 @@
 /** "Open With" for logs, traces and saved profiles. A kernel of its own reads the file. */
-import { SessionContext } from '@jupyterlab/apputils';
+import { SessionContext, SessionContextDialogs } from '@jupyterlab/apputils';
 import {
   ABCWidgetFactory,
   type DocumentRegistry,
   DocumentWidget,
   TextModelFactory,
 } from '@jupyterlab/docregistry';
+import type { INotebookTracker } from '@jupyterlab/notebook';
 import type { ServiceManager } from '@jupyterlab/services';
 import { messageOf } from '../ui/dom';
 import { Explorer } from './explorer';
+import { reportFailure } from './host';
 import { gaugeIcon } from './icon';
 import { KernelLink } from './link';
 import type { Preferences } from './preferences';
@@ -30,6 +32,7 @@ class PathOnlyModelFactory extends TextModelFactory {
 export class ViewerFactory extends ABCWidgetFactory<DocumentWidget<Explorer>> {
   constructor(
     private readonly services: ServiceManager.IManager,
+    private readonly notebooks: INotebookTracker,
     private readonly preferences: Preferences,
   ) {
     super({
@@ -81,6 +84,7 @@ export class ViewerFactory extends ABCWidgetFactory<DocumentWidget<Explorer>> {
     content.setSubject({
       link,
       placeholder: () => (failure ? ['This file cannot be shown', failure] : ['Reading…', name]),
+      selectKernel: () => reportFailure(new SessionContextDialogs().selectKernel(session)),
     });
     void session.initialize();
     const widget = new DocumentWidget({ content, context });
@@ -89,9 +93,11 @@ export class ViewerFactory extends ABCWidgetFactory<DocumentWidget<Explorer>> {
     return widget;
   }
 
+  /** The notebook's kind first: the default is often Lab's own environment, without torch. */
   private pythonKernel(): string | undefined {
     const specs = this.services.kernelspecs.specs;
-    const names = [specs?.default ?? '', ...Object.keys(specs?.kernelspecs ?? {})];
+    const notebooks = this.notebooks.currentWidget?.sessionContext.session?.kernel?.name;
+    const names = [notebooks ?? '', specs?.default ?? '', ...Object.keys(specs?.kernelspecs ?? {})];
     return names.find((name) => specs?.kernelspecs[name]?.language === 'python') ?? 'python3';
   }
 }

@@ -2,6 +2,7 @@
 
 from playwright.sync_api import expect
 
+from support.files import LOG
 from support.lab import PROFILE, SETUP
 
 QUICK = "%load_ext dlprof_jupyter\n%dlprof -q --name {} pass"
@@ -61,6 +62,19 @@ def test_switching_between_kernels_that_can_and_cannot(lab):
         expect(lab.panel).to_contain_text(message)
     lab.run(0)
     expect(shown(lab)).to_have_text("back")
+
+
+def test_a_file_is_read_by_the_notebooks_kind_of_kernel_or_by_a_chosen_one(lab):
+    (lab.server.root / "run.log").write_text(LOG)
+    lab.open([""], kernel="without", panel=False)
+    lab.command("docmanager:open", path="run.log", factory="PyTorch Profiler")
+    viewer = lab.page.locator(".jp-Document .dlprof")
+    expect(viewer).to_contain_text("does not have dlprof-jupyter")
+    viewer.get_by_role("button", name="Choose another kernel").click()
+    dialog = lab.page.locator(".jp-Dialog")
+    dialog.locator("select").select_option('{"name":"python3"}')
+    dialog.get_by_role("button", name="Select").click()
+    expect(viewer).to_contain_text("oneDNN convolution forward takes 73%")
 
 
 def test_the_panel_follows_the_active_notebook(lab):

@@ -116,6 +116,7 @@ def test_bare_dltune_shows_sliders(kernel):
     result = kernel.run("%dltune")
     assert "usable" in result.printed
     assert "application/vnd.jupyter.widget-view+json" in result.displays[0]
+    assert result.displays[0]["text/plain"].endswith("Use %dltune intra=N inter=N.")
 
 
 def test_set_threads_reports_and_warns():
