@@ -26,6 +26,7 @@ def test_the_wheel_holds_the_extension_and_works_outside_the_checkout(tmp_path):
     (extension,) = tmp_path.glob("site/*.data/data/share/jupyter/labextensions/dlprof-jupyter")
     assert list(extension.glob("static/remoteEntry*.js"))
     assert (extension / "schemas/dlprof-jupyter/plugin.json").exists()
+    assert not list(tmp_path.glob("site/**/.*"))
 
     (tmp_path / "run.log").write_text(LOG)
     script = """

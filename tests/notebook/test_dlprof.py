@@ -13,10 +13,8 @@ def test_the_cell_behaves_like_any_cell(kernel):
     (summary,) = result.displays
     assert set(summary) == {"text/plain", "text/html"}
     assert "oneDNN convolution forward" in summary["text/plain"]
-    check = (
-        "runs, y.dim(), p.name, sorted(set(p.primitives.library)), p.primitives.op.notna().all()"
-    )
-    assert kernel.run(check).value == "(1, 4, 'p', ['mkl', 'onednn'], np.True_)"
+    check = "runs, y.dim(), p.name, sorted(set(p.primitives.library)), all(p.primitives.op.notna())"
+    assert kernel.run(check).value == "(1, 4, 'p', ['mkl', 'onednn'], True)"
 
 
 @pytest.mark.parametrize(
@@ -56,7 +54,7 @@ def test_an_error_shows_the_line_and_keeps_the_profile(kernel):
     assert "----> 4 model(x[:, :1])" in result.traceback
     assert "dlprof_jupyter" not in result.traceback
     assert "stopped early" in result.displays[0]["text/plain"]
-    assert kernel.run("partial.modules.calls[0]").value == "np.int64(2)"
+    assert kernel.run("int(partial.modules.calls[0])").value == "2"
 
 
 def test_an_interrupt_keeps_the_profile(kernel):
