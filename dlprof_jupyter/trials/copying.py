@@ -8,6 +8,7 @@ import sys
 import sysconfig
 import tempfile
 import warnings
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ from dlprof_jupyter.trials.kernel_choice import KernelChoice
 from dlprof_jupyter.trials.scratch import scratch_folder
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_weakly_held: list[Any] = []
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                     "a copy would lose what model.compile() did; use torch.compile(model)"
                 )
             self.left_out.append((value, "_compiled_call_impl", value._compiled_call_impl))
+        if type(value) in (weakref.ref, weakref.WeakMethod):
+            # Learning-rate schedulers and trainers leave these on optimizers and models.
+            return _weak_again, (type(value), value())
         if isinstance(value, ModuleType) and type(value) is not ModuleType:
             # Such as torch.classes, which comes along with any code that has a `.classes`.
             for name in (name for name, module in list(sys.modules.items()) if module is value):
@@ -115,6 +120,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 "a function wrapped by torch.compile cannot be copied; pass the plain function"
             )
         return super().reducer_override(value)
+
+
+def _weak_again(kind: Any, target: Any) -> Any:
+    if target is None:
+        return weakref.ref(set())
+    # What kept the original alive may not have been copied.
+    _weakly_held.append(getattr(target, "__self__", None) if kind is weakref.WeakMethod else target)
+    return kind(target)
 
 
 def _pickling() -> ModuleType:
@@ -197,4 +210,5 @@ def _can_be_copied(value: Any) -> bool:
 
 
 def _type_of(value: Any) -> str:
-    return f"a {type(value).__name__}"
+    name = type(value).__name__
+    return f"{'an' if name[0] in 'AEIOaeio' else 'a'} {name}"

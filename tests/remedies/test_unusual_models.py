@@ -1,11 +1,14 @@
 """Models on which a remedy, or the check of its results, could go wrong unseen."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import dlprof_jupyter as dl
+from dlprof_jupyter.trials.copying import snapshot_of
 from dlprof_jupyter.tuning.remedies.catalogue import REMEDIES
 from dlprof_jupyter.tuning.remedies.equivalence import EXACT, difference, is_finite, record_step
 from dlprof_jupyter.tuning.remedies.subject import NotApplicable, Subject
@@ -42,3 +45,27 @@ def test_noise_of_the_steps_own_does_not_let_any_result_pass():
         return record_step(Subject(lambda: data, nn.Identity(), None))
 
     assert "seed the step" in difference(recorded(0), recorded(1), EXACT, recorded(2))
+
+
+class Wrapper(torch.optim.Optimizer):
+    """As Accelerate's: it skips the base's set-up, and pickles all that it holds."""
+
+    def __init__(self, optimizer):
+        self.optimizer, self.param_groups = optimizer, optimizer.param_groups
+        self.link, self.gone = weakref.ref(optimizer), weakref.ref(set())
+
+    def __getstate__(self):
+        return vars(self)
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+
+
+def test_a_frameworks_optimizer_is_copied_and_its_inner_one_is_changed():
+    model = nn.Linear(2, 2)
+    wrapper = Wrapper(torch.optim.Adam(model.parameters()))
+    with snapshot_of(int, wrapper) as snapshot:
+        _, copy = snapshot.restore()
+    assert copy.link() is copy.optimizer is not wrapper.optimizer and copy.gone() is None
+    dl.apply_remedies(int, model, wrapper, fused_optimizer="fused")
+    assert wrapper.optimizer.param_groups[0]["fused"]

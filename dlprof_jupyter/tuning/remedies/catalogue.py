@@ -112,7 +112,7 @@ def apply_remedies(
 
     It checks neither results nor speed. After an error, nothing has changed.
     """
-    subject = Subject(step, model, optimizer)
+    subject = Subject(step, model, optimizer).unwrapped()
     subject.check()
     if unknown := remedies.keys() - REMEDIES.keys():
         raise ArgumentError(

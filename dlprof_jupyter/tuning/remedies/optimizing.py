@@ -43,7 +43,8 @@ def optimize(
     Everything runs on copies in worker processes; nothing changes before `.apply()`. `allow` may
     name "bf16" and "int8", which cost precision.
     """
-    subject = Subject(step, model, optimizer)
+    given = Subject(step, model, optimizer)
+    subject = given.unwrapped()
     subject.check()
     deadline, allowed = Deadline(checked_budget(budget)), _checked_allow(allow)
     if any(map(is_compiled, model.modules())):
@@ -65,7 +66,7 @@ def optimize(
         _plan=plan,
         _proof=proof,
         _tried=search.trials,
-        code=code_for(subject, plan),
+        code=code_for(given, plan),
         tolerance=str(tolerance_of(plan)),
         notes=[
             trial.detail

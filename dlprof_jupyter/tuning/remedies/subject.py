@@ -22,6 +22,17 @@ class Subject(NamedTuple):
     model: nn.Module
     optimizer: torch.optim.Optimizer | None
 
+    def unwrapped(self) -> "Subject":
+        """Accelerate's and Lightning's optimizers only pass calls on to the real one."""
+        optimizer = self.optimizer
+        while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+            if inner is optimizer or inner.param_groups is not getattr(
+                optimizer, "param_groups", 0
+            ):
+                break
+            optimizer = inner
+        return self._replace(optimizer=optimizer)
+
     def check(self) -> None:
         for name, value, kind, wanted in (
             ("step", self.step, Callable, "a function that runs one step"),
@@ -31,9 +42,7 @@ class Subject(NamedTuple):
             if not isinstance(value, kind):  # type: ignore[arg-type]
                 raise ArgumentError(f"{name} must be {wanted}, not a {type(value).__name__}.")
         if any(not one.is_cpu for one in self.model.parameters()):
-            raise ArgumentError(
-                "The model is on a GPU or another device; the remedies are for CPUs."
-            )
+            raise ArgumentError("The model is on a GPU or the like; remedies are for CPUs.")
 
     def module(self, path: str) -> nn.Module:
         try:
