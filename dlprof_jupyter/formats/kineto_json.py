@@ -20,7 +20,6 @@ class Arguments(Struct, gc=False):
     strides: Raw = field(default=Raw(), name="Input Strides")
     values: Raw = field(default=Raw(), name="Concrete Inputs")
     sequence: int | None = field(default=None, name="Sequence number")
-    forward_thread: int | None = field(default=None, name="Fwd thread id")
     external_id: int | str | None = field(default=None, name="External id")
     external_id_of_2020: int | str | None = field(default=None, name="external id")
     correlation: int | str | None = None

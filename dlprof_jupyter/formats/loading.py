@@ -11,7 +11,6 @@ from itertools import chain
 from pathlib import Path
 
 import msgspec
-from tqdm import tqdm
 
 from dlprof_jupyter.errors import ArgumentError, BadContent, DlprofError
 from dlprof_jupyter.formats import kineto_json
@@ -21,6 +20,7 @@ from dlprof_jupyter.formats.verbose_log import LogReader
 from dlprof_jupyter.profiles import saved
 from dlprof_jupyter.profiles.profile import Profile, from_saved, tables_of
 from dlprof_jupyter.profiles.tables import SCHEMAS, stacked
+from dlprof_jupyter.trials.progress import progress_bar
 
 PathLike = str | os.PathLike[str]
 _Part = tuple[int | None, Profile]
@@ -43,10 +43,7 @@ def load(path_or_paths: PathLike | Iterable[PathLike]) -> Profile:
     paths = list({os.path.realpath(path): path for path in paths}.values())
     size = sum(os.path.getsize(path) for path in paths if os.path.isfile(path))
     parts: list[_Part] = []
-    with (
-        tqdm(total=size, desc="Reading", unit="B", unit_scale=True, delay=2, leave=False) as bar,
-        _collector_paused(),
-    ):
+    with progress_bar("Reading", size) as bar, _collector_paused():
         for path in paths:
             with _naming(path):
                 parts += _read(path, bar.update, alone=len(paths) == 1)

@@ -4,8 +4,7 @@ import sys
 import time
 from typing import Any
 
-from tqdm import tqdm
-
+from dlprof_jupyter.bars import Bar
 from dlprof_jupyter.checks import positive
 
 
@@ -37,7 +36,7 @@ def announce(message: str) -> None:
 
 def progress_bar(title: str, total: float) -> Any:
     """A text bar, which appears only if there is a wait and leaves nothing behind."""
-    return tqdm(
+    return Bar(
         total=total,
         desc=title,
         file=_stream(),

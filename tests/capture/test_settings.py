@@ -27,7 +27,7 @@ def test_data_loader_workers_neither_record_nor_print(capfd):
 
     trainer = Trainer()
     with dl.record(memory=True) as r:
-        trainer.train(4, num_workers=2, collate_fn=multiply)
+        trainer.train(4, num_workers=2, collate_fn=multiply, multiprocessing_context="fork")
     assert len(r.profile.steps) == 4
     assert calls(r.profile, "aten::conv2d") == 8
     assert not r.profile.stats.sampled

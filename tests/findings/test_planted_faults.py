@@ -159,6 +159,13 @@ def test_more_workers_get_cores_of_their_own():
     assert "num_workers=2" in code and code.endswith("torch.set_num_threads(6)")
 
 
+@pytest.mark.parametrize(("python", "forks"), [("3.13.9", False), ("3.14.0rc1", True)])
+def test_new_workers_can_find_a_dataset_from_the_notebook(python, forks):
+    machine = {"python": python, "system": "Linux x86_64"}
+    code = finding(waiting(600, machine), "data_wait").code
+    assert ('multiprocessing_context="fork"' in code) == forks
+
+
 def test_workers_that_restart_every_epoch():
     loader = Loader(dataset="Images", workers=2, starts=9, variable="not a name")
     code = finding(waiting(600, loaders=[loader]), "data_wait").code

@@ -1,6 +1,7 @@
 """Waiting for batches, and what the workers that make them take from the model."""
 
 import math
+import re
 from collections.abc import Callable
 
 from dlprof_jupyter.analysis.findings.case import Case, matches, time_text, total
@@ -10,6 +11,7 @@ from dlprof_jupyter.profiles.facts import Loader
 
 _FEWEST_SAMPLES, _MOST_LISTED = 20, 4
 _STREAM, _PERSISTENT = "IterableDataset", "persistent_workers=True"
+_FORKED = ', multiprocessing_context="fork"'
 _UNNAMED = "# `loader` stands for yours. If a framework makes it, give it these options instead.\n"
 _SHARDING = "# Each worker must yield only its share: see torch.utils.data.get_worker_info().\n"
 _BATCHES_ONCE = """\
@@ -146,7 +148,8 @@ def _faster(case: Case, loaders: list[Loader]) -> str:
             return _SLICES.format(_name(loader))
         if workers:
             caution = _SHARDING if loader.dataset == _STREAM else ""
-            return caution + _rebuilt(loader, f"num_workers={workers}, {_PERSISTENT}")
+            forked = _FORKED if not loader.workers and _must_ask_for_fork(case) else ""
+            return caution + _rebuilt(loader, f"num_workers={workers}, {_PERSISTENT}{forked}")
         if loader.dataset == _STREAM:
             return _BATCHES_ONCE.format(_name(loader))
         return _rebuilt(loader, "num_workers=0", f"Cached({_name(loader)}.dataset)")
@@ -157,6 +160,12 @@ def _faster(case: Case, loaders: list[Loader]) -> str:
     if threads and not all(map(is_sliced, loaders)):
         return f"{code}\ntorch.set_num_threads({threads})"
     return code
+
+
+def _must_ask_for_fork(case: Case) -> bool:
+    """From Python 3.14, workers start afresh, and cannot find a class defined in a notebook."""
+    version = tuple(map(int, re.findall(r"\d+", case.machine.python or "")))
+    return version >= (3, 14) and (case.machine.system or "").startswith("Linux")
 
 
 def _more_workers(case: Case, now: int) -> tuple[int | None, int | None]:
@@ -196,7 +205,10 @@ def _rebuilt(loader: Loader, settings: str, dataset: str | None = None) -> str:
         batching = f"batch_sampler={name}.batch_sampler"
     else:
         batching = f"sampler={name}.sampler, batch_size=None"
-    kept = (f"{one}={name}.{one}" for one in ("collate_fn", "worker_init_fn", "pin_memory"))
+    options = ["collate_fn", "worker_init_fn", "pin_memory"]
+    if loader.workers and _PERSISTENT in settings:
+        options.append("multiprocessing_context")
+    kept = (f"{one}={name}.{one}" for one in options)
     arguments = (dataset or f"{name}.dataset", settings, batching, *kept)
     listed = "".join(f"    {argument},\n" for argument in arguments)
     return f"{name} = torch.utils.data.DataLoader(\n{listed})"
