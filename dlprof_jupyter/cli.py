@@ -191,10 +191,6 @@ def _report(arguments: argparse.Namespace) -> int:
         print(f"Wrote {profile.export(arguments.html, 'html')[0]}")
     else:
         print(profile)
-        if profile.events["rank"].nunique() > 1:
-            from dlprof_jupyter.views.ranks import as_text
-
-            print(f"\n{as_text(profile)}")
     return 0
 
 

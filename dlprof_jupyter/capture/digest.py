@@ -1,9 +1,10 @@
 """Folds each chunk of raw events into the ledger's samples, so that the events can be dropped."""
 
 from bisect import bisect_right
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 from dlprof_jupyter.analysis.attribution import Attribution, merge_repeats
+from dlprof_jupyter.analysis.call_placement import TiedCall
 from dlprof_jupyter.analysis.dataflow import Dataflow
 from dlprof_jupyter.analysis.events import OP, CallTree, Event, ModuleNode
 from dlprof_jupyter.analysis.library_calls import LibraryCall
@@ -120,11 +121,11 @@ class Digest:
         one_thread = len(tree.threads) == 1
         matcher = None if one_thread else OrderMatcher(tree.events)
         used: dict[Event, float] = defaultdict(float)
+        drawn: list[TiedCall] = []
         for index, lines in lines_by_mark.items():
             sample = _sample_of(chunk.marks[index])
             sample.overhead_ns += len(lines) * self._overhead.line_ns
             ops = _tie(lines, tree, by_mark[index], matcher)
-            calls_in = Counter(ops)
             for line, op in zip(lines, ops, strict=True):
                 ns = line.ms * 1e6
                 site = CallSite(
@@ -141,23 +142,12 @@ class Digest:
                     # Calls made side by side cannot take more wall time than their operator.
                     ns = min(ns, max(0, op.end - op.start - used[op]))
                     if origin is not None:
-                        # A lone MKL call comes after the operators that prepare its arguments.
-                        is_last = line.start_ms is None and calls_in[op] == 1
-                        before = op.end - op.start - ns if is_last else used[op]
-                        self._draw(line, op, before, ns, origin)
+                        start = None if line.start_ms is None else round(line.start_ms * 1e6)
+                        drawn.append(TiedCall(line.call, op, round(ns), start))
                     used[op] += ns
                 sample.tally.libraries[line.call.library].add(ns)
-
-    def _draw(self, line: Timed, op: Event, earlier_ns: float, ns: float, origin: int) -> None:
-        """Without a timestamp only the order is known, so calls are drawn back to back."""
-        start = op.start - origin + earlier_ns
-        if line.start_ms is not None:
-            printed = round(line.start_ms * 1e6) - origin
-            start = max(start, min(printed, op.end - origin - ns))
-        call = line.call
-        detail = f"{call.implementation} {call.problem}"
-        description = (call.kind, call.library, detail, op.phase, op.thread, op.depth + 1)
-        self.timeline.add(description, start, ns)
+        if origin is not None:
+            self.timeline.add_library_calls(drawn, tree.events, origin)
 
     def _add_kernels(self, chunk: Chunk) -> None:
         by_sample = defaultdict(list)

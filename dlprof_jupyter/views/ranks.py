@@ -16,7 +16,6 @@ from dlprof_jupyter.projection.simulator.engine import COMMUNICATION, COMPUTE
 from dlprof_jupyter.views.balance import balance_blocks
 from dlprof_jupyter.views.blocks import Block, Chart, Text, ViewOptions
 from dlprof_jupyter.views.lanes import lanes_chart
-from dlprof_jupyter.views.static_blocks import blocks_as_text
 
 _MOST_RANKS = 16
 
@@ -27,10 +26,6 @@ def ranks(profile: Profile, options: ViewOptions) -> Iterator[Block]:
         return
     yield from balance_blocks(balance_of(profile))
     yield timelines(profile, options)
-
-
-def as_text(profile: Profile) -> str:
-    return blocks_as_text(balance_blocks(balance_of(profile)))
 
 
 def timelines(profile: Profile, options: ViewOptions) -> Chart:

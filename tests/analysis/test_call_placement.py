@@ -3,6 +3,9 @@
 import random
 from itertools import combinations
 
+import torch
+
+import dlprof_jupyter as dl
 from dlprof_jupyter.analysis.call_placement import TiedCall, placed
 from dlprof_jupyter.analysis.events import CallTree, Event, Signature
 from dlprof_jupyter.analysis.library_calls import LibraryCall
@@ -56,3 +59,17 @@ def test_nothing_crosses_whatever_the_times():
             is_inside = outer[2] < inner[2] and outer[0] <= inner[0] and inner[1] <= outer[1]
             assert is_inside if outer[2] < 0 else is_apart or is_inside
     assert total > 500
+
+
+def test_a_recording_draws_each_product_of_a_plain_convolution():
+    convolution = torch.nn.ConvTranspose2d(8, 8, 3).double()
+    with dl.record() as recording:
+        convolution(torch.ones(6, 8, 16, 16).double()).sum().backward()
+    events = recording.profile.events
+    starts = (events["start_ms"] * 1e6).round()
+    ends = starts + (events["total_ms"] * 1e6).round()
+    calls = events.index[events["kind"] == "mkl"]
+    assert len(calls) >= 6
+    for call in calls:
+        crossing = (starts < ends[call]) & (ends > starts[call])
+        assert list(events.index[crossing & (events["depth"] >= events["depth"][call])]) == [call]
