@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-import psutil
 import torch
 from torch.nn import functional
 
 from dlprof_jupyter.machine.caches import read_caches
+from dlprof_jupyter.machine.memory import free_bytes
 from dlprof_jupyter.projection.roofline import Ceilings, Level
 
 _PROBE_SECONDS = 0.02
@@ -26,7 +26,7 @@ def measure_ceilings(_: str) -> Ceilings:
         one = torch.ones(1)
         overhead = _fastest(lambda: [one.add(one) for _ in range(50)]) / 50
         caches = read_caches()
-        largest = min(_MOST_BYTES, psutil.virtual_memory().available // 4)
+        largest = min(_MOST_BYTES, free_bytes() // 4)
         largest = min(largest, max(256 << 20, 2 * max(c.capacity(threads) for c in caches)))
         memory = torch.ones(largest // 4)
         sizes = [size for power in range(14, 31) if (size := threads << power) < largest * 0.7]

@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from dlprof_jupyter.errors import TrialError
+from dlprof_jupyter.machine.memory import free_bytes
 from dlprof_jupyter.machine.thread_counts import checked_count
 from dlprof_jupyter.projection.ceilings import measure_ceilings
 from dlprof_jupyter.projection.prediction.cold_caches import cold_ms
@@ -106,7 +107,7 @@ def _page_faults(
     allocations = {call: kernel.allocations for call, kernel in kernels.items()}
     if not any(allocations.values()):
         return 0
-    if peak_bytes < psutil.virtual_memory().available / 2:
+    if peak_bytes < free_bytes() / 2:
         return statistics.fmean(tracer.call(count_page_faults, allocations))
     sizes = (size for call in kernel_calls(trace) for size in allocations[call])
     return 0 if keeps_memory() else sum(size for size in sizes if size >= _ALWAYS_MAPPED) / PAGE

@@ -8,13 +8,13 @@ from functools import cache
 from typing import Any
 
 import msgspec
-import psutil
 import torch
 from torch.utils._pytree import tree_leaves
 
 from dlprof_jupyter.analysis.library_calls import LibraryCall
 from dlprof_jupyter.capture import torch_internals
 from dlprof_jupyter.capture.library_log import LibraryLog, timed_lines
+from dlprof_jupyter.machine.memory import free_bytes
 from dlprof_jupyter.projection.replay.calls import (
     ITEM_BYTES,
     Call,
@@ -41,7 +41,7 @@ _WITH_LIBRARY_CALLS = ("conv", "mm", "linear", "rnn", "lstm", "gelu", "matmul", 
 
 def most_bytes() -> int:
     """The most that one replay's tensors may take. Libraries need as much again to work in."""
-    return int(psutil.virtual_memory().available) // 4
+    return free_bytes() // 4
 
 
 def identity_of(call: LibraryCall) -> str:

@@ -7,9 +7,9 @@ from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 
+from dlprof_jupyter.machine.memory import free_bytes
 from dlprof_jupyter.machine.topology import Topology
 from dlprof_jupyter.trials.copying import Snapshot
 from dlprof_jupyter.trials.progress import Deadline
@@ -53,7 +53,7 @@ class Bench(ExitStack):
         if not self._workers:
             self._grow(1, setting)
             if self._objective != "time":
-                room = _MEMORY_SHARE * psutil.virtual_memory().available
+                room = _MEMORY_SHARE * free_bytes()
                 self.most_replicas += int(room / self._workers[0].resident_bytes())
         return self._workers[0]
 
