@@ -1,12 +1,14 @@
 """Recording and simulating on a real GPU: `python -m benchmarks.gpu_live`.
 
-A few steps are recorded at one batch size. Their simulation, as it is and with the batch doubled,
-is set against unprofiled runs.
+A run is recorded at one batch size, in full and sampled. Its simulation with the batch doubled is
+set against an unprofiled run of that batch.
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from statistics import fmean, geometric_mean, median
+from typing import Any
 
 import torch
 
@@ -15,7 +17,7 @@ from benchmarks.workloads import WORKLOADS
 
 # For each model, a batch at which the host sets the pace and one at which the GPU does.
 BATCHES = {"resnet50": (8, 128), "bert": (4, 64), "gpt2": (2, 32), "inception": (16, 1024)}
-STEPS = 8
+STEPS, SAMPLED_STEPS = 8, 100
 
 
 def warm_step(name: str, batch: int) -> Callable[[], float]:
@@ -40,27 +42,30 @@ def real_ms(step: Callable[[], float]) -> float:
     return median(one() for _ in range(STEPS))
 
 
+def simulated(step: Callable[[], float], steps: int, full: bool) -> Any:
+    with dl.record(full=full) as recording:
+        for _ in range(steps):
+            step()
+            recording.step()
+    return dl.simulate(recording.profile, batch_scale=2)
+
+
 def main() -> None:
     print(torch.cuda.get_device_name(), "with torch", torch.__version__)
-    errors: dict[str, list[float]] = {"recorded": [], "unprofiled": [], "doubled": []}
+    errors: dict[str, list[float]] = defaultdict(list)
     for name, batches in BATCHES.items():
-        for batch in batches:
+        for bound, batch in zip(("host", "GPU"), batches, strict=True):
             step = warm_step(name, batch)
-            real = real_ms(step)
-            with dl.record(full=True) as recording:
-                for _ in range(STEPS):
-                    step()
-                    recording.step()
+            whole, sampled = simulated(step, STEPS, True), simulated(step, SAMPLED_STEPS, False)
             doubled = real_ms(warm_step(name, 2 * batch))
-            result = dl.simulate(recording.profile, batch_scale=2)
             pairs = {
-                "recorded": (result.unchanged_ms, result.measured_ms),
-                "unprofiled": (result.unchanged_ms, real),
-                "doubled": (result.step_ms, doubled),
+                "as recorded": (whole.unchanged_ms, whole.measured_ms),
+                "doubled, from a full profile": (whole.step_ms, doubled),
+                "doubled, from a sampled one": (sampled.step_ms, doubled),
             }
-            for title, (simulated, measured) in pairs.items():
-                errors[title].append(abs(simulated / measured - 1))
-            figures = (f"{title} {a:.1f} for {b:.1f} ms" for title, (a, b) in pairs.items())
+            for title, (ours, measured) in pairs.items():
+                errors[f"Bound by the {bound}, {title}"].append(abs(ours / measured - 1))
+            figures = (f"{ours:.1f} for {measured:.1f} ms" for ours, measured in pairs.values())
             print(f"{name}, batch {batch}:", ", ".join(figures), flush=True)
     for title, each in errors.items():
         print(f"{title}: {geometric_mean(each):.1%}, mean {fmean(each):.1%}, worst {max(each):.1%}")

@@ -65,9 +65,9 @@ def alone_then_together(name: str, rounds: int) -> list[tuple[dl.Profile | None,
 def ddp(options: argparse.Namespace) -> None:
     network, rows = measure_network(2, options.seconds), {}
     print(network)
-    print(f"Share of a collective's time taken from computing: {network.host_share:.2f}")
-    print(f"Beside another rank, products take {network.compute_slowdown:.2f}x as long", end=" ")
-    print(f"and passes over memory {network.memory_slowdown:.2f}x")
+    print(f"Share of a collective's time taken from computing: {network._host_share:.2f}")
+    print(f"Beside another rank, products take {network._compute_slowdown:.2f}x as long", end=" ")
+    print(f"and passes over memory {network._memory_slowdown:.2f}x")
     for name in options.models:
         rounds = run_on_ranks(alone_then_together, (name, options.rounds), cpus_for(2), TIMEOUT)[0]
         figures = []
@@ -93,7 +93,7 @@ def ddp(options: argparse.Namespace) -> None:
 def collectives(options: argparse.Namespace) -> None:
     left_out = [int(size * 2**0.5) // 8 * 8 for size in SIZES[1:-1]]
     arguments = 3 * options.seconds, [*SIZES, *left_out], ()
-    samples = run_on_ranks(network_here, arguments, cpus_for(2), TIMEOUT)[0].samples
+    samples = run_on_ranks(network_here, arguments, cpus_for(2), TIMEOUT)[0]._samples
     network = Network(2, fit_curves(one for one in samples if one[1] not in left_out))
     print(network)
     rows = {}

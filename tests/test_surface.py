@@ -68,7 +68,6 @@ MEMBERS = {
     dl.Profile: "name source wall_ms stats environment notes damaged findings project projection "
     f"plot save export {' '.join(SCHEMAS)}",
 }
-WITH_UNLISTED_MEMBERS = {Simulation, Network}
 FLAGS = {
     "magics": "-o --output --name --full --memory --project --save -q --quiet",
     "tune_magic": "-o --budget --objective",
@@ -103,7 +102,7 @@ def test_the_members_of_results(result):
     assigned = re.findall(r"\bself\.(\w+)", inspect.getsource(result))
     members = {*dir(result), *getattr(result, "__dataclass_fields__", ()), *assigned}
     public = {member for member in members if not member.startswith("_")}
-    assert listed <= public if result in WITH_UNLISTED_MEMBERS else listed == public
+    assert listed == public
     assert [one for one in listed if not re.search(rf"`\.?{one}[`(]", REFERENCE)] == []
 
 

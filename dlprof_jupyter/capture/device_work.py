@@ -3,11 +3,12 @@
 import re
 from typing import Any, NamedTuple
 
-from torch.autograd import DeviceType
+from torch._C._autograd import DeviceType
 
 from dlprof_jupyter.analysis.events import DeviceEvent, Event
 
-_RUNTIME_CALL = re.compile(r"(cuda|cu|hip)[A-Z]\w+$")
+# Calls that are newer than the tracer's table of names come as INVALID.
+_RUNTIME_CALL = re.compile(r"(cuda|cu|hip)[A-Z]\w+$|INVALID$")
 
 
 class RuntimeCall(NamedTuple):

@@ -37,19 +37,19 @@ def summary(result: Simulation) -> list[Block]:
 
 
 def _words(result: Simulation) -> Iterator[Block]:
-    subject = f"Step {result.step} ({result.name})"
+    subject = f"Step {result._step} ({result._name})"
     verdict = f"{subject} simulates to {duration(result.step_ms)}."
-    if result.changes:
+    if result._changes:
         verdict = (
             f"{subject} would take {duration(result.step_ms)} instead of "
-            f"{duration(result.unchanged_ms)} (simulated) with: {'; '.join(result.changes)}."
+            f"{duration(result.unchanged_ms)} (simulated) with: {'; '.join(result._changes)}."
         )
     yield Text(verdict, "verdict")
     miss = result.unchanged_ms / result.measured_ms - 1 if result.measured_ms else 0
     # A CPU step that was scaled to the run, or kept its own gaps, agrees by construction.
-    is_tested = result.on_gpu or abs(miss) > 1e-6
+    is_tested = result._on_gpu or abs(miss) > 1e-6
     basis = f"measured; simulation {round(miss, 3) + 0:+.1%}" if is_tested else "measured"
-    active = "Device active" if result.on_gpu else "In operators"
+    active = "Device active" if result._on_gpu else "In operators"
     share = percent(result.active_ms, result.step_ms)
     yield Figures(
         "",

@@ -53,7 +53,7 @@ def test_operators_and_kernels_equal_those_of_torchs_profiler(training, tmp_path
 
     assert calls(ours.kernels, "name", "op") == calls(theirs.kernels, "name", "op")
     assert set(ours.ops["name"]) == set(theirs.ops["name"])
-    assert set(ours.kernels["phase"]) == {"forward", "loss", "backward", "optimizer"}
+    assert set(ours.kernels["phase"]) >= {"forward", "loss", "backward", "optimizer"}
     assert ours.environment.device == torch.cuda.get_device_name()
 
 

@@ -80,7 +80,7 @@ def test_the_table_and_the_view(scaled):
 
 
 def test_the_predicted_buckets_are_those_that_ddp_sends(scaled):
-    real = dl.simulate(scaled[0].profile).network.samples
+    real = dl.simulate(scaled[0].profile).network._samples
     step = training()[0]
     with dl.record(full=True) as recording:
         for _ in range(3):

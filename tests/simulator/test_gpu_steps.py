@@ -181,3 +181,12 @@ def test_the_simulator_needs_no_torch(tmp_path):
     code += "print(dl.simulate(sys.argv[1]))"
     command = [sys.executable, "-c", code, write(tmp_path / "t.json", [product(1000)])]
     assert "simulates to 1.02 ms" in subprocess.check_output(command, text=True)
+
+
+def test_unrecorded_steps_take_the_profilers_cost_off_the_host(traced):
+    profile = traced([product(1)] * 50, steps=12)
+    assert any("profiler's own cost" in note for note in dl.simulate(profile).notes)
+    half = profile.steps["total_ms"].median() / 2
+    profile.steps.loc[4:, ["recorded", "total_ms"]] = False, half
+    result = dl.simulate(profile)
+    assert result.step_ms == approx(half, rel=0.02) and result.kernel_sum_ms == approx(0.05)

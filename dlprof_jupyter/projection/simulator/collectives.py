@@ -80,25 +80,25 @@ class Network:
     """Collectives among `ranks` ranks. A message's size is that of one rank's input."""
 
     ranks: int
-    curves: dict[str, Curve]
-    basis: str = "measured"
-    host_share: float = 0.0
+    _curves: dict[str, Curve]
+    _basis: str = "measured"
+    _host_share: float = 0.0
     """The processor time that a collective takes from computing, over its own time."""
-    copy_bytes_per_ms: float = nan
-    compute_slowdown: float = 1.0
-    memory_slowdown: float = 1.0
+    _copy_bytes_per_ms: float = nan
+    _compute_slowdown: float = 1.0
+    _memory_slowdown: float = 1.0
     """How much longer products, and passes over memory, take while the other ranks run too."""
-    samples: list[tuple[str, float, float]] = field(default_factory=list)
+    _samples: list[tuple[str, float, float]] = field(default_factory=list)
 
     def ms(self, kind: str, size: float, ranks: int | None = None) -> float:
         """The time of one collective. Other rank counts and kinds are projected as a ring."""
         ranks = ranks or self.ranks
         if ranks == 1:
             return 0.0
-        if not self.curves:
+        if not self._curves:
             raise ArgumentError("No collective with a known size was seen, so none can be timed.")
-        known = kind if kind in self.curves else next(iter(self.curves))
-        curve = self.curves[known]
+        known = kind if kind in self._curves else next(iter(self._curves))
+        curve = self._curves[known]
         transfer = (curve.ms(size) - curve.latency_ms) * traffic(kind, ranks)
         hops = (ranks - 1) / (self.ranks - 1)
         return curve.latency_ms * hops + transfer / traffic(known, self.ranks)
@@ -113,13 +113,13 @@ class Network:
                 curve.sizes[-1],
                 curve.bytes_per_ms * traffic(kind, self.ranks) / 1e6,
             )
-            for kind, curve in self.curves.items()
+            for kind, curve in self._curves.items()
         ]
         columns = ["kind", "latency_ms", "flat_to_bytes", "straight_from_bytes", "bus_gb_per_s"]
         return pd.DataFrame(rows, columns=columns)
 
     def __repr__(self) -> str:
-        return f"Collectives on {self.ranks} ranks ({self.basis})\n{self.table.to_string()}"
+        return f"Collectives on {self.ranks} ranks ({self._basis})\n{self.table.to_string()}"
 
 
 def fit_curves(samples: Iterable[tuple[str, float, float]]) -> dict[str, Curve]:

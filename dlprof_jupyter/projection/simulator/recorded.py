@@ -84,7 +84,7 @@ class RecordedSteps:
         ]
         if not samples or self.world_size < 2:
             return None
-        return Network(self.world_size, fit_curves(samples), "from the profile", samples=samples)
+        return Network(self.world_size, fit_curves(samples), "from the profile", _samples=samples)
 
 
 def collectives_of(program: Program) -> list[Task]:

@@ -14,9 +14,9 @@ class Simulation(Shown):
 
     _view = "simulation.summary"
 
-    name: str
-    step: int
-    on_gpu: bool
+    _name: str
+    _step: int
+    _on_gpu: bool
     step_ms: float
     active_ms: float
     """The time in which the device, or on a CPU an operator, computes; on the busiest rank."""
@@ -33,7 +33,7 @@ class Simulation(Shown):
     kernel_sum_ms: float
     overheads: dict[str, float]
     network: Network | None
-    changes: list[str]
+    _changes: list[str]
     notes: list[str]
 
     @property

@@ -31,6 +31,9 @@ from dlprof_jupyter.projection.simulator.tasks import Program
 from dlprof_jupyter.reports import publish
 
 _UNEVEN = 1.1
+# Recording has been seen to slow a GPU's host by up to 2.3 times.
+_LEAST_HOST_SHARE = 0.25
+_HOST_BOUND = 0.8
 
 
 def simulate(
@@ -68,7 +71,11 @@ def simulate(
     programs = recorded.held_out(recorded.chosen, _shared(overheads, recorded, notes))
     models, own_network = KernelModels(recorded.every_program()), recorded.network()
     measured_ms = recorded.measured_ms[recorded.chosen]
-    if not recorded.on_gpu and (unprofiled := recorded.unprofiled_ms()) > 0:
+    unprofiled = recorded.unprofiled_ms()
+    if recorded.on_gpu and unprofiled > 0:
+        programs, measured_ms = _without_recording_cost(programs, unprofiled), unprofiled
+        notes.append("Host overheads are scaled to the steps that ran unrecorded.")
+    elif unprofiled > 0:
         programs, measured_ms = _slowed(programs, unprofiled / play(programs).step_ms), unprofiled
         notes.append("Times are scaled to the steps that ran unrecorded, so the two agree.")
     elif (longest := max(recorded.rank_ms)) > _UNEVEN * (shortest := min(recorded.rank_ms)):
@@ -86,6 +93,12 @@ def simulate(
             "collective includes waiting for the others."
         )
     unchanged = play(programs)
+    is_host_bound = max(map(kernel_sum, programs)) < _HOST_BOUND * unchanged.step_ms
+    if recorded.on_gpu and is_host_bound and not unprofiled > 0:
+        notes.append(
+            "The GPU is often idle, and the host's times include the profiler's own cost, so an "
+            "unprofiled step may be much shorter. A longer run under %%dlprof corrects for that."
+        )
 
     changes = []
     for name, factor in _checked_factors(faster, programs).items():
@@ -109,9 +122,9 @@ def simulate(
 
     idle = min(map(playback.idle, range(len(programs))), key=lambda causes: sum(causes.values()))
     result = Simulation(
-        name=profile.name,
-        step=recorded.chosen,
-        on_gpu=recorded.on_gpu,
+        _name=profile.name,
+        _step=recorded.chosen,
+        _on_gpu=recorded.on_gpu,
         step_ms=playback.step_ms,
         active_ms=playback.step_ms - sum(idle.values()),
         idle=pd.DataFrame(list(idle.items()), columns=["cause", "total_ms"]),
@@ -123,7 +136,7 @@ def simulate(
         kernel_sum_ms=max(map(kernel_sum, programs)),
         overheads=_mean_overheads(programs[0]),
         network=network or own_network,
-        changes=changes,
+        _changes=changes,
         notes=notes,
     )
     publish("simulation", result)
@@ -192,6 +205,23 @@ def _slowed(programs: list[Program], factor: float) -> list[Program]:
     return [[replace(task, ms=task.ms * factor) for task in program] for program in programs]
 
 
+def _without_recording_cost(programs: list[Program], unprofiled_ms: float) -> list[Program]:
+    """Recording slows the host and not the kernels, so only overheads shrink until it fits."""
+
+    def scaled(factor: float) -> list[Program]:
+        return [
+            [replace(one, ms=one.ms * factor) if one.kind == "overhead" else one for one in program]
+            for program in programs
+        ]
+
+    low, high = _LEAST_HOST_SHARE, 1.0
+    for _ in range(8):
+        middle = (low + high) / 2
+        is_slow = play(scaled(middle)).step_ms > unprofiled_ms
+        low, high = (low, middle) if is_slow else (middle, high)
+    return scaled(high)
+
+
 def _on_ranks(
     programs: list[Program], own: Network | None, given: Network | None, ranks: int, batch: float
 ) -> list[Program]:
@@ -211,7 +241,7 @@ def _on_ranks(
 def _network_notes(network: Network | None, ranks: int) -> list[str]:
     if network is None or ranks == 1:
         return []
-    if not network.samples:
+    if not network._samples:
         return ["The link is known only by its bandwidth, so latency and copies are left out."]
     if ranks != network.ranks:
         return [f"Collectives on {ranks} ranks are projected as a ring, from {network.ranks}."]
@@ -221,7 +251,7 @@ def _network_notes(network: Network | None, ranks: int) -> list[str]:
 def _with_bandwidth(programs: list[Program], network: Network | None, by: float) -> list[Program]:
     if not collectives_of(programs[0]):
         raise ArgumentError("bandwidth_scale changes collectives, and this step makes none.")
-    latencies = {kind: one.latency_ms for kind, one in network.curves.items()} if network else {}
+    latencies = {kind: one.latency_ms for kind, one in network._curves.items()} if network else {}
 
     def changed(ms: float, kind: str) -> float:
         latency = min(ms, latencies.get(kind, 0))

@@ -43,7 +43,7 @@ def with_batch(
     def scaled(task: Task) -> Task:
         if task.kind == "collective" and task.name in (ALL_TO_ALL, SPARSE_ALL_REDUCE):
             size, factor = task.message_bytes, scale
-            if network is not None and network.curves and size > 0:
+            if network is not None and network._curves and size > 0:
                 factor = network.ms(task.name, size * scale) / network.ms(task.name, size)
             return replace(task, ms=task.ms * factor, message_bytes=size * scale)
         if task.phase == "optimizer":
@@ -97,7 +97,7 @@ def with_fused(program: Program, names: Sequence[str]) -> Program:
 
 def with_network(program: Program, old: Network, new: Network, ranks: int) -> Program:
     """Collectives of an unknown size change as one of the usual size does."""
-    sizes = sorted(size for _, size, _ in old.samples if size > 0)
+    sizes = sorted(size for _, size, _ in old._samples if size > 0)
 
     def moved(task: Task) -> Task:
         if task.kind != "collective":
@@ -129,18 +129,20 @@ def with_data_parallel(
 
     def exchange(kind: str, size: float) -> Task:
         ms = network.ms(kind, size, ranks)
-        return Task("collective", kind, ms, lane, message_bytes=size, host_share=network.host_share)
+        return Task(
+            "collective", kind, ms, lane, message_bytes=size, host_share=network._host_share
+        )
 
     def copy(size: float) -> list[Task]:
-        if not network.copy_bytes_per_ms > 0 or streams:
+        if not network._copy_bytes_per_ms > 0 or streams:
             return []
         name = "DDP bucket copy"
-        return [Task("work", name, size / network.copy_bytes_per_ms, path=(name,))]
+        return [Task("work", name, size / network._copy_bytes_per_ms, path=(name,))]
 
     for place, task in enumerate(program, 1):
         if task.kind == "work":
             heavy = any(family_of(name) in (GEMM, CONVOLUTION) for name in task.path)
-            slowdown = network.compute_slowdown if heavy else network.memory_slowdown
+            slowdown = network._compute_slowdown if heavy else network._memory_slowdown
             rows = growth.get(_first_shape(task), 1) if task.phase == "optimizer" else 1
             task = replace(task, ms=task.ms * slowdown * rows)
         result.append(task)

@@ -88,11 +88,11 @@ def network_here(
     return Network(
         ranks,
         fit_curves(samples),
-        host_share=min(1.0, median(figures["share"])),
-        copy_bytes_per_ms=4 * _STREAM_ITEMS / median(figures["memory ms"]),
-        compute_slowdown=max(1.0, median(figures["compute"])),
-        memory_slowdown=max(1.0, median(figures["memory"])),
-        samples=samples,
+        _host_share=min(1.0, median(figures["share"])),
+        _copy_bytes_per_ms=4 * _STREAM_ITEMS / median(figures["memory ms"]),
+        _compute_slowdown=max(1.0, median(figures["compute"])),
+        _memory_slowdown=max(1.0, median(figures["memory"])),
+        _samples=samples,
     )
 
 
