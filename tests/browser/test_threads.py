@@ -28,9 +28,12 @@ def test_sliders_and_the_magic_stay_in_step(lab, subshells):
     count_subshells = """async id => {
         const kernel = jupyterapp.serviceManager.kernels.connectTo({model: {id, name: 'python3'}});
         await kernel.info;
+        if (!kernel.supportsSubshells) return null;
         return (await kernel.requestListSubshell({}).done).content.subshell_id.length;
     }"""
-    assert bool(lab.page.evaluate(count_subshells, kernel)) == (subshells != "disabled")
+    count = lab.page.evaluate(count_subshells, kernel)
+    # ipykernel 6 has none.
+    assert count is None or bool(count) == (subshells != "disabled")
 
     lab.run(4)
     expect(lab.slider("Intra")).to_have_value("1")

@@ -88,7 +88,7 @@ def test_refusals_are_one_line_and_run_nothing(kernel, code, cause):
 
 
 def test_a_syntax_error_records_nothing(kernel):
-    result = kernel.run("%%dlprof\nx = (")
+    result = kernel.run("%%dlprof\nx = = 1")
     assert (result.error, result.displays) == ("SyntaxError", [])
 
 
