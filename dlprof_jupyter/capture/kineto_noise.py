@@ -1,9 +1,13 @@
 """Keeps Kineto's own messages out of the user's output."""
 
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+# The last is an "ERROR" from a CUDA build of torch on a machine without a GPU.
+_NOISE = re.compile(rb"^USDT:|^STAGE:|profiler_kineto|gpuGetDeviceCount failed")
 
 
 @contextmanager
@@ -25,5 +29,5 @@ def kineto_lines_dropped() -> Iterator[None]:
             os.close(real)
             held.seek(0)
             for line in held:
-                if not line.startswith((b"USDT:", b"STAGE:")) and b"profiler_kineto" not in line:
+                if not _NOISE.search(line):
                     os.write(2, line)
