@@ -63,6 +63,7 @@ def compare(a: Profile, b: Profile) -> Comparison:
             )
             raise ArgumentError(f"compare needs two profiles, not {type(given).__name__}.{hint}")
     a, b = slowest_rank_of(a), slowest_rank_of(b)
+    names = (a.name, b.name) if a.name != b.name else (f"{a.name} (A)", f"{b.name} (B)")
     counts = [len(main_steps(profile.steps)) for profile in (a, b)]
     basis = "library" if "log" in (a.source, b.source) else "step" if all(counts) else "run"
     if basis == "library" and (a.primitives.empty or b.primitives.empty):
@@ -87,7 +88,7 @@ def compare(a: Profile, b: Profile) -> Comparison:
     )
     medians = [profile.stats.step_p50_ms if basis == "step" else None for profile in (a, b)]
     return Comparison(
-        (a.name, b.name),
+        names,
         basis,
         totals[0],
         totals[1],
@@ -95,7 +96,7 @@ def compare(a: Profile, b: Profile) -> Comparison:
         medians[1],
         table,
         _changed_settings(a, b),
-        list(_notes(a, b, basis, totals)),
+        list(_notes(a, b, names, basis, totals)),
     )
 
 
@@ -257,20 +258,22 @@ def _changed_settings(a: Profile, b: Profile) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["setting", "a", "b"])
 
 
-def _notes(a: Profile, b: Profile, basis: str, totals: list[float]) -> Iterator[str]:
+def _notes(
+    a: Profile, b: Profile, names: tuple[str, str], basis: str, totals: list[float]
+) -> Iterator[str]:
     if basis == "library":
         yield "A log has no steps, so these are totals: compare runs of equal length."
     elif basis == "run" and (len(a.steps) or len(b.steps)):
         yield "Only one of the two has steps, so these are whole runs."
-    for profile, mean in zip((a, b), totals, strict=True):
+    for profile, name, mean in zip((a, b), names, totals, strict=True):
         median = profile.stats.step_p50_ms
         if basis == "step" and median and mean > 1.25 * median:
             yield (
-                f"In {profile.name}, wall time per step is {mean / median:.1f} times the median "
+                f"In {name}, wall time per step is {mean / median:.1f} times the median "
                 "step: it includes warm-up, recording and work outside the steps."
             )
         if profile.stats.slowest_rank is not None:
-            yield f"For {profile.name} this is rank {profile.stats.slowest_rank}, the slowest."
+            yield f"For {name} this is rank {profile.stats.slowest_rank}, the slowest."
     if a.stats.sampled != b.stats.sampled:
         yield "One run was sampled and the other recorded whole, which slows it more."
     yield "Each side is one profiled run, so a small difference may be noise."

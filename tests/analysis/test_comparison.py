@@ -112,9 +112,13 @@ def test_a_profile_against_itself(profile):
 
 @pytest.mark.parametrize(
     ("wall_ms", "opening"),
-    [(520, "planted takes 52.0 ms"), (9000, "The median step is 50% shorter")],
+    [(520, "planted (B) takes 52.0 ms"), (9000, "The median step is 50% shorter")],
 )
 def test_warm_up_does_not_hide_a_faster_step(wall_ms, opening):
     before = planted(stats={"step_p50_ms": 100})
     after = replace(planted(stats={"step_p50_ms": 50}), wall_ms=wall_ms)
     assert repr(dl.compare(before, after)).startswith(opening)
+
+
+def test_two_profiles_of_one_name_are_told_apart(profile):
+    assert "four steps (B) and four steps (A)" in repr(dl.compare(profile, profile))
