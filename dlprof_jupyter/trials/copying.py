@@ -20,6 +20,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 import torch
+from torch.nn.utils.parametrize import is_parametrized
 
 from dlprof_jupyter.errors import ArgumentError, TrialError
 from dlprof_jupyter.trials.interrupts import interrupts_deferred
@@ -47,6 +48,7 @@ class Snapshot:
         for owner, name, value in left_out:
             setattr(owner, name, value)
         _apply(settings)
+        _register_transformers()
         return tuple(objects)
 
 
@@ -108,6 +110,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                     "a copy would lose what model.compile() did; use torch.compile(model)"
                 )
             self.left_out.append((value, "_compiled_call_impl", value._compiled_call_impl))
+        if isinstance(value, torch.nn.Module) and is_parametrized(value):
+            # Its class is made on the fly, and refuses pickling for that reason alone.
+            return object.__new__, (type(value),), torch.nn.Module.__getstate__(value)
         if type(value) in (weakref.ref, weakref.WeakMethod):
             # Learning-rate schedulers and trainers leave these on optimizers and models.
             return _weak_again, (type(value), value())
@@ -177,6 +182,17 @@ def _apply(settings: dict[str, Any]) -> None:
     settings["kernels"].apply()
     torch.set_autocast_enabled("cpu", settings["autocast"][0])
     torch.set_autocast_dtype("cpu", settings["autocast"][1])
+
+
+def _register_transformers() -> None:
+    """Their constructors fill this table, without which a copy returns no hidden states."""
+    for home in ("transformers.utils.output_capturing", "transformers.utils.generic"):
+        registry = getattr(sys.modules.get(home), "_CAN_RECORD_REGISTRY", None)
+        waiting = [torch.nn.Module] if isinstance(registry, dict) else []
+        while waiting:
+            waiting += (kind := waiting.pop()).__subclasses__()
+            if outputs := getattr(kind, "_can_record_outputs", None):
+                dict.setdefault(registry, str(kind), outputs)  # type: ignore[arg-type]
 
 
 def _why_not(step: Any, others: tuple[Any, ...], error: Exception) -> str:

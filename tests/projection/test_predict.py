@@ -1,5 +1,6 @@
 import copy
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -60,7 +61,19 @@ def sparse_lookups():
     )
 
 
-@pytest.mark.parametrize("build", [bert, convolutions_and_lstm, sparse_lookups])
+def updates_of_lists(option):
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.AdamW(model.parameters(), **{option: True})
+    return lambda: (optimizer.zero_grad(), model(torch.ones(4)).sum().backward(), optimizer.step())
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        *(bert, convolutions_and_lstm, sparse_lookups),
+        *(partial(updates_of_lists, option) for option in ("fused", "foreach")),
+    ],
+)
 def test_a_dry_run_makes_the_calls_of_a_real_warmed_up_step(build):
     step = build()
     step()

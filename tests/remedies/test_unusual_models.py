@@ -5,12 +5,21 @@ import weakref
 import numpy as np
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import dlprof_jupyter as dl
 from dlprof_jupyter.trials.copying import snapshot_of
+from dlprof_jupyter.trials.worker import Worker
+from dlprof_jupyter.tuning.remedies import copies
 from dlprof_jupyter.tuning.remedies.catalogue import REMEDIES
-from dlprof_jupyter.tuning.remedies.equivalence import EXACT, difference, is_finite, record_step
+from dlprof_jupyter.tuning.remedies.equivalence import (
+    EXACT,
+    LOW_PRECISION,
+    difference,
+    is_finite,
+    record_step,
+)
 from dlprof_jupyter.tuning.remedies.subject import NotApplicable, Subject
 from dlprof_jupyter.tuning.remedies.survey import survey
 
@@ -69,3 +78,48 @@ def test_a_frameworks_optimizer_is_copied_and_its_inner_one_is_changed():
     assert copy.link() is copy.optimizer is not wrapper.optimizer and copy.gone() is None
     dl.apply_remedies(int, model, wrapper, fused_optimizer="fused")
     assert wrapper.optimizer.param_groups[0]["fused"]
+
+
+def test_a_module_with_weight_norm_is_copied():
+    model, data = nn.utils.parametrizations.weight_norm(nn.Linear(3, 3)), torch.ones(3)
+    with snapshot_of(lambda: model(data), model) as snapshot:
+        step, copy = snapshot.restore()
+    step().sum().backward()
+    assert torch.equal(step(), model(data))
+    assert all(one.grad is not None for one in copy.parameters())
+    assert all(one.grad is None for one in model.parameters())
+
+
+def small_bert():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 50}
+    model = transformers.BertForMaskedLM(transformers.BertConfig(**sizes)).eval()
+    return model, torch.randint(50, (4, 16))
+
+
+def test_a_copied_transformer_still_gives_its_hidden_states():
+    model, tokens = small_bert()
+
+    def step():
+        return model(tokens, output_hidden_states=True).hidden_states[-1]
+
+    with snapshot_of(step, model, None) as snapshot, Worker() as worker:
+        record = worker.call(copies.first_step, snapshot, {}, 0, False)
+    assert record["output", "the step"].shape == (4, 16, 48)
+
+
+@pytest.mark.parametrize(("scale", "passes"), [(1, True), (1.5, False)])
+def test_bf16_may_turn_a_gradient_of_zero_into_noise(scale, passes):
+    def recorded(scale, **remedies):
+        model, tokens = small_bert()
+        optimizer = torch.optim.AdamW(model.parameters())
+
+        def step():
+            # The keys' bias has no effect on attention.
+            (scale * model(tokens, labels=tokens).loss).backward()
+            optimizer.step()
+
+        dl.apply_remedies(step, model, optimizer, **remedies)
+        return record_step(Subject(step, model, optimizer))
+
+    assert (difference(recorded(1), recorded(scale, bf16=[""]), LOW_PRECISION) is None) == passes

@@ -200,7 +200,7 @@ class DryRun(TorchDispatchMode):
                 self._make_plausible(tensor)
             return tensor
 
-        return tree_map_only(_Output, output, layouts)
+        return tree_map_only(_Output, output, layouts) if func._schema.returns else None
 
     def _layouts_of(self, func: Any, call: Call | None, args: Any, kwargs: Any, inputs: Any) -> Any:
         """The outputs as fake tensors give them, or None if only running it can tell."""

@@ -28,17 +28,19 @@ class Tolerance(NamedTuple):
     gradients: float
     rounding: float
     """The weights are moved by this much to see how far the step differs from itself."""
+    is_lossy: bool
+    """Low precision turns a gradient of zero into noise, and Adam makes full steps of that."""
 
     def __str__(self) -> str:
         return (
-            f"{self.outputs:.1%} for each output and {self.gradients:.0%} for each gradient and "
-            f"update, or {_NOISE_FACTOR} times what a change of {self.rounding:.0e} in the "
-            "weights does to it"
+            f"{self.outputs:.1%} for each output and {self.gradients:.0%} for each gradient"
+            f"{' and update' * (not self.is_lossy)}, or {_NOISE_FACTOR} times what a change of "
+            f"{self.rounding:.0e} in the weights does to it"
         )
 
 
-EXACT = Tolerance(1e-3, 1e-2, 1e-6)
-LOW_PRECISION = Tolerance(5e-2, 0.15, 2e-3)
+EXACT = Tolerance(1e-3, 1e-2, 1e-6, is_lossy=False)
+LOW_PRECISION = Tolerance(5e-2, 0.15, 2e-3, is_lossy=True)
 
 
 class Sketch(NamedTuple):
@@ -112,13 +114,15 @@ def difference(
     for key, sketch in reference.items():
         if key not in candidate or candidate[key].shape != sketch.shape:
             return f"the {key[0]} of {key[1]} is missing or has another shape"
-    noise = dict(_errors(reference, nudged)) if nudged else {}
+    noise = dict(_errors(reference, nudged, tolerance)) if nudged else {}
     worst, words = 1.0, None
-    for (kind, name), error in _errors(reference, candidate):
+    for (kind, name), error in _errors(reference, candidate, tolerance):
+        if kind == "update" and ("gradient", name) in reference and tolerance.is_lossy:
+            continue
         allowed = tolerance.outputs if kind == "output" else tolerance.gradients
         allowed = max(allowed, _NOISE_FACTOR * noise.get((kind, name), 0))
         if kind == "output" and allowed > _MOST_FOR_AN_OUTPUT and error > tolerance.outputs:
-            return f"the output of {name} varies too much by itself to be compared; seed the step"
+            return f"the output of {name} is too unsteady to be compared; if random, seed the step"
         if not error / allowed <= worst:
             worst = error / allowed if math.isfinite(error) else math.inf
             words = f"the {kind} of {name} differs by {error:.2g}, where {allowed:.2g} is allowed"
@@ -131,7 +135,9 @@ def is_finite(record: Record) -> bool:
     )
 
 
-def _errors(reference: Record, other: Record) -> Iterator[tuple[tuple[str, str], float]]:
+def _errors(
+    reference: Record, other: Record, tolerance: Tolerance
+) -> Iterator[tuple[tuple[str, str], float]]:
     floors = {"output": 0.0}
     for kind in ("gradient", "update", "change"):
         sizes = [one.size for key, one in reference.items() if key[0] == kind and one.size]
@@ -141,6 +147,9 @@ def _errors(reference: Record, other: Record) -> Iterator[tuple[tuple[str, str],
             gaps = _minus(one.values, two.values)
             gap = math.sqrt(np.square(gaps).mean()) if gaps.size else 0.0
             sampled = max(_root_mean_square(one.values), one.size, floors[key[0]], 1e-300)
+            if tolerance.is_lossy and one.size < floors[key[0]]:
+                # It only has to stay smaller than is usual for its kind.
+                sampled = floors[key[0]] / _FLOOR / tolerance.gradients
             yield key, max(gap, abs(one.size - two.size)) / sampled
 
 

@@ -26,9 +26,8 @@ class Subject(NamedTuple):
         """Accelerate's and Lightning's optimizers only pass calls on to the real one."""
         optimizer = self.optimizer
         while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
-            if inner is optimizer or inner.param_groups is not getattr(
-                optimizer, "param_groups", 0
-            ):
+            shares_groups = inner.param_groups is getattr(optimizer, "param_groups", None)
+            if inner is optimizer or not shares_groups:
                 break
             optimizer = inner
         return self._replace(optimizer=optimizer)
