@@ -4,8 +4,8 @@ import sys
 import time
 from typing import Any
 
-from dlprof_jupyter.bars import Bar
 from dlprof_jupyter.checks import positive
+from dlprof_jupyter.trials.bars import TickingBar
 
 
 class Deadline:
@@ -36,7 +36,7 @@ def announce(message: str) -> None:
 
 def progress_bar(title: str, total: float) -> Any:
     """A text bar, which appears only if there is a wait and leaves nothing behind."""
-    return Bar(
+    return TickingBar(
         total=total,
         desc=title,
         file=_stream(),

@@ -1,5 +1,14 @@
 import subprocess
 import sys
+import time
+
+from dlprof_jupyter.trials.progress import progress_bar
+
+
+def test_a_bar_shows_before_its_first_update_and_is_wiped(capsys):
+    with progress_bar("Waiting", 1):
+        assert any(time.sleep(0.1) or "Waiting" in capsys.readouterr().err for _ in range(300))
+    assert capsys.readouterr().err.endswith(" \r")
 
 
 def test_a_progress_bar_leaves_the_start_method_to_the_user():
