@@ -108,7 +108,12 @@ def replay(names: list[str]) -> None:
             )
             if SHORT:
                 continue
-            before, predicted, after = real_ms(1), profile.project(threads=1).step_ms, real_ms(1)
+            # Reading a profile enlarges this process's heap, which would hide page faults.
+            with Worker() as worker:
+                worker.call(importable.prepare, name, 1, 1)
+                before = worker.call(importable.real_ms, 1)
+                predicted = profile.project(threads=1).step_ms
+                after = worker.call(importable.real_ms, 1)
         errors.append(predicted / min(before, after) - 1)
         noise.append(abs(before - after) / min(before, after))
         print(f"  on 1 thread: {errors[-1]:+.1%}")

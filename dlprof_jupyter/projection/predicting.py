@@ -71,7 +71,8 @@ def predict(
     }
     by_basis = table.groupby("basis")["kernel_ms"].sum()
     doubts = [_DOUBT[str(basis)] * ms for basis, ms in by_basis.items()]
-    doubts += [_DOUBT["overhead"] * ms for part, ms in parts.items() if part != "kernels"]
+    estimated = (parts["cold caches"], parts["page faults"], overheads.gross_ms(trace))
+    doubts += [_DOUBT["overhead"] * ms for ms in estimated]
     total = sum(parts.values())
     return Prediction(
         threads=threads,

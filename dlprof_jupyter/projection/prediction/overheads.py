@@ -37,6 +37,10 @@ class Overheads(Struct, frozen=True):
         own_work = sum(max(0.0, gap - _GLUE_MS) for gap in trace.gaps_ms)
         return own_work + max(0.0, float(np.dot(self.weights, _counts(trace))))
 
+    def gross_ms(self, trace: Trace) -> float:
+        """The size of the terms, which may cancel while their errors do not."""
+        return max(self.python_ms(trace), *map(float, np.abs(self.weights) * _counts(trace)))
+
 
 def _counts(trace: Trace) -> list[int]:
     backward = sum(one.in_backward for one in trace.calls)
