@@ -141,10 +141,8 @@ def with_data_parallel(
 
     for place, task in enumerate(program, 1):
         if task.kind == "work":
-            heavy = any(family_of(name) in (GEMM, CONVOLUTION) for name in task.path)
-            slowdown = network._compute_slowdown if heavy else network._memory_slowdown
             rows = growth.get(_first_shape(task), 1) if task.phase == "optimizer" else 1
-            task = replace(task, ms=task.ms * slowdown * rows)
+            task = replace(task, ms=_beside_another_rank(task, network) * rows)
         result.append(task)
         if place in sparse:
             table, count = sparse[place]
@@ -164,6 +162,17 @@ def with_data_parallel(
             "step, with record_shapes=True if it is a trace."
         )
     return result
+
+
+def _beside_another_rank(task: Task, network: Network) -> float:
+    """Only the time that its bytes take to stream competes for the memory's bandwidth."""
+    streaming = 0.0
+    is_heavy = any(family_of(name) in (GEMM, CONVOLUTION) for name in task.path)
+    # A copy reads and writes its size, and was timed beside another.
+    alone = 2 * network._copy_bytes_per_ms * network._memory_slowdown
+    if not is_heavy and task.operator and task.operator.bytes > 0 < alone:
+        streaming = min(task.ms, task.operator.bytes / alone)
+    return streaming * network._memory_slowdown + (task.ms - streaming) * network._compute_slowdown
 
 
 def _sparse_gradients(program: Program) -> dict[int, tuple[tuple[int, ...], int]]:
