@@ -42,7 +42,7 @@ def step_of(model: torch.nn.Module, inputs: tuple, training: bool, compiler: str
     return train if training else infer
 
 
-def contest(name: str, batch: int, training: bool, rounds: int) -> tuple[float, float]:
+def contest(name: str, batch: int, training: bool, rounds: int) -> tuple[float, float, float]:
     torch.compiler.reset()
     torch.manual_seed(0)
     model, inputs = CASES[name].build(batch)
@@ -71,14 +71,17 @@ def contest(name: str, batch: int, training: bool, rounds: int) -> tuple[float, 
         speedup_of(list(zip(times[best(None)], times[best(compiler)], strict=True)))
         for compiler in ("dlprof", "aot_eager")
     )
+    # What sharing one thread's work perfectly among the cores would give.
+    ideal = cores * speedup_of(list(zip(times[best(None)], times[None, 1], strict=True))).ratio
     plan = reports.latest["schedule"][-1].chosen or "Dynamo's own graph"
     print(
         f"| {name} | {batch} | {'training' if training else 'inference'} "
         f"| {ours.baseline_ms:.2f} ({best(None)[1]}) | {aot.ratio:.2f} "
-        f"| {ours.ratio:.2f} ({ours.low:.2f} to {ours.high:.2f}) | {plan} | {learning_steps} |",
+        f"| {ours.ratio:.2f} ({ours.low:.2f} to {ours.high:.2f}) | {ideal:.2f} | {plan} "
+        f"| {learning_steps} |",
         flush=True,
     )
-    return ours.ratio, aot.ratio
+    return ours.ratio, aot.ratio, ideal
 
 
 def main() -> None:
@@ -93,20 +96,23 @@ def main() -> None:
         print("OMP_WAIT_POLICY is set, so eager is not at its default.\n")
     torch._dynamo.config.recompile_limit = 64
     print(
-        "| Model | Batch | Mode | Eager ms (threads) | aot_eager | dlprof | Plan | Steps to learn |"
+        "| Model | Batch | Mode | Eager ms (threads) | aot_eager | dlprof | Ideal | Plan | Steps |"
     )
-    print("| --- " * 8 + "|")
+    print("| --- " * 9 + "|")
     ratios = defaultdict(list)
     for mode in [arguments.mode] if arguments.mode else ["inference", "training"]:
         for name in arguments.models:
             for batch in CASES[name].batches[: 1 if arguments.quick else 2]:
-                result = contest(name, batch, mode == "training", 3 if arguments.quick else 9)
+                result = contest(name, batch, mode == "training", 3 if arguments.quick else 25)
                 ratios["wide models" if CASES[name].wide else "chains", mode].append(result)
     print()
     for (group, mode), results in ratios.items():
-        ours, aot = (statistics.geometric_mean(column) for column in zip(*results, strict=True))
+        ours, aot, ideal = map(statistics.geometric_mean, zip(*results, strict=True))
         least = min(result[0] for result in results)
-        print(f"- {group}, {mode}: {ours:.2f}x (least {least:.2f}x); aot_eager {aot:.2f}x")
+        print(
+            f"- {group}, {mode}: {ours:.2f}x (least {least:.2f}x); aot_eager {aot:.2f}x", end="; "
+        )
+        print(f"ideal {ideal:.2f}x")
 
 
 if __name__ == "__main__":
