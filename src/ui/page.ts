@@ -21,7 +21,7 @@ const unbroken = (text: string) => text.replace(/(\d) /g, '$1\u00a0');
 export class Page {
   readonly node: HTMLElement;
   private readonly charts: [ChartBlock, HTMLElement][] = [];
-  private drawing: Promise<(() => void)[]> | null = null;
+  private readonly drawings = new Map<HTMLElement, Promise<() => void>>();
 
   constructor(
     blocks: Block[],
@@ -31,22 +31,33 @@ export class Page {
   }
 
   async draw(): Promise<void> {
-    this.drawing ??= Promise.all(
-      this.charts.map(([chart, target]) =>
-        embed(this.options.bokeh, chart.plot, target).catch((error: unknown) => {
-          target.textContent = `This chart could not be drawn: ${messageOf(error)}`;
-          console.error(error);
-          return () => undefined;
-        }),
-      ),
-    );
-    await this.drawing;
-    this.node.dataset.drawn = 'true';
+    for (const [chart, target] of this.charts) {
+      if (!this.drawings.has(target)) {
+        this.drawings.set(target, this.drawChart(chart, target));
+      }
+    }
+    await Promise.all(this.drawings.values());
+    if (this.drawings.size === this.charts.length) {
+      this.node.dataset.drawn = 'true';
+    }
   }
 
   dispose(): void {
     this.node.remove();
-    void this.drawing?.then((charts) => charts.forEach((free) => free()));
+    this.drawings.forEach((drawing) => void drawing.then((free) => free()));
+  }
+
+  private drawChart(chart: ChartBlock, target: HTMLElement): Promise<() => void> {
+    return embed(this.options.bokeh, chart.plot, target).catch((error: unknown) => {
+      if (target.isConnected) {
+        target.textContent = `This chart could not be drawn: ${messageOf(error)}`;
+        console.error(error);
+      } else {
+        // The user has left for another tab, and Bokeh draws only in the document.
+        this.drawings.delete(target);
+      }
+      return () => undefined;
+    });
   }
 
   private element(block: Block): HTMLElement | undefined {

@@ -87,3 +87,28 @@ view.previews = lambda profile, most: [f'Sentence {{n + 1}}' for n in range(most
     expect(lab.panel).to_contain_text("Efficiency", timeout=90_000)
     lab.slider("Intra").fill("3")
     expect(lab.panel.locator(".dlprof-preview")).to_have_text("Sentence 3")
+
+
+def test_a_tab_that_is_left_while_it_draws_is_drawn_on_return(lab):
+    lab.open([SETUP, PROFILE])
+    lab.run(0)
+    lab.run(1)
+    lab.tab("Operators")
+    lab.panel.evaluate(
+        """panel => new Promise(resolve => {
+            const click = title => [...panel.querySelectorAll('[role=tab]')]
+                .find(tab => tab.textContent === title).click();
+            const watcher = new MutationObserver(() => {
+                if (panel.querySelector('.dlprof-page:not([data-drawn]) [role=img]')) {
+                    watcher.disconnect();
+                    click('Operators');
+                    setTimeout(resolve, 500);
+                }
+            });
+            watcher.observe(panel, {childList: true, subtree: true});
+            click('Timeline');
+        })"""
+    )
+    lab.tab("Timeline")
+    expect(lab.panel.locator("canvas").first).to_be_visible()
+    expect(lab.panel).not_to_contain_text("could not be drawn")
