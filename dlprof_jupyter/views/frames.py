@@ -104,6 +104,8 @@ def _lines_frame(log_x: bool, log_y: bool, dark: bool) -> figure:
     for axis, log in ((plot.xaxis, log_x), (plot.yaxis, log_y)):
         if log:
             axis.ticker = LogTicker(desired_num_ticks=4)
+            # Left to choose, Bokeh stops once the labels differ, and prints the least as 0.
+            axis.formatter = BasicTickFormatter(use_scientific=False, precision=9)
     band = Patches(xs="xs", ys="ys", fill_color="colour", fill_alpha=0.18, line_color=None)
     plot.add_glyph(ColumnDataSource(name="bands"), band)
     for dash in ("solid", "dashed"):

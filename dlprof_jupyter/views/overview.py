@@ -20,7 +20,7 @@ def overview(profile: Profile, options: ViewOptions) -> Iterator[Block]:
     yield Text(headlines.verdict(profile), "verdict")
     if found := profile.findings:
         top = [
-            Figure(headlines.saving_text(one).capitalize(), one.title, one.module or "")
+            Figure(headlines.saving_text(one).capitalize(), one.title)
             for one in found[: headlines.TOP_FINDINGS]
         ]
         yield Figures("What to change", top)
