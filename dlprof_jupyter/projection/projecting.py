@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 import torch
 
-from dlprof_jupyter.analysis.step_times import main_steps
+from dlprof_jupyter.analysis.step_times import main_steps, steady_steps
 from dlprof_jupyter.errors import ArgumentError
 from dlprof_jupyter.machine.cores import count_cores, processor_name
 from dlprof_jupyter.machine.thread_counts import checked_count
@@ -25,6 +25,7 @@ from dlprof_jupyter.projection.roofline import Ceilings
 from dlprof_jupyter.trials.progress import Deadline, checked_budget
 
 _ENOUGH_REPLAYED = 0.9
+_MUCH_SLOWED = 1.1
 
 
 def project(profile: Profile, threads: int | None, budget: float) -> Projection:
@@ -163,9 +164,15 @@ def _step_ms(profile: Profile, units: list[Unit], replays: list[Replay | None]) 
     if profile.stats.step_p50_ms is None:
         measured = profile.wall_ms - (profile.stats.compile_ms or 0)
     else:
-        measured = profile.stats.step_p50_ms
+        measured = profile.stats.step_p50_ms / _slowdown_in_steps(profile)
         change *= steps["total_ms"].sum() / profile.steps["total_ms"].sum() / len(steps)
     return float(measured + change) if measured + change > 0 else math.nan
+
+
+def _slowdown_in_steps(profile: Profile) -> float:
+    """What recording added to the median step: nothing, if enough steps ran unrecorded."""
+    was_recorded = steady_steps(profile.steps)["recorded"].any()
+    return max(1.0, profile.stats.slowdown or 1) if was_recorded else 1.0
 
 
 def _recurring(units: list[Unit], steps: int) -> set[tuple[str, ...]]:
@@ -207,5 +214,10 @@ def _notes(profile: Profile, projection: Projection, bench: Bench, own: int) -> 
     if other.any():
         share = table["measured_ms"][other].sum() / projection.measured_ms
         yield f"{share:.0%} of the time was replayed with another implementation than the log's."
+    if _slowdown_in_steps(profile) > _MUCH_SLOWED:
+        yield (
+            "Every step was recorded, which slows such small operators by more than can be taken "
+            "out, so the real step is shorter still. Profile more steps, or use dl.predict."
+        )
     if profile.steps["warmup"].any() and len(profile.steps) < 10 and len(profile.ops):
         yield "Measured times include the warm-up step. Profile more steps to see less of it."

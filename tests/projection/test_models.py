@@ -119,12 +119,14 @@ def test_the_bytes_of_lists_and_out_arguments():
     assert bytes_moved(summed, ()) == 40_040
 
 
-def test_work_outside_the_steps_does_not_change_their_predicted_time():
+@pytest.mark.parametrize(("recorded", "ms"), [(False, 1.5), (True, 1.3)])
+def test_neither_set_up_nor_recording_counts_in_a_predicted_step(recorded, ms):
     def unit(name, calls, each_ms):
         row = SimpleNamespace(name=name, module="", phase="", calls=calls, total_ms=calls * each_ms)
         return Unit(SimpleNamespace(row=row), None, Replay(each_ms, each_ms))
 
     steps = pd.DataFrame({"total_ms": [1.0] * 20, "kind": "train", "warmup": False})
-    profile = SimpleNamespace(steps=steps, stats=SimpleNamespace(step_p50_ms=1.0))
+    stats = SimpleNamespace(step_p50_ms=1.0, slowdown=1.25)
+    profile = SimpleNamespace(steps=steps.assign(recorded=recorded), stats=stats)
     units = [unit("setup", 1, 1000), unit("layer", 20, 0.5)]
-    assert _step_ms(profile, units, [Replay(2000, 2000), Replay(1, 1)]) == pytest.approx(1.5)
+    assert _step_ms(profile, units, [Replay(2000, 2000), Replay(1, 1)]) == pytest.approx(ms)
