@@ -81,7 +81,10 @@ def previews(profile: Profile, most_threads: int) -> list[str]:
             return f"No prediction for {counted(threads, 'thread')}: more than the usable cores."
         # By Amdahl's law, time is linear in one over the threads.
         ms = np.interp(1 / threads, [1 / n for n in counts], [curve[n] for n in counts])
-        basis = "Measured" if threads == profile.environment.intra_threads else "Predicted"
+        basis = "Predicted"
+        if threads == profile.environment.intra_threads:
+            is_corrected = ms < (profile.stats.step_p50_ms or 0)
+            basis = "Measured, less recording" if is_corrected else "Measured"
         return f"{basis}: {duration(ms)} {what} with {counted(threads, 'thread')}"
 
     return [sentence(threads) for threads in range(1, most_threads + 1)]

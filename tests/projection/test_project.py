@@ -116,7 +116,7 @@ def test_the_view_and_the_previews(projected):
     assert {"Measured against projected", "Roofline", "Fusion candidates"} <= titles
     assert "best case" in repr(profile.projection)
     if len(curve := profile.projection.step_curve) > 1:
-        assert curve[torch.get_num_threads()] == profile.stats.step_p50_ms
+        assert curve[torch.get_num_threads()] == profile.stats.step_p50_ms / profile.stats.slowdown
         assert previews(profile, 1)[0].startswith("Predicted")
 
 

@@ -6,9 +6,13 @@ from dlprof_jupyter.trials.progress import progress_bar
 
 
 def test_a_bar_shows_before_its_first_update_and_is_wiped(capsys):
+    def printed():
+        # Which stream it takes depends on whether ipykernel has been imported.
+        return "".join(capsys.readouterr())
+
     with progress_bar("Waiting", 1):
-        assert any(time.sleep(0.1) or "Waiting" in capsys.readouterr().err for _ in range(300))
-    assert capsys.readouterr().err.endswith(" \r")
+        assert any(time.sleep(0.1) or "Waiting" in printed() for _ in range(300))
+    assert printed().endswith(" \r")
 
 
 def test_a_progress_bar_leaves_the_start_method_to_the_user():
