@@ -4,7 +4,6 @@ A run is recorded at one batch size, in full and sampled. Its simulation with th
 set against an unprofiled run of that batch.
 """
 
-import time
 from collections import defaultdict
 from collections.abc import Callable
 from statistics import fmean, geometric_mean, median
@@ -14,6 +13,7 @@ import torch
 
 import dlprof_jupyter as dl
 from benchmarks.workloads import WORKLOADS
+from dlprof_jupyter.trials.timing import step_times
 
 # For each model, a batch at which the host sets the pace and one at which the GPU does.
 BATCHES = {"resnet50": (8, 128), "bert": (4, 64), "gpt2": (2, 32), "inception": (16, 1024)}
@@ -33,15 +33,6 @@ def warm_step(name: str, batch: int) -> Callable[[], float]:
     return step
 
 
-def real_ms(step: Callable[[], float]) -> float:
-    def one() -> float:
-        started = time.perf_counter()
-        step()
-        return 1e3 * (time.perf_counter() - started)
-
-    return median(one() for _ in range(STEPS))
-
-
 def simulated(step: Callable[[], float], steps: int, full: bool) -> Any:
     with dl.record(full=full) as recording:
         for _ in range(steps):
@@ -57,7 +48,7 @@ def main() -> None:
         for bound, batch in zip(("host", "GPU"), batches, strict=True):
             step = warm_step(name, batch)
             whole, sampled = simulated(step, STEPS, True), simulated(step, SAMPLED_STEPS, False)
-            doubled = real_ms(warm_step(name, 2 * batch))
+            doubled = median(step_times(warm_step(name, 2 * batch), 0, STEPS))
             pairs = {
                 "as recorded": (whole.unchanged_ms, whole.measured_ms),
                 "doubled, from a full profile": (whole.step_ms, doubled),

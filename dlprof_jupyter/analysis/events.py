@@ -138,6 +138,16 @@ class DeviceEvent(msgspec.Struct, gc=False):
     message_bytes: float | None = None
 
 
+class RuntimeCall(msgspec.Struct, gc=False):
+    """A call into the GPU's runtime. What it launched carries the same number."""
+
+    name: str
+    thread: Hashable
+    start: int
+    end: int
+    launch: int
+
+
 class CallTree:
     """Events in order of their start, each linked to the innermost one around it."""
 

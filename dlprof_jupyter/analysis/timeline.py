@@ -10,7 +10,7 @@ import pandas as pd
 
 from dlprof_jupyter.analysis.breakdowns import NS_PER_MS
 from dlprof_jupyter.analysis.call_placement import TiedCall, placed
-from dlprof_jupyter.analysis.events import DeviceEvent, Event, Signature
+from dlprof_jupyter.analysis.events import CallTree, DeviceEvent, Event, RuntimeCall, Signature
 from dlprof_jupyter.analysis.operator_costs import ITEM_BYTES
 from dlprof_jupyter.profiles.tables import from_columns
 
@@ -56,12 +56,12 @@ class Timeline:
             description = (call.kind, call.library, detail, op.phase, op.thread, op.depth + 1)
             self.add(description, (start or 0) - origin, length)
 
-    def add_runtime_call(
-        self, description: _Description, start: int, length: int, launch: int
-    ) -> None:
-        """A call into the GPU's runtime. What it launched carries the same number."""
-        self._launches[len(self)] = launch
-        self.add(description, start, length)
+    def add_runtime_call(self, call: RuntimeCall, tree: CallTree, origin: int) -> None:
+        around = tree.around(call.thread, (call.start + call.end) // 2)
+        phase, depth = (around.phase, around.depth + 1) if around else (None, 0)
+        self._launches[len(self)] = call.launch
+        description = (call.name, "runtime", None, phase, call.thread, depth)
+        self.add(description, call.start - origin, call.end - call.start)
 
     def add_device_events(
         self, events: Iterable[DeviceEvent], origin: int, launches: Mapping[int, int] | None = None

@@ -5,18 +5,10 @@ from typing import Any, NamedTuple
 
 from torch._C._autograd import DeviceType
 
-from dlprof_jupyter.analysis.events import DeviceEvent, Event
+from dlprof_jupyter.analysis.events import DeviceEvent, Event, RuntimeCall
 
 # Calls that are newer than the tracer's table of names come as INVALID.
 _RUNTIME_CALL = re.compile(r"(cuda|cu|hip)[A-Z]\w+$|INVALID$")
-
-
-class RuntimeCall(NamedTuple):
-    name: str
-    thread: Any
-    start: int
-    end: int
-    launch: int
 
 
 class DeviceWork(NamedTuple):

@@ -12,7 +12,6 @@ from dlprof_jupyter.analysis.memory import MemoryTracker
 from dlprof_jupyter.analysis.tally import CallSite
 from dlprof_jupyter.analysis.timeline import Timeline, busy_time
 from dlprof_jupyter.capture.collector import Chunk, Mark
-from dlprof_jupyter.capture.device_work import DeviceWork
 from dlprof_jupyter.capture.ledger import Sample
 from dlprof_jupyter.capture.library_log import timed_lines
 from dlprof_jupyter.capture.mkl_ties import OrderMatcher
@@ -65,16 +64,9 @@ class Digest:
         self.memory.add(chunk.allocations, tree, origin)
         if keeps_events:
             self.timeline.add_events(tree.events, origin)
-            self._draw_device_work(chunk.device, tree, origin)
-
-    def _draw_device_work(self, work: DeviceWork, tree: CallTree, origin: int) -> None:
-        self.timeline.add_device_events(work.events, origin, work.launches)
-        for call in work.calls:
-            around = tree.around(call.thread, (call.start + call.end) // 2)
-            phase, depth = (around.phase, around.depth + 1) if around else (None, 0)
-            description = (call.name, "runtime", None, phase, call.thread, depth)
-            length = call.end - call.start
-            self.timeline.add_runtime_call(description, call.start - origin, length, call.launch)
+            self.timeline.add_device_events(chunk.device.events, origin, chunk.device.launches)
+            for call in chunk.device.calls:
+                self.timeline.add_runtime_call(call, tree, origin)
 
     def _settle_phases(
         self,

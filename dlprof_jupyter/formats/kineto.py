@@ -20,6 +20,7 @@ from dlprof_jupyter.analysis.events import (
     DeviceEvent,
     Event,
     ModuleNode,
+    RuntimeCall,
     Signature,
 )
 from dlprof_jupyter.analysis.memory import Allocation, MemoryTracker
@@ -181,11 +182,9 @@ class _Reader:
         for correlation, (thread, start, end, _, name) in self._launches.items():
             matters = correlation in launching or "Synchronize" in name or "WaitEvent" in name
             if matters and correlation is not None and thread in tree.threads and start >= origin:
-                around = tree.around(thread, (start + end) // 2)
-                phase, depth = (around.phase, around.depth + 1) if around else (None, 0)
                 number = numbers[correlation] = len(numbers)
-                description = (name, "runtime", None, phase, thread, depth)
-                timeline.add_runtime_call(description, start - origin, end - start, number)
+                call = RuntimeCall(name, thread, start, end, number)
+                timeline.add_runtime_call(call, tree, origin)
         correlations = enumerate(args.correlation for _, args in self.device_events)
         return {place: numbers[one] for place, one in correlations if one in numbers}
 
