@@ -15,12 +15,12 @@ from statistics import fmean, geometric_mean
 import pandas as pd
 
 import dlprof_jupyter as dl
-from dlprof_jupyter.projection.simulator.engine import play
-from dlprof_jupyter.projection.simulator.kernel_models import KernelModels
-from dlprof_jupyter.projection.simulator.overheads import Overheads, overheads_of, pooled
-from dlprof_jupyter.projection.simulator.recorded import RecordedSteps
-from dlprof_jupyter.projection.simulator.simulating import kernel_sum
-from dlprof_jupyter.projection.simulator.tasks import Program
+from dlprof_jupyter.simulation.engine import play
+from dlprof_jupyter.simulation.kernel_models import KernelModels
+from dlprof_jupyter.simulation.overheads import Overheads, overheads_of, pooled
+from dlprof_jupyter.simulation.recorded import RecordedSteps
+from dlprof_jupyter.simulation.simulating import kernel_sum
+from dlprof_jupyter.simulation.tasks import Program
 
 FEWEST_KERNELS = 10
 

@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from benchmarks.workloads import build
 from dlprof_jupyter import nn
-from dlprof_jupyter.trials.progress import Deadline
+from dlprof_jupyter.base.progress import Deadline
 from dlprof_jupyter.trials.timing import block_ms, duel, warm_up
 
 QUICK = "--quick" in sys.argv

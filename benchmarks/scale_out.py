@@ -14,23 +14,23 @@ import pandas as pd
 from torch import distributed
 
 import dlprof_jupyter as dl
-from dlprof_jupyter.projection.simulator.collectives import Network, fit_curves
-from dlprof_jupyter.trials.worker import Worker
-from dlprof_jupyter.tuning.scale_out.job import run_on_ranks
-from dlprof_jupyter.tuning.scale_out.layouts import Layout
-from dlprof_jupyter.tuning.scale_out.lookups_on_ranks import calibrate, time_placements
-from dlprof_jupyter.tuning.scale_out.network import (
+from dlprof_jupyter.distributed.job import run_on_ranks
+from dlprof_jupyter.distributed.layouts import Layout
+from dlprof_jupyter.distributed.lookups_on_ranks import calibrate, time_placements
+from dlprof_jupyter.distributed.network import (
     KINDS,
     SIZES,
     cpus_for,
     measure_network,
     network_here,
 )
-from dlprof_jupyter.tuning.scale_out.on_ranks import block_of, profile_of, put_under_ddp
-from dlprof_jupyter.tuning.scale_out.placements import Placement, Placer
-from dlprof_jupyter.tuning.scale_out.scaling_model import fit_scaling
-from dlprof_jupyter.tuning.scale_out.sharding_plan import best_plan
-from dlprof_jupyter.tuning.scale_out.table_costs import Table, skewed_table
+from dlprof_jupyter.distributed.on_ranks import block_of, profile_of, put_under_ddp
+from dlprof_jupyter.distributed.placements import Placement, Placer
+from dlprof_jupyter.distributed.scaling_model import fit_scaling
+from dlprof_jupyter.distributed.sharding_plan import best_plan
+from dlprof_jupyter.distributed.table_costs import Table, skewed_table
+from dlprof_jupyter.simulation.collectives import Network, fit_curves
+from dlprof_jupyter.trials.worker import Worker
 
 # Fu et al., "Deep Learning Models on CPUs: A Methodology for Efficient Training" (2023):
 # normalised throughput by threads for each worker, on 1, 2, 4, 8 and 16 workers.

@@ -19,8 +19,9 @@ import torch
 from benchmarks.scheduler_models import CASES
 from dlprof_jupyter import reports
 from dlprof_jupyter.machine.topology import read_topology
+from dlprof_jupyter.scheduler import backend, policy
+from dlprof_jupyter.threads import openmp
 from dlprof_jupyter.trials.timing import block_ms, speedup_of, step_times
-from dlprof_jupyter.tuning.scheduler import backend, openmp, policy
 
 Step = Callable[[], object]
 

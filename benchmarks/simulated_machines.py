@@ -5,10 +5,10 @@ import random
 from collections.abc import Callable
 from typing import NamedTuple
 
+from dlprof_jupyter.base.progress import Deadline
 from dlprof_jupyter.machine.topology import Core, Topology
-from dlprof_jupyter.trials.progress import Deadline
-from dlprof_jupyter.tuning.search.climbing import Search, seeds
-from dlprof_jupyter.tuning.search.report import Setting
+from dlprof_jupyter.threads.climbing import Search, seeds
+from dlprof_jupyter.threads.report import Setting
 
 MACHINES = {
     "2 x 28 cores, hyperthreads": Topology.uniform(28, sockets=2, siblings=2),

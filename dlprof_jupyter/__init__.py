@@ -3,22 +3,22 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from dlprof_jupyter.errors import DlprofError
+from dlprof_jupyter.base.errors import DlprofError
 
 if TYPE_CHECKING:
     from dlprof_jupyter.analysis.comparison import compare
     from dlprof_jupyter.capture.recording import record
+    from dlprof_jupyter.distributed.scaling import scale
+    from dlprof_jupyter.distributed.sharding import plan_sharding
     from dlprof_jupyter.formats.loading import load
+    from dlprof_jupyter.optimization.catalogue import apply_remedies
+    from dlprof_jupyter.optimization.optimizing import optimize
     from dlprof_jupyter.profiles.profile import Profile
     from dlprof_jupyter.projection.predicting import predict
-    from dlprof_jupyter.projection.simulator.simulating import simulate
-    from dlprof_jupyter.tuning.graph_width import graph_width
-    from dlprof_jupyter.tuning.remedies.catalogue import apply_remedies
-    from dlprof_jupyter.tuning.remedies.optimizing import optimize
-    from dlprof_jupyter.tuning.scale_out.scaling import scale
-    from dlprof_jupyter.tuning.scale_out.sharding import plan_sharding
-    from dlprof_jupyter.tuning.search.tuning import tune
-    from dlprof_jupyter.tuning.threads import set_threads
+    from dlprof_jupyter.simulation.simulating import simulate
+    from dlprof_jupyter.threads.graph_width import graph_width
+    from dlprof_jupyter.threads.settings import set_threads
+    from dlprof_jupyter.threads.tuning import tune
 
 __all__ = [
     "DlprofError",
@@ -40,18 +40,18 @@ __all__ = [
 # Imported on first use, so that importing the package loads neither torch nor pandas.
 _HOMES = {
     "Profile": "profiles.profile",
-    "apply_remedies": "tuning.remedies.catalogue",
+    "apply_remedies": "optimization.catalogue",
     "compare": "analysis.comparison",
-    "graph_width": "tuning.graph_width",
+    "graph_width": "threads.graph_width",
     "load": "formats.loading",
-    "optimize": "tuning.remedies.optimizing",
-    "plan_sharding": "tuning.scale_out.sharding",
+    "optimize": "optimization.optimizing",
+    "plan_sharding": "distributed.sharding",
     "predict": "projection.predicting",
     "record": "capture.recording",
-    "scale": "tuning.scale_out.scaling",
-    "set_threads": "tuning.threads",
-    "simulate": "projection.simulator.simulating",
-    "tune": "tuning.search.tuning",
+    "scale": "distributed.scaling",
+    "set_threads": "threads.settings",
+    "simulate": "simulation.simulating",
+    "tune": "threads.tuning",
 }
 
 

@@ -17,7 +17,7 @@ from typing import Any
 import msgspec
 
 import dlprof_jupyter as dl
-from dlprof_jupyter.errors import DlprofError
+from dlprof_jupyter.base.errors import DlprofError
 
 _TOO_SLOW, _FAILED, _INTERRUPTED = 1, 2, 130
 

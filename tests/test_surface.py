@@ -13,17 +13,17 @@ from dlprof_jupyter.analysis.comparison import Comparison
 from dlprof_jupyter.analysis.findings.finding import Finding
 from dlprof_jupyter.capture.recording import Recording
 from dlprof_jupyter.cli import main
+from dlprof_jupyter.distributed.results import Scaling
+from dlprof_jupyter.distributed.sharding_plan import ShardingPlan
+from dlprof_jupyter.distributed.training_time import TrainingTime
+from dlprof_jupyter.optimization.catalogue import REMEDIES
+from dlprof_jupyter.optimization.results import Optimization
 from dlprof_jupyter.profiles.tables import SCHEMAS
 from dlprof_jupyter.projection.results import COLUMNS, Prediction, Projection
-from dlprof_jupyter.projection.simulator.collectives import Network
-from dlprof_jupyter.projection.simulator.results import Simulation
-from dlprof_jupyter.tuning.remedies.catalogue import REMEDIES
-from dlprof_jupyter.tuning.remedies.results import Optimization
-from dlprof_jupyter.tuning.scale_out.results import Scaling
-from dlprof_jupyter.tuning.scale_out.sharding_plan import ShardingPlan
-from dlprof_jupyter.tuning.scale_out.training_time import TrainingTime
-from dlprof_jupyter.tuning.search.tuning import Tuning
-from dlprof_jupyter.tuning.threads import ThreadSettings
+from dlprof_jupyter.simulation.collectives import Network
+from dlprof_jupyter.simulation.results import Simulation
+from dlprof_jupyter.threads.settings import ThreadSettings
+from dlprof_jupyter.threads.tuning import Tuning
 
 REFERENCE = (Path(__file__).parents[1] / "docs/reference.md").read_text()
 SIGNATURES = {

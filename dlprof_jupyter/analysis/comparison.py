@@ -9,7 +9,7 @@ import msgspec
 import pandas as pd
 
 from dlprof_jupyter.analysis.step_times import main_steps
-from dlprof_jupyter.errors import ArgumentError
+from dlprof_jupyter.base.errors import ArgumentError
 from dlprof_jupyter.profiles.profile import Profile, slowest_rank_of
 
 REST = {

@@ -18,11 +18,16 @@ from dlprof_jupyter.analysis.events import (
     Signature,
 )
 from dlprof_jupyter.analysis.memory import Allocation
-from dlprof_jupyter.capture import torch_internals
-from dlprof_jupyter.capture.device_work import DeviceWork
 from dlprof_jupyter.capture.ledger import Span
 from dlprof_jupyter.capture.library_log import LibraryLog
-from dlprof_jupyter.capture.torch_internals import EventReader, Session, close_range, open_range
+from dlprof_jupyter.torch_compat import torch_internals
+from dlprof_jupyter.torch_compat.device_work import DeviceWork
+from dlprof_jupyter.torch_compat.torch_internals import (
+    EventReader,
+    Session,
+    close_range,
+    open_range,
+)
 
 _MARK, _STOP, _COMPILE = "dlprof/mark", "dlprof/stop", "dlprof/compile"
 

@@ -14,8 +14,8 @@ from contextlib import suppress
 
 import torch
 
-from dlprof_jupyter.capture.torch_internals import set_library_verbosity
 from dlprof_jupyter.formats import verbose_lines
+from dlprof_jupyter.torch_compat.torch_internals import set_library_verbosity
 
 _LINE = re.compile(rf"(?:{verbose_lines.MARKER.pattern})[^\n]*\n?")
 _EXEC_AND_CREATE = 2

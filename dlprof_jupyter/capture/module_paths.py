@@ -13,7 +13,7 @@ from typing import Any
 from torch.nn import Module
 
 from dlprof_jupyter.analysis.events import ModuleNode
-from dlprof_jupyter.capture.torch_internals import is_compiled, type_name
+from dlprof_jupyter.torch_compat.torch_internals import is_compiled, type_name
 
 _LIBRARIES = {"torch", "dlprof_jupyter", "transformers", "accelerate", "threading", "concurrent"}
 _MOST_REMEMBERED = 100_000

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from dlprof_jupyter.capture.library_log import LibraryLog
-from dlprof_jupyter.capture.torch_internals import Session
+from dlprof_jupyter.torch_compat.torch_internals import Session
 
 _ROUNDS, _CALLS = 8, 40
 

@@ -11,8 +11,8 @@ import torch
 import torch._dynamo
 from torch.autograd import profiler
 
-from dlprof_jupyter.capture.torch_internals import never_compile
-from dlprof_jupyter.errors import DlprofError
+from dlprof_jupyter.base.errors import DlprofError
+from dlprof_jupyter.torch_compat.torch_internals import never_compile
 
 _dynamo: Any = torch._dynamo
 

@@ -2,12 +2,12 @@
 
 from types import TracebackType
 
+from dlprof_jupyter.base.errors import ArgumentError, DlprofError
+from dlprof_jupyter.base.interrupts import interrupts_deferred
 from dlprof_jupyter.capture import observers
 from dlprof_jupyter.capture.interrupts import InterruptGuard
 from dlprof_jupyter.capture.run import Run
-from dlprof_jupyter.errors import ArgumentError, DlprofError
 from dlprof_jupyter.profiles.profile import Profile
-from dlprof_jupyter.trials.interrupts import interrupts_deferred
 
 
 class Recording:

@@ -16,6 +16,7 @@ from dlprof_jupyter.analysis.breakdowns import NS_PER_MS, creation_totals, phase
 from dlprof_jupyter.analysis.call_sites import numbered_sites
 from dlprof_jupyter.analysis.events import LABEL
 from dlprof_jupyter.analysis.step_times import step_stats
+from dlprof_jupyter.base.errors import DlprofError
 from dlprof_jupyter.capture.clock import Clock
 from dlprof_jupyter.capture.collector import Collector
 from dlprof_jupyter.capture.digest import Digest
@@ -26,10 +27,8 @@ from dlprof_jupyter.capture.patches import Patches
 from dlprof_jupyter.capture.sampler import Sampler
 from dlprof_jupyter.capture.step_finder import StepFinder
 from dlprof_jupyter.capture.timer import Timer
-from dlprof_jupyter.capture.torch_internals import never_compile, profiler_is_running, wait_for_gpus
 from dlprof_jupyter.capture.tracker import Tracker
 from dlprof_jupyter.capture.witness import Witness
-from dlprof_jupyter.errors import DlprofError
 from dlprof_jupyter.machine.cores import count_cores, processor_name
 from dlprof_jupyter.machine.counters import Counters
 from dlprof_jupyter.machine.meters import Meters, processor_flags
@@ -37,6 +36,11 @@ from dlprof_jupyter.machine.topology import read_topology
 from dlprof_jupyter.profiles.facts import Environment, Stats, Usage
 from dlprof_jupyter.profiles.profile import Profile
 from dlprof_jupyter.profiles.tables import from_rows, stacked
+from dlprof_jupyter.torch_compat.torch_internals import (
+    never_compile,
+    profiler_is_running,
+    wait_for_gpus,
+)
 
 _TIMELINE_EVENTS, _TIMELINE_EVENTS_IN_FULL = 100_000, 1_000_000
 _INSTANT_NS = 2_000_000

@@ -11,7 +11,7 @@ from collections.abc import Collection, Hashable, Iterator
 from types import FrameType
 
 from dlprof_jupyter.capture.patches import is_call_wrapper
-from dlprof_jupyter.capture.torch_internals import may_hold_a_range
+from dlprof_jupyter.torch_compat.torch_internals import may_hold_a_range
 
 _NEVER_CALL_TORCH = {*sys.stdlib_module_names, "zmq", "ipykernel", "IPython", "tornado", "debugpy"}
 

@@ -9,14 +9,14 @@ from types import FrameType
 
 import psutil
 
+from dlprof_jupyter.base.interrupts import interrupts_deferred
 from dlprof_jupyter.capture.clock import Clock
 from dlprof_jupyter.capture.collector import Collector
 from dlprof_jupyter.capture.digest import Digest
 from dlprof_jupyter.capture.ledger import Ledger
 from dlprof_jupyter.capture.safe_points import SafePoints, is_importing, position_of
 from dlprof_jupyter.capture.step_finder import StepFinder
-from dlprof_jupyter.capture.torch_internals import is_capturing_a_cuda_graph, wait_for_gpus
-from dlprof_jupyter.trials.interrupts import interrupts_deferred
+from dlprof_jupyter.torch_compat.torch_internals import is_capturing_a_cuda_graph, wait_for_gpus
 
 _MS = 1_000_000
 

@@ -17,8 +17,8 @@ from dlprof_jupyter.capture.ledger import Ledger
 from dlprof_jupyter.capture.module_paths import ModulePaths
 from dlprof_jupyter.capture.sampler import Sampler
 from dlprof_jupyter.capture.step_finder import StepFinder
-from dlprof_jupyter.capture.torch_internals import never_compile
 from dlprof_jupyter.capture.witness import Witness
+from dlprof_jupyter.torch_compat.torch_internals import never_compile
 
 # Which phases may interrupt which: an optimizer runs closures, and a module may train another.
 _MAY_NEST = {

@@ -7,7 +7,7 @@ from typing import Any
 
 from dlprof_jupyter.analysis.library_calls import LibraryCall, Operand
 from dlprof_jupyter.analysis.library_costs import base_kind
-from dlprof_jupyter.errors import DlprofError
+from dlprof_jupyter.base.errors import DlprofError
 from dlprof_jupyter.profiles.profile import Profile
 from dlprof_jupyter.profiles.writing import write_files
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from dlprof_jupyter.errors import DlprofError
+from dlprof_jupyter.base.errors import DlprofError
 from dlprof_jupyter.profiles.profile import Profile
 from dlprof_jupyter.profiles.writing import write_files
 

@@ -29,7 +29,7 @@ from dlprof_jupyter.analysis.step_times import step_stats
 from dlprof_jupyter.analysis.tally import Tally
 from dlprof_jupyter.analysis.timeline import Timeline, busy_time
 from dlprof_jupyter.analysis.trace_phases import infer_phases, time_by_phase
-from dlprof_jupyter.errors import BadContent
+from dlprof_jupyter.base.errors import BadContent
 from dlprof_jupyter.formats.kineto_json import Arguments, Distributed, Record, Trace
 from dlprof_jupyter.profiles.facts import Environment, Stats
 from dlprof_jupyter.profiles.profile import Profile

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct, field
 
-from dlprof_jupyter.errors import BadContent
+from dlprof_jupyter.base.errors import BadContent
 
 # Kineto prints C's spelling of numbers that JSON lacks, and some releases leave a comma dangling.
 _NOT_JSON = re.compile(rb'("(?:[^"\\]++|\\.)*+")|(-?(?:inf(?:inity)?|nan))\b|,(?=\s*+[\]}])', re.I)

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import msgspec
 
-from dlprof_jupyter.errors import ArgumentError, BadContent, DlprofError
+from dlprof_jupyter.base.errors import ArgumentError, BadContent, DlprofError
+from dlprof_jupyter.base.progress import progress_bar
 from dlprof_jupyter.formats import kineto_json
 from dlprof_jupyter.formats.kineto import read_trace
 from dlprof_jupyter.formats.opening import Content, joined
@@ -20,7 +21,6 @@ from dlprof_jupyter.formats.verbose_log import LogReader
 from dlprof_jupyter.profiles import saved
 from dlprof_jupyter.profiles.profile import Profile, from_saved, tables_of
 from dlprof_jupyter.profiles.tables import SCHEMAS, stacked
-from dlprof_jupyter.trials.progress import progress_bar
 
 PathLike = str | os.PathLike[str]
 _Part = tuple[int | None, Profile]

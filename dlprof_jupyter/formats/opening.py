@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from io import BufferedReader
 from pathlib import Path
 
-from dlprof_jupyter.errors import BadContent
+from dlprof_jupyter.base.errors import BadContent
 
 BLOCK_BYTES = 4 << 20
 # Traces and saved profiles are parsed in one piece; logs are streamed and have no size limit.

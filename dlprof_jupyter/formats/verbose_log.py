@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from dlprof_jupyter.analysis.breakdowns import NS_PER_MS, creation_totals, tables_from
 from dlprof_jupyter.analysis.library_calls import LibraryCall
 from dlprof_jupyter.analysis.tally import CallSite, Tally
-from dlprof_jupyter.errors import BadContent
+from dlprof_jupyter.base.errors import BadContent
 from dlprof_jupyter.formats import verbose_lines
 from dlprof_jupyter.formats.verbose_lines import MARKER, MS_PER_UNIT, DamagedLine, Timed
 from dlprof_jupyter.profiles.facts import Damage, Environment, Stats

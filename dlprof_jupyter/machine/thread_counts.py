@@ -4,7 +4,7 @@ import operator
 import os
 from typing import Any
 
-from dlprof_jupyter.errors import ArgumentError
+from dlprof_jupyter.base.errors import ArgumentError
 
 # OpenMP ends the process when it cannot create a thread, so a typing slip must not get there.
 MOST_THREADS = max(1024, 2 * (os.cpu_count() or 1))

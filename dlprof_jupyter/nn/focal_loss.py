@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dlprof_jupyter.errors import ArgumentError
+from dlprof_jupyter.base.errors import ArgumentError
 from dlprof_jupyter.nn.eager import is_plain_cpu, is_traced
 from dlprof_jupyter.nn.focal_chunks import FocalChunks
 from dlprof_jupyter.nn.huge_pages import empty_like

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dlprof_jupyter.errors import ArgumentError
+from dlprof_jupyter.base.errors import ArgumentError
 
 
 class FrozenBatchNorm2d(torch.nn.Module):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from dlprof_jupyter.errors import ArgumentError
+from dlprof_jupyter.base.errors import ArgumentError
 from dlprof_jupyter.nn.eager import is_plain_cpu, is_traced
 
 # Below this, a call costs more than its work, so tensors are updated many to a call.

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from IPython.core.error import UsageError
 
-from dlprof_jupyter.errors import DlprofError
+from dlprof_jupyter.base.errors import DlprofError
 
 UNSEEN_LINE = "# added by the panel"
 """Marks a magic line that is not in the editor, and so must not shift line numbers."""

@@ -13,7 +13,7 @@ from IPython.core.getipython import get_ipython
 
 import dlprof_jupyter as dl
 from dlprof_jupyter import reports
-from dlprof_jupyter.errors import DlprofError
+from dlprof_jupyter.base.errors import DlprofError
 from dlprof_jupyter.notebook import messages
 from dlprof_jupyter.notebook.arming import Arming
 from dlprof_jupyter.notebook.history import Entry

@@ -96,9 +96,9 @@ def is_quiet(kind: str) -> bool:
 
 
 def _describe(entry: Entry) -> dict[str, Any]:
+    from dlprof_jupyter.base.units import counted, duration
     from dlprof_jupyter.views.catalogue import views_of
     from dlprof_jupyter.views.headlines import whole_ms
-    from dlprof_jupyter.views.units import counted, duration
 
     profile = entry.profile
     step, threads = profile.stats.step_p50_ms, profile.environment.intra_threads

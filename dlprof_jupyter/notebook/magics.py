@@ -21,7 +21,7 @@ from IPython.core.magic_arguments import MagicArgumentParser
 from IPython.display import display
 
 import dlprof_jupyter as dl
-from dlprof_jupyter.errors import DlprofError
+from dlprof_jupyter.base.errors import DlprofError
 from dlprof_jupyter.notebook.arguments import UNSEEN_LINE, usage_errors, words_of
 from dlprof_jupyter.notebook.cells import CompiledCell, current_cell
 from dlprof_jupyter.notebook.scale_magic import ScaleMagic

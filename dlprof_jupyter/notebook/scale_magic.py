@@ -39,7 +39,7 @@ class ScaleMagic(Magics):
         size, and `--timeout` limits one layout.
         """
         __tracebackhide__ = True
-        from dlprof_jupyter.tuning.scale_out.scaling import scale
+        from dlprof_jupyter.distributed.scaling import scale
 
         options = _PARSER.parse_args(words_of(line))
         names = self.shell.user_ns

@@ -10,7 +10,7 @@ import msgspec
 from dlprof_jupyter.machine.cores import count_cores
 
 if TYPE_CHECKING:
-    from dlprof_jupyter.tuning.threads import ThreadSettings
+    from dlprof_jupyter.threads.settings import ThreadSettings
 
 
 class ThreadState(msgspec.Struct, frozen=True):
@@ -41,7 +41,7 @@ class ThreadControl:
         torch = sys.modules.get("torch")
         if not hasattr(torch, "get_num_interop_threads") or torch is None or not _on_main_thread():
             return
-        from dlprof_jupyter.tuning.threads import requested
+        from dlprof_jupyter.threads.settings import requested
 
         torch_inter = torch.get_num_interop_threads()
         now = (torch.get_num_threads(), requested.pools or torch_inter, torch_inter)
@@ -49,14 +49,14 @@ class ThreadControl:
             self.apply()
 
     def apply(self, intra: int | None = None, inter: int | None = None) -> "ThreadSettings":
-        from dlprof_jupyter.tuning.threads import apply_threads
+        from dlprof_jupyter.threads.settings import apply_threads
 
         settings = apply_threads(intra, inter)
         self._publish(settings)
         return settings
 
     def reset(self) -> "ThreadSettings":
-        from dlprof_jupyter.tuning.threads import reset_threads
+        from dlprof_jupyter.threads.settings import reset_threads
 
         settings = reset_threads()
         self._publish(settings)

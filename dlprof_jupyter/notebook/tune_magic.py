@@ -47,7 +47,7 @@ class TuneMagic(Magics):
 
     def _search(self, line: str, source: str) -> None:
         __tracebackhide__ = True
-        from dlprof_jupyter.tuning.search.tuning import tune
+        from dlprof_jupyter.threads.tuning import tune
 
         options = _search_options(line)
         variable = options.pop("output", None)
@@ -66,7 +66,7 @@ class TuneMagic(Magics):
             print("Nothing was changed.")
 
     def _set(self, line: str) -> None:
-        from dlprof_jupyter.tuning.threads import INTER_OP_REMINDER
+        from dlprof_jupyter.threads.settings import INTER_OP_REMINDER
 
         control = self._session.threads
         words = words_of(re.sub(r"\s*=\s*", "=", line).replace(",", " "))

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import pandas as pd
 
-from dlprof_jupyter.errors import BadContent
+from dlprof_jupyter.base.errors import BadContent
 from dlprof_jupyter.profiles.facts import Damage, Environment, Stats
 from dlprof_jupyter.profiles.tables import (
     COUNT,

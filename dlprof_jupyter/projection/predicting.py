@@ -10,7 +10,9 @@ import pandas as pd
 import psutil
 import torch
 
-from dlprof_jupyter.errors import TrialError
+from dlprof_jupyter.base.errors import TrialError
+from dlprof_jupyter.base.progress import Deadline, announce, checked_budget
+from dlprof_jupyter.machine.allocator import KEEP_MEMORY, keeps_memory
 from dlprof_jupyter.machine.memory import free_bytes
 from dlprof_jupyter.machine.thread_counts import checked_count
 from dlprof_jupyter.projection.ceilings import measure_ceilings
@@ -22,9 +24,7 @@ from dlprof_jupyter.projection.prediction.tracing import PAGE, count_page_faults
 from dlprof_jupyter.projection.replay.bench import OUT_OF_TIME, Bench, cpus_in_use
 from dlprof_jupyter.projection.replay.calls import Call, Refusal
 from dlprof_jupyter.projection.results import Prediction, table_of
-from dlprof_jupyter.trials.allocator import KEEP_MEMORY, keeps_memory
 from dlprof_jupyter.trials.copying import snapshot_of
-from dlprof_jupyter.trials.progress import Deadline, announce, checked_budget
 from dlprof_jupyter.trials.worker import Worker
 
 T = TypeVar("T")

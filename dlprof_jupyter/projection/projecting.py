@@ -9,7 +9,8 @@ import pandas as pd
 import torch
 
 from dlprof_jupyter.analysis.step_times import main_steps, steady_steps
-from dlprof_jupyter.errors import ArgumentError
+from dlprof_jupyter.base.errors import ArgumentError
+from dlprof_jupyter.base.progress import Deadline, checked_budget
 from dlprof_jupyter.machine.cores import count_cores, processor_name
 from dlprof_jupyter.machine.thread_counts import checked_count
 from dlprof_jupyter.profiles.profile import Profile, slowest_rank_of
@@ -22,7 +23,6 @@ from dlprof_jupyter.projection.replay.calls import Replay
 from dlprof_jupyter.projection.replay.stopwatch import time_call
 from dlprof_jupyter.projection.results import COLUMNS, Projection, table_of
 from dlprof_jupyter.projection.roofline import Ceilings
-from dlprof_jupyter.trials.progress import Deadline, checked_budget
 
 _ENOUGH_REPLAYED = 0.9
 _MUCH_SLOWED = 1.1

@@ -22,8 +22,8 @@ import numpy as np
 import torch
 from torch.nn.utils.parametrize import is_parametrized
 
-from dlprof_jupyter.errors import ArgumentError, TrialError
-from dlprof_jupyter.trials.interrupts import interrupts_deferred
+from dlprof_jupyter.base.errors import ArgumentError, TrialError
+from dlprof_jupyter.base.interrupts import interrupts_deferred
 from dlprof_jupyter.trials.kernel_choice import KernelChoice
 from dlprof_jupyter.trials.scratch import scratch_folder
 

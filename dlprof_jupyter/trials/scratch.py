@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from dlprof_jupyter.errors import TrialError
-from dlprof_jupyter.trials.interrupts import interrupts_deferred
+from dlprof_jupyter.base.errors import TrialError
+from dlprof_jupyter.base.interrupts import interrupts_deferred
 
 
 @contextmanager

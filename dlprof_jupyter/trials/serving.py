@@ -10,7 +10,7 @@ import traceback
 from contextlib import suppress
 from typing import IO, Any
 
-from dlprof_jupyter.errors import DlprofError
+from dlprof_jupyter.base.errors import DlprofError
 
 kept: dict[str, Any] = {}
 """Where functions leave things for later calls to the same worker."""

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dlprof_jupyter.errors import WorkerLost
+from dlprof_jupyter.base.errors import WorkerLost
 from dlprof_jupyter.trials.timing import move_to_first_core
 from dlprof_jupyter.trials.worker import Worker
 

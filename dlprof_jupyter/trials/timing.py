@@ -10,7 +10,7 @@ from itertools import count
 
 from scipy.special import stdtrit
 
-from dlprof_jupyter.trials.progress import Deadline
+from dlprof_jupyter.base.progress import Deadline
 
 Timer = Callable[[], float]
 """Runs one block of steps, and returns milliseconds per step (or any cost: lower is better)."""

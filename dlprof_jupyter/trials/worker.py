@@ -16,8 +16,8 @@ from typing import IO, Any, TypeVar
 
 import psutil
 
-from dlprof_jupyter.errors import TrialError, WorkerLost
-from dlprof_jupyter.trials.interrupts import interrupts_deferred
+from dlprof_jupyter.base.errors import TrialError, WorkerLost
+from dlprof_jupyter.base.interrupts import interrupts_deferred
 
 T = TypeVar("T")
 

@@ -2,9 +2,9 @@
 
 import pandas as pd
 
-from dlprof_jupyter.projection.simulator.balance import straggler_of
+from dlprof_jupyter.base.units import duration, percent
+from dlprof_jupyter.simulation.balance import straggler_of
 from dlprof_jupyter.views.blocks import Column, Row, Table, Text, number_cell, text_cell
-from dlprof_jupyter.views.units import duration, percent
 
 _TITLES = {
     "step_ms": "Step",

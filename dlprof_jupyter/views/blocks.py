@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from dlprof_jupyter.views.units import is_known
+from dlprof_jupyter.base.units import is_known
 
 Cell = tuple[float | str | None, str]
 """What to sort by, and what to show."""

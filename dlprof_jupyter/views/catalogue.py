@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from dlprof_jupyter import reports
-from dlprof_jupyter.errors import ArgumentError
+from dlprof_jupyter.base.errors import ArgumentError
 from dlprof_jupyter.profiles.profile import Profile, slowest_rank_of, tables_of
 from dlprof_jupyter.views.blocks import Block, Chart, Text, ViewOptions
 from dlprof_jupyter.views.headlines import caveats

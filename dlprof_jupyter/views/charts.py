@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from dlprof_jupyter.base.units import is_known
 from dlprof_jupyter.views import frames
 from dlprof_jupyter.views.drawing import Drawing, Frame
-from dlprof_jupyter.views.units import is_known
 
 _BAR_PIXELS, _BOX_PIXELS, _AXIS_PIXELS, _XY_PIXELS = 35, 22, 72, 170
 _LINES_PIXELS, _HEAT_ROW_PIXELS, _HEAT_AXIS_PIXELS = 220, 30, 48

@@ -5,9 +5,9 @@ from typing import Any
 import pandas as pd
 
 from dlprof_jupyter.analysis.comparison import Comparison
+from dlprof_jupyter.base.units import count, duration, percent
 from dlprof_jupyter.views.blocks import Figure
 from dlprof_jupyter.views.headlines import shortened
-from dlprof_jupyter.views.units import count, duration, percent
 
 BASES = {"step": "per step", "run": "in all", "library": "in oneDNN and MKL"}
 LEVEL_TITLES = {

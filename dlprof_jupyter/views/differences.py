@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from dlprof_jupyter.analysis.comparison import Comparison
+from dlprof_jupyter.base.units import duration
 from dlprof_jupyter.views import comparison_words as words
 from dlprof_jupyter.views.blocks import (
     Block,
@@ -23,7 +24,6 @@ from dlprof_jupyter.views.charts import Bar, bar_chart
 from dlprof_jupyter.views.headlines import shortened
 from dlprof_jupyter.views.rankings import plain_name
 from dlprof_jupyter.views.theme import colour_of
-from dlprof_jupyter.views.units import duration
 
 _BARS, _MOST_ROWS = 6, 200
 

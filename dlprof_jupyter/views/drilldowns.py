@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from math import nan
 from typing import Any
 
+from dlprof_jupyter.base.units import count, duration, giga_per_second, is_known, percent, rate
 from dlprof_jupyter.profiles.profile import Profile
 from dlprof_jupyter.views import headlines, rankings
 from dlprof_jupyter.views.blocks import (
@@ -16,7 +17,6 @@ from dlprof_jupyter.views.blocks import (
     number_cell,
     text_cell,
 )
-from dlprof_jupyter.views.units import count, duration, giga_per_second, is_known, percent, rate
 
 _MOST_ROWS, _MOST_CHILDREN, _LONGEST_NAME = 300, 40, 300
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from dlprof_jupyter.errors import ArgumentError, DlprofError
+from dlprof_jupyter.base.errors import ArgumentError, DlprofError
 from dlprof_jupyter.formats.benchdnn import write_benchdnn
 from dlprof_jupyter.formats.chrome_trace import write_chrome_trace
 from dlprof_jupyter.formats.csv_tables import write_csv

@@ -7,6 +7,7 @@ from dlprof_jupyter import reports
 from dlprof_jupyter.analysis.findings.case import Case
 from dlprof_jupyter.analysis.findings.finding import Finding
 from dlprof_jupyter.analysis.findings.snippets import optimize_call
+from dlprof_jupyter.base.units import counted, duration, is_known, percent
 from dlprof_jupyter.profiles.profile import Profile, slowest_rank_of
 from dlprof_jupyter.views import headlines
 from dlprof_jupyter.views.blocks import (
@@ -19,7 +20,6 @@ from dlprof_jupyter.views.blocks import (
     Text,
     ViewOptions,
 )
-from dlprof_jupyter.views.units import counted, duration, is_known, percent
 
 
 def findings(profile: Profile, options: ViewOptions) -> Iterator[Block]:

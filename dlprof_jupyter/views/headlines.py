@@ -6,9 +6,9 @@ import pandas as pd
 
 from dlprof_jupyter.analysis.findings.finding import Finding
 from dlprof_jupyter.analysis.step_times import main_steps
+from dlprof_jupyter.base.units import count, counted, duration, is_known, percent, scaled
 from dlprof_jupyter.profiles.profile import Profile
 from dlprof_jupyter.views.blocks import Figure
-from dlprof_jupyter.views.units import count, counted, duration, is_known, percent, scaled
 
 _PHASE_SUBJECTS = {
     "data": "Waiting for data",

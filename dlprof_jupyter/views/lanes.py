@@ -4,11 +4,11 @@ from typing import Any
 
 import pandas as pd
 
-from dlprof_jupyter.projection.simulator.engine import COMMUNICATION, COMPUTE, COPY, DATA
+from dlprof_jupyter.base.units import duration
+from dlprof_jupyter.simulation.engine import COMMUNICATION, COMPUTE, COPY, DATA
 from dlprof_jupyter.views.blocks import Chart, ViewOptions
 from dlprof_jupyter.views.charts import Box, box_chart
 from dlprof_jupyter.views.theme import PHASE_COLOURS
-from dlprof_jupyter.views.units import duration
 
 _COLOURS = {
     COMPUTE: PHASE_COLOURS["forward"],

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from dlprof_jupyter.base.units import count, percent, scaled
 from dlprof_jupyter.profiles.profile import Profile
 from dlprof_jupyter.views.blocks import (
     Block,
@@ -16,7 +17,6 @@ from dlprof_jupyter.views.blocks import (
 )
 from dlprof_jupyter.views.charts import area_chart
 from dlprof_jupyter.views.summary import holder_name
-from dlprof_jupyter.views.units import count, percent, scaled
 
 _MOST_ROWS = 500
 

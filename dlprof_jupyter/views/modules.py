@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from dlprof_jupyter.base.units import count, duration, percent
 from dlprof_jupyter.profiles.profile import Profile
 from dlprof_jupyter.views import headlines
 from dlprof_jupyter.views.blocks import (
@@ -18,7 +19,6 @@ from dlprof_jupyter.views.blocks import (
 )
 from dlprof_jupyter.views.charts import Box, box_chart
 from dlprof_jupyter.views.theme import colour_of
-from dlprof_jupyter.views.units import count, duration, percent
 
 _MOST_MODULES, _DEEPEST = 3000, 40
 

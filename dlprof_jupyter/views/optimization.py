@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from dlprof_jupyter.base.units import duration, is_known
 from dlprof_jupyter.views.blocks import (
     Block,
     Chart,
@@ -18,7 +19,6 @@ from dlprof_jupyter.views.blocks import (
 )
 from dlprof_jupyter.views.charts import Bar, bar_chart
 from dlprof_jupyter.views.theme import ACCENT, ink
-from dlprof_jupyter.views.units import duration, is_known
 
 
 def optimization(result: Any, options: ViewOptions) -> Iterator[Block]:

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from dlprof_jupyter.base.units import counted, duration
 from dlprof_jupyter.profiles.profile import Profile
 from dlprof_jupyter.views import headlines, rankings
 from dlprof_jupyter.views.blocks import Block, Chart, Figure, Figures, Link, Text, ViewOptions
 from dlprof_jupyter.views.charts import Point, point_chart
 from dlprof_jupyter.views.theme import ACCENT, ink
-from dlprof_jupyter.views.units import counted, duration
 
 _BARS, _MOST_POINTS = 5, 600
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from bokeh.plotting import figure
 
-from dlprof_jupyter.errors import ArgumentError
+from dlprof_jupyter.base.errors import ArgumentError
 from dlprof_jupyter.profiles.profile import Profile, slowest_rank_of
 from dlprof_jupyter.views import memory, modules, overview, rankings, timeline
 from dlprof_jupyter.views.blocks import Chart, ViewOptions

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from dlprof_jupyter.base.units import count, counted, duration, percent, scaled
 from dlprof_jupyter.projection.results import Prediction
 from dlprof_jupyter.views.blocks import (
     Block,
@@ -14,7 +15,6 @@ from dlprof_jupyter.views.blocks import (
     number_cell,
     text_cell,
 )
-from dlprof_jupyter.views.units import count, counted, duration, percent, scaled
 
 _ROWS = 6
 

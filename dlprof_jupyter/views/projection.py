@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from dlprof_jupyter.base.units import count, counted, duration, percent, rate, scaled
 from dlprof_jupyter.profiles.profile import Profile
 from dlprof_jupyter.projection.results import Projection
 from dlprof_jupyter.projection.roofline import Ceilings
@@ -25,7 +26,6 @@ from dlprof_jupyter.views.blocks import (
 )
 from dlprof_jupyter.views.charts import Bar, Line, Point, bar_chart, line_chart
 from dlprof_jupyter.views.theme import ACCENT, PHASE_COLOURS, colour_of, ink, legend_of
-from dlprof_jupyter.views.units import count, counted, duration, percent, rate, scaled
 
 _BARS, _SUMMARY_ROWS, _MOST_ROWS, _MOST_POINTS = 8, 6, 300, 200
 _LEAST_SHARE = 0.005

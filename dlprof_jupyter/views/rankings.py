@@ -3,13 +3,13 @@
 import pandas as pd
 
 from dlprof_jupyter.analysis.events import NODE_PREFIX
+from dlprof_jupyter.base.units import duration, percent
 from dlprof_jupyter.profiles.profile import Profile
 from dlprof_jupyter.profiles.tables import PHASES
 from dlprof_jupyter.views import headlines
 from dlprof_jupyter.views.blocks import Chart, ViewOptions
 from dlprof_jupyter.views.charts import Bar, bar_chart
 from dlprof_jupyter.views.theme import colour_of, legend_of
-from dlprof_jupyter.views.units import duration, percent
 
 _BARS = 12
 

@@ -6,13 +6,13 @@ from typing import Any
 import pandas as pd
 
 from dlprof_jupyter.profiles.profile import Profile
-from dlprof_jupyter.projection.simulator.balance import (
+from dlprof_jupyter.simulation.balance import (
     activity_of,
     balance_of,
     steps_to_compare,
     stretches,
 )
-from dlprof_jupyter.projection.simulator.engine import COMMUNICATION, COMPUTE
+from dlprof_jupyter.simulation.engine import COMMUNICATION, COMPUTE
 from dlprof_jupyter.views.balance import balance_blocks
 from dlprof_jupyter.views.blocks import Block, Chart, Text, ViewOptions
 from dlprof_jupyter.views.lanes import lanes_chart

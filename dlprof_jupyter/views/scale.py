@@ -6,11 +6,12 @@ from typing import Any
 
 import pandas as pd
 
-from dlprof_jupyter.errors import DlprofError
-from dlprof_jupyter.projection.simulator.simulating import critical_path_of
-from dlprof_jupyter.tuning.scale_out.results import Scaling
-from dlprof_jupyter.tuning.scale_out.sharding_plan import ShardingPlan
-from dlprof_jupyter.tuning.scale_out.training_time import TrainingTime
+from dlprof_jupyter.base.errors import DlprofError
+from dlprof_jupyter.base.units import UNKNOWN, count, counted, duration, is_known, percent, scaled
+from dlprof_jupyter.distributed.results import Scaling
+from dlprof_jupyter.distributed.sharding_plan import ShardingPlan
+from dlprof_jupyter.distributed.training_time import TrainingTime
+from dlprof_jupyter.simulation.simulating import critical_path_of
 from dlprof_jupyter.views.blocks import (
     Block,
     Chart,
@@ -27,7 +28,6 @@ from dlprof_jupyter.views.blocks import (
 from dlprof_jupyter.views.charts import HeatCell, heat_map
 from dlprof_jupyter.views.lanes import lanes_chart
 from dlprof_jupyter.views.ranks import ranks
-from dlprof_jupyter.views.units import UNKNOWN, count, counted, duration, is_known, percent, scaled
 
 _Columns = dict[str, tuple[str, Callable[[Any], str] | None]]
 _ESSENTIAL = ("Ranks × threads", "Throughput")

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from itertools import cycle
 
-from dlprof_jupyter.tuning.scheduler.planning import Schedule
-from dlprof_jupyter.tuning.scheduler.policy import Variant
-from dlprof_jupyter.tuning.scheduler.report import GraphReport, PassReport
+from dlprof_jupyter.base.units import count, counted, duration
+from dlprof_jupyter.scheduler.planning import Schedule
+from dlprof_jupyter.scheduler.policy import Variant
+from dlprof_jupyter.scheduler.report import GraphReport, PassReport
 from dlprof_jupyter.views.blocks import (
     Block,
     Chart,
@@ -20,7 +21,6 @@ from dlprof_jupyter.views.blocks import (
 )
 from dlprof_jupyter.views.charts import Box, Line, Point, box_chart, line_chart
 from dlprof_jupyter.views.theme import PHASE_COLOURS, colour_of
-from dlprof_jupyter.views.units import count, counted, duration
 
 _MOST_OPERATORS, _MOST_BOXES, _MOST_ROWS = 60, 1500, 16
 

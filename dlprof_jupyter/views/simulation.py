@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from dlprof_jupyter.projection.simulator.results import Simulation
+from dlprof_jupyter.base.units import duration, percent
+from dlprof_jupyter.simulation.results import Simulation
 from dlprof_jupyter.views.balance import balance_blocks
 from dlprof_jupyter.views.blocks import (
     Block,
@@ -19,7 +20,6 @@ from dlprof_jupyter.views.blocks import (
     text_cell,
 )
 from dlprof_jupyter.views.lanes import lanes_chart
-from dlprof_jupyter.views.units import duration, percent
 
 _MOST_RANKS, _MOST_ROWS = 8, 10
 

@@ -6,10 +6,10 @@ Charts, choices, links and actions need the panel, and are left out.
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
+from dlprof_jupyter.base.units import counted
 from dlprof_jupyter.views.blocks import Block, Code, Figures, Heading, Row, Table, Text
 from dlprof_jupyter.views.headlines import shortened
 from dlprof_jupyter.views.summary import templates
-from dlprof_jupyter.views.units import counted
 
 _MOST_ROWS, _LONGEST_CELL = 40, 160
 

@@ -10,12 +10,12 @@ import pandas as pd
 from jinja2 import Environment, PackageLoader
 
 from dlprof_jupyter.analysis.comparison import Comparison
+from dlprof_jupyter.base.units import count, counted, duration, percent, scaled
 from dlprof_jupyter.profiles.profile import Profile, slowest_rank_of
 from dlprof_jupyter.views import comparison_words, headlines
 from dlprof_jupyter.views.blocks import Figure
 from dlprof_jupyter.views.headlines import shortened
 from dlprof_jupyter.views.theme import colour_of
-from dlprof_jupyter.views.units import count, counted, duration, percent, scaled
 
 _ROWS, _MOST_RANKS, _MOST_NOTES, _NAME_WIDTH = 6, 16, 12, 56
 _INDENTED: dict[str, Any] = {"initial_indent": "   ", "subsequent_indent": "   "}
@@ -120,7 +120,7 @@ def _summarise(subject: Profile | Comparison) -> _Summary:
 
 def _of_ranks(profile: Profile) -> tuple[_Section, str]:
     # Imported here, so that the summary of one rank does not wait for SciPy.
-    from dlprof_jupyter.projection.simulator.balance import balance_of
+    from dlprof_jupyter.simulation.balance import balance_of
     from dlprof_jupyter.views.balance import balance_blocks
 
     verdict, table = balance_blocks(balance_of(profile))

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from dlprof_jupyter.analysis.step_times import main_steps
+from dlprof_jupyter.base.units import duration
 from dlprof_jupyter.profiles.profile import Profile
 from dlprof_jupyter.views.blocks import Block, Chart, Choice, ViewOptions
 from dlprof_jupyter.views.charts import Box, box_chart
@@ -14,7 +15,6 @@ from dlprof_jupyter.views.headlines import shortened
 from dlprof_jupyter.views.modules import module_label
 from dlprof_jupyter.views.rankings import plain_name
 from dlprof_jupyter.views.theme import HIGHLIGHT, colour_of, legend_of
-from dlprof_jupyter.views.units import duration
 
 _MOST_BOXES, _MOST_CHOICES, _MOST_LANES, _DEEPEST = 4000, 200, 8, 24
 _LIBRARY_KINDS = ("onednn", "mkl")

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from itertools import cycle, groupby
 from typing import Any
 
-from dlprof_jupyter.tuning.search.report import OBJECTIVES, ProcessFindings, Trial, TuningReport
+from dlprof_jupyter.base.units import count, duration, is_known
+from dlprof_jupyter.threads.report import OBJECTIVES, ProcessFindings, Trial, TuningReport
 from dlprof_jupyter.views.blocks import (
     Block,
     Chart,
@@ -19,7 +20,6 @@ from dlprof_jupyter.views.blocks import (
     text_cell,
 )
 from dlprof_jupyter.views.theme import PHASE_COLOURS
-from dlprof_jupyter.views.units import count, duration, is_known
 
 
 def tuning(report: TuningReport, options: ViewOptions) -> Iterator[Block]:

@@ -3,15 +3,15 @@ from playwright.sync_api import expect
 # The copy's clock is planted: a step costs a millisecond for each thread.
 SEARCH = """%load_ext dlprof_jupyter
 import torch
-from dlprof_jupyter.tuning.search import process_options
+from dlprof_jupyter.threads import process_options
 process_options.options_here = lambda *_, **__: []
 def plant_clock():
-    from dlprof_jupyter.tuning.search import replica
+    from dlprof_jupyter.threads import replica
     replica.step_times = lambda *_, **__: [float(torch.get_num_threads())]"""
 
 # No timing decides the plan, and even these small operators are spread.
 SCHEDULE = """import torch
-from dlprof_jupyter.tuning.scheduler import learner, policy
+from dlprof_jupyter.scheduler import learner, policy
 policy.TINY_MS = policy.HANDOVER_MS = policy.STAGE_MS = 0
 policy.variants = lambda cores, pools, _: [policy.Variant(pools or 2, 1, False)]
 class PlanWins(learner.Race):

@@ -1,6 +1,6 @@
 import os
 
-from dlprof_jupyter.capture.kineto_noise import kineto_lines_dropped
+from dlprof_jupyter.torch_compat.kineto_noise import kineto_lines_dropped
 
 
 def test_a_missing_gpu_is_not_reported_as_an_error(capfd):

@@ -12,7 +12,7 @@ from torch import nn
 
 import dlprof_jupyter as dl
 from dlprof_jupyter.capture import sampler
-from dlprof_jupyter.capture.torch_internals import EventReader
+from dlprof_jupyter.torch_compat.torch_internals import EventReader
 
 from support.models import Net, Trainer, calls
 

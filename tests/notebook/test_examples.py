@@ -9,7 +9,7 @@ import pytest
 from dlprof_jupyter.machine.topology import read_topology
 
 PROJECT = Path(__file__).parents[2]
-QUICKLY = "import dlprof_jupyter.tuning.scale_out.scaling as s; s._MOST_SECONDS = 0.3"
+QUICKLY = "import dlprof_jupyter.distributed.scaling as s; s._MOST_SECONDS = 0.3"
 
 
 def run_example(kernel, name, first_cell=None):

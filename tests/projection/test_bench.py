@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from dlprof_jupyter.errors import WorkerLost
+from dlprof_jupyter.base.errors import WorkerLost
+from dlprof_jupyter.base.progress import Deadline
 from dlprof_jupyter.projection.replay import bench
-from dlprof_jupyter.trials.progress import Deadline
 
 
 def doubled(number: int) -> int:

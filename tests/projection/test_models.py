@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pandas as pd
 import pytest
 
+from dlprof_jupyter.analysis.lookups import indices_like, reuse_factors
 from dlprof_jupyter.machine import store
 from dlprof_jupyter.projection.fusion import Work, fusion_times, recomputation
-from dlprof_jupyter.projection.lookups import indices_like, reuse_factors
 from dlprof_jupyter.projection.operator_rows import Unit
 from dlprof_jupyter.projection.prediction.kernel_models import KernelModels
 from dlprof_jupyter.projection.prediction.kernel_times import _grows_in_proportion

@@ -2,7 +2,7 @@ import subprocess
 import sys
 import time
 
-from dlprof_jupyter.trials.progress import progress_bar
+from dlprof_jupyter.base.progress import progress_bar
 
 
 def test_a_bar_shows_before_its_first_update_and_is_wiped(capsys):
@@ -18,7 +18,7 @@ def test_a_bar_shows_before_its_first_update_and_is_wiped(capsys):
 def test_a_progress_bar_leaves_the_start_method_to_the_user():
     script = """
 import multiprocessing
-from dlprof_jupyter.trials.progress import progress_bar
+from dlprof_jupyter.base.progress import progress_bar
 progress_bar("Waiting", 1).close()
 multiprocessing.set_start_method("spawn")
 """

@@ -7,9 +7,9 @@ import tempfile
 import pytest
 import torch
 
-from dlprof_jupyter.errors import TrialError
+from dlprof_jupyter.base.errors import TrialError
+from dlprof_jupyter.distributed.job import run_on_ranks
 from dlprof_jupyter.trials.copying import snapshot_of
-from dlprof_jupyter.tuning.scale_out.job import run_on_ranks
 
 
 @pytest.fixture(autouse=True)

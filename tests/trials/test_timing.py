@@ -6,8 +6,8 @@ from functools import partial
 
 import pytest
 
-from dlprof_jupyter.errors import ArgumentError, TrialError
-from dlprof_jupyter.trials.progress import Deadline, checked_budget
+from dlprof_jupyter.base.errors import ArgumentError, TrialError
+from dlprof_jupyter.base.progress import Deadline, checked_budget
 from dlprof_jupyter.trials.slicing import SlicedPair, _own_ms
 from dlprof_jupyter.trials.timing import duel
 from dlprof_jupyter.trials.worker import Worker

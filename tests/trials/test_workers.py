@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from dlprof_jupyter import apply_remedies
-from dlprof_jupyter.errors import ArgumentError, TrialError, WorkerLost
+from dlprof_jupyter.base.errors import ArgumentError, TrialError, WorkerLost
 from dlprof_jupyter.trials import serving
 from dlprof_jupyter.trials.copying import snapshot_of
 from dlprof_jupyter.trials.worker import Worker

@@ -8,7 +8,8 @@ from bokeh.core.validation import check_integrity
 from bokeh.plotting import figure
 
 import dlprof_jupyter as dl
-from dlprof_jupyter.views import catalogue, units
+from dlprof_jupyter.base import units
+from dlprof_jupyter.views import catalogue
 from dlprof_jupyter.views.blocks import Chart, Table, ViewOptions
 
 from support.files import LOG, trace

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import torch
 
-from dlprof_jupyter.projection.lookups import reuse_factors
+from dlprof_jupyter.analysis.lookups import reuse_factors
 from dlprof_jupyter.projection.replay.calls import Call, Named, Reuse, TensorSpec, neutral
 from dlprof_jupyter.projection.replay.operands import spec_of
 

@@ -18,7 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from dlprof_jupyter.errors import TrialError
+from dlprof_jupyter.base.errors import TrialError
 from dlprof_jupyter.projection.prediction.describing import described, tensors_in
 from dlprof_jupyter.projection.replay.calls import Call, TensorSpec
 from dlprof_jupyter.projection.replay.operands import spec_of

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from dlprof_jupyter.errors import TrialError
+from dlprof_jupyter.base.errors import TrialError
 from dlprof_jupyter.projection.prediction.dry_run import Trace, kernel_calls
 from dlprof_jupyter.projection.prediction.kernel_models import KernelModels, Modelled, Replayed
 from dlprof_jupyter.projection.replay.bench import OUT_OF_TIME, Bench

@@ -8,9 +8,9 @@ from functools import partial
 import psutil
 import torch
 
-from dlprof_jupyter.capture.torch_internals import is_compiled
 from dlprof_jupyter.projection.prediction.dry_run import DryRun, Trace, unwritten
 from dlprof_jupyter.projection.replay.calls import ITEM_BYTES, Call, TensorSpec
+from dlprof_jupyter.torch_compat.torch_internals import is_compiled
 from dlprof_jupyter.trials.copying import Snapshot
 from dlprof_jupyter.trials.serving import kept
 

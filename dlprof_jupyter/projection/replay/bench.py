@@ -13,16 +13,16 @@ import msgspec
 import psutil
 import torch
 
-from dlprof_jupyter.errors import TrialError, WorkerLost
+from dlprof_jupyter.base.errors import TrialError, WorkerLost
+from dlprof_jupyter.base.progress import Deadline, progress_bar
 from dlprof_jupyter.machine import store
+from dlprof_jupyter.machine.allocator import KEEP_MEMORY
 from dlprof_jupyter.machine.caches import read_caches
 from dlprof_jupyter.machine.cores import count_cores, processor_name, read_text
 from dlprof_jupyter.machine.topology import read_topology
 from dlprof_jupyter.projection.replay.calls import Refusal
 from dlprof_jupyter.projection.replay.pace import Pace, PaceHistory, pace_now, slower_of
-from dlprof_jupyter.trials.allocator import KEEP_MEMORY
 from dlprof_jupyter.trials.kernel_choice import KernelChoice
-from dlprof_jupyter.trials.progress import Deadline, progress_bar
 from dlprof_jupyter.trials.worker import Worker
 
 Job = TypeVar("Job")

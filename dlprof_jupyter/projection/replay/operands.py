@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dlprof_jupyter.projection.lookups import indices_like
+from dlprof_jupyter.analysis.lookups import indices_like
 from dlprof_jupyter.projection.replay.calls import Call, Named, TensorSpec
 
 _PATTERN = 1 << 16

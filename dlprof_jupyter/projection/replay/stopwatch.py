@@ -12,7 +12,6 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from dlprof_jupyter.analysis.library_calls import LibraryCall
-from dlprof_jupyter.capture import torch_internals
 from dlprof_jupyter.capture.library_log import LibraryLog, timed_lines
 from dlprof_jupyter.machine.memory import free_bytes
 from dlprof_jupyter.projection.replay.calls import (
@@ -30,6 +29,7 @@ from dlprof_jupyter.projection.replay.operands import (
     spec_of,
     split,
 )
+from dlprof_jupyter.torch_compat import torch_internals
 
 LARGE_BLOCK = 32 << 10
 """Smaller allocations come from the allocator's free lists, and cause no page faults."""

@@ -1,0 +1,187 @@
+"""Whether two copies of a step compute the same: outputs, gradients, and updates to the model."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils._pytree import keystr, tree_leaves_with_path
+
+from dlprof_jupyter.optimization.subject import Changes, Subject
+
+_SAMPLE, _OUTPUT_SAMPLE = 1 << 13, 1 << 17
+_NOISE_FACTOR = 5
+# Beyond this, an allowance for noise would let any result pass.
+_MOST_FOR_AN_OUTPUT = 0.5
+# A tensor much smaller than the others of its kind is judged against this share of their size.
+_FLOOR = 0.01
+
+
+class Tolerance(NamedTuple):
+    """Relative errors in the Euclidean norm, for each tensor."""
+
+    outputs: float
+    gradients: float
+    rounding: float
+    """The weights are moved by this much to see how far the step differs from itself."""
+    is_lossy: bool
+    """Low precision turns a gradient of zero into noise, and Adam makes full steps of that."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.outputs:.1%} for each output and {self.gradients:.0%} for each gradient"
+            f"{' and update' * (not self.is_lossy)}, or {_NOISE_FACTOR} times what a change of "
+            f"{self.rounding:.0e} in the weights does to it"
+        )
+
+
+EXACT = Tolerance(1e-3, 1e-2, 1e-6, is_lossy=False)
+LOW_PRECISION = Tolerance(5e-2, 0.15, 2e-3, is_lossy=True)
+
+
+class Sketch(NamedTuple):
+    """Evenly spaced values, and the root mean square of all."""
+
+    shape: tuple[int, ...]
+    values: NDArray[np.float64]
+    size: float
+
+
+Record = dict[tuple[str, str], Sketch]
+"""By kind (output, gradient, update of a parameter, or change of a buffer) and name."""
+
+
+def record_step(subject: Subject) -> Record:
+    record: Record = {}
+    model, optimizer = subject.model, subject.optimizer
+    names: dict[Tensor, str] = {one: name for name, one in model.named_parameters()}
+    trained = subject.optimized() or list(names)
+    names |= {one: f"parameter {n}" for n, one in enumerate(trained) if one not in names}
+
+    def state() -> dict[str, Sketch]:
+        tensors = [*((name, one) for one, name in names.items()), *model.named_buffers()]
+        return {name: _sketch(one, _SAMPLE) for name, one in tensors}
+
+    def note_gradients(*_: Any) -> None:
+        for one in trained:
+            if one.grad is not None:
+                record["gradient", names[one]] = _sketch(one.grad, _SAMPLE)
+
+    def note_outputs(source: str, outputs: Any) -> Any:
+        for path, leaf in tree_leaves_with_path(outputs):
+            if isinstance(leaf, Tensor | float | int | np.ndarray) and _is_numeric(leaf):
+                sketch = _sketch(torch.as_tensor(leaf), _OUTPUT_SAMPLE)
+                record.setdefault(("output", source + keystr(path)), sketch)
+        return outputs
+
+    before = state()
+    with Changes() as watching:
+        # A hook would be compiled with the model, and taking it away would compile it again.
+        call = model._compiled_call_impl or model._call_impl
+        watching.set(
+            model, "_compiled_call_impl", lambda *a, **k: note_outputs("the model", call(*a, **k))
+        )
+        _before_updates(optimizer, note_gradients, watching)
+        note_outputs("the step", subject.step())
+    if not any(kind == "gradient" for kind, _ in record):
+        note_gradients()
+    parameters = set(names.values())
+    for name, after in state().items():
+        if name in before and before[name].shape == after.shape:
+            change = _minus(after.values, before[name].values)
+            # A running mean may be all rounding, so buffers are judged beside other buffers.
+            kind = "update" if name in parameters else "change"
+            record[kind, name] = Sketch(after.shape, change, _root_mean_square(change))
+    return record
+
+
+def nudge(subject: Subject, by: float) -> None:
+    random = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for one in subject.model.parameters():
+            if one.is_floating_point():
+                one.mul_(torch.empty(one.shape).uniform_(1 - 2 * by, 1 + 2 * by, generator=random))
+
+
+def difference(
+    reference: Record, candidate: Record, tolerance: Tolerance, nudged: Record | None = None
+) -> str | None:
+    """The worst departure beyond the tolerance, in words. `nudged` shows the step's own noise."""
+    for key, sketch in reference.items():
+        if key not in candidate or candidate[key].shape != sketch.shape:
+            return f"the {key[0]} of {key[1]} is missing or has another shape"
+    noise = dict(_errors(reference, nudged, tolerance)) if nudged else {}
+    worst, words = 1.0, None
+    for (kind, name), error in _errors(reference, candidate, tolerance):
+        if kind == "update" and ("gradient", name) in reference and tolerance.is_lossy:
+            continue
+        allowed = tolerance.outputs if kind == "output" else tolerance.gradients
+        allowed = max(allowed, _NOISE_FACTOR * noise.get((kind, name), 0))
+        if kind == "output" and allowed > _MOST_FOR_AN_OUTPUT and error > tolerance.outputs:
+            return f"the output of {name} is too unsteady to be compared; if random, seed the step"
+        if not error / allowed <= worst:
+            worst = error / allowed if math.isfinite(error) else math.inf
+            words = f"the {kind} of {name} differs by {error:.2g}, where {allowed:.2g} is allowed"
+    return words
+
+
+def is_finite(record: Record) -> bool:
+    return not any(
+        np.isnan(sketch.values).any() for (kind, _), sketch in record.items() if kind != "change"
+    )
+
+
+def _errors(
+    reference: Record, other: Record, tolerance: Tolerance
+) -> Iterator[tuple[tuple[str, str], float]]:
+    floors = {"output": 0.0}
+    for kind in ("gradient", "update", "change"):
+        sizes = [one.size for key, one in reference.items() if key[0] == kind and one.size]
+        floors[kind] = _FLOOR * float(np.median(sizes)) if sizes else 0.0
+    for key, one in reference.items():
+        if (two := other.get(key)) is not None and one.values.shape == two.values.shape:
+            gaps = _minus(one.values, two.values)
+            gap = math.sqrt(np.square(gaps).mean()) if gaps.size else 0.0
+            sampled = max(_root_mean_square(one.values), one.size, floors[key[0]], 1e-300)
+            if tolerance.is_lossy and one.size < floors[key[0]]:
+                # It only has to stay smaller than is usual for its kind.
+                sampled = floors[key[0]] / _FLOOR / tolerance.gradients
+            yield key, max(gap, abs(one.size - two.size)) / sampled
+
+
+def _minus(one: NDArray[np.float64], other: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Equal infinities, as in masks, are no difference."""
+    with np.errstate(invalid="ignore"):
+        return np.where((one == other) | (np.isnan(one) & np.isnan(other)), 0, one - other)
+
+
+def _before_updates(optimizer: Any, hook: Any, stack: ExitStack) -> None:
+    if optimizer is not None:
+        stack.enter_context(optimizer.register_step_pre_hook(hook))
+
+
+def _is_numeric(leaf: Any) -> bool:
+    return not isinstance(leaf, np.ndarray) or leaf.dtype.kind in "fiub"
+
+
+def _sketch(tensor: Tensor, count: int) -> Sketch:
+    tensor = tensor.detach()
+    if tensor.is_nested:
+        tensor = tensor.to_padded_tensor(0)
+    shape = tuple(tensor.shape)
+    if tensor.is_sparse:
+        tensor = tensor.coalesce().values()
+    flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).flatten()
+    # An odd spacing does not stay in one column of a matrix whose width is a power of two.
+    values = flat[:: len(flat) // count | 1].double().numpy().copy()
+    size = float(torch.linalg.vector_norm(flat.float())) / math.sqrt(max(1, len(flat)))
+    return Sketch(shape, values, size if math.isfinite(size) else _root_mean_square(values))
+
+
+def _root_mean_square(values: NDArray[np.float64]) -> float:
+    finite = values[np.isfinite(values)]
+    return math.sqrt(np.square(finite).mean()) if finite.size else 0.0

@@ -1,0 +1,145 @@
+"""3 x 3 convolution by Winograd's minimal filtering (Lavin and Gray, 2016), from matrix products.
+
+A tile of 4 x 4 outputs takes 36 multiplications for each pair of channels, in place of 144.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dlprof_jupyter.base.errors import DlprofError
+
+# With these points the rounding error stays close to that of a direct convolution.
+_POINTS = {2: (0, 1, -1), 4: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)}
+TILES = tuple(_POINTS)
+
+
+class _Transforms(NamedTuple):
+    """Each acts on a flattened tile."""
+
+    inputs: Tensor
+    weights: Tensor
+    outputs: Tensor
+
+
+def winograd_conv2d(images: Tensor, weight: Tensor, bias: Tensor | None, tile: int) -> Tensor:
+    """As `conv2d` with a stride and a padding of 1. The result is channels-last."""
+    outputs = _Convolution.apply(images, weight, tile)  # type: ignore[no-untyped-call]
+    return outputs if bias is None else outputs.add_(bias[:, None, None])  # type: ignore[no-any-return]
+
+
+@cache
+def _matrices(tile: int) -> tuple[Any, ...]:
+    """Toom and Cook's construction: evaluate at the points and at infinity, then interpolate."""
+
+    def powers(count: int) -> Any:
+        rows = [[point**power for power in range(count)] for point in _POINTS[tile]]
+        return np.array([*rows, [0] * (count - 1) + [1]], dtype=float)
+
+    sides = (np.linalg.inv(powers(tile + 2)).T, powers(3), powers(tile).T)
+    return tuple(np.kron(side, side).astype(np.float32) for side in sides)
+
+
+def _transforms(tile: int) -> _Transforms:
+    # Not kept as tensors: while compiling, these have to be fake ones.
+    return _Transforms(*map(torch.from_numpy, _matrices(tile)))
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, images: Tensor, weight: Tensor, tile: int) -> Tensor:
+        outputs, data, filters = _forward(images, weight, tile)
+        wants_images, wants_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(data if wants_weight else None, filters if wants_images else None)
+        ctx.tile = tile
+        return outputs  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        if torch.is_grad_enabled():
+            raise DlprofError("The winograd remedy has no second derivative. Undo it for this.")
+        data, filters = ctx.saved_tensors
+        products = _products_gradient(upstream, ctx.tile)
+        of_images = of_weight = None
+        if filters is not None:
+            of_images = _images_gradient(products, filters, upstream.shape, ctx.tile)
+        if data is not None:
+            of_weight = _weight_gradient(products, data, ctx.tile)
+        return of_images, of_weight, None
+
+
+def _opaque(function: Callable[..., Any]) -> Any:
+    """An operator that a compiler calls as it is, after running it on fake tensors for shapes."""
+    operator = torch.library.custom_op(f"dlprof::winograd{function.__name__}", mutates_args=())
+    whole = operator(function)
+    whole.register_fake(function)
+    return lambda *args: (whole if torch.compiler.is_compiling() else function)(*args)
+
+
+@_opaque
+def _forward(images: Tensor, weight: Tensor, tile: int) -> tuple[Tensor, Tensor, Tensor]:
+    transforms = _transforms(tile)
+    batch, channels, height, width = images.shape
+    rows, columns, side = -(-height // tile), -(-width // tile), tile + 2
+    margins = (0, 0, 1, columns * tile - width + 1, 1, rows * tile - height + 1)
+    patches = _patches(functional.pad(images.permute(0, 2, 3, 1), margins), tile)
+    data = (transforms.inputs @ patches.reshape(side**2, -1)).view(side**2, -1, channels)
+    taps = weight.permute(2, 3, 0, 1).reshape(9, -1)
+    filters = (transforms.weights @ taps).view(side**2, -1, channels)
+    tiles = transforms.outputs @ torch.bmm(data, filters.transpose(1, 2)).view(side**2, -1)
+    outputs = _channels_last(batch, weight.shape[0], rows * tile, columns * tile)
+    _by_tile(outputs, tile).copy_(tiles.view(tile, tile, batch, rows, columns, -1))
+    if outputs.shape[2:] != (height, width):
+        outputs = outputs[..., :height, :width].clone(memory_format=torch.channels_last)
+    return outputs, data, filters
+
+
+@_opaque
+def _products_gradient(upstream: Tensor, tile: int) -> Tensor:
+    _, channels, height, width = upstream.shape
+    if height % tile or width % tile:
+        upstream = functional.pad(upstream, (0, -width % tile, 0, -height % tile))
+    tiles = _by_tile(upstream, tile).reshape(tile**2, -1)
+    return (_transforms(tile).outputs.T @ tiles).view((tile + 2) ** 2, -1, channels)
+
+
+@_opaque
+def _weight_gradient(products: Tensor, data: Tensor, tile: int) -> Tensor:
+    of_filters = torch.bmm(products.transpose(1, 2), data).flatten(1)
+    taps = _transforms(tile).weights.T @ of_filters
+    return taps.view(3, 3, products.shape[2], -1).permute(2, 3, 0, 1)
+
+
+@_opaque
+def _images_gradient(products: Tensor, filters: Tensor, shape: Sequence[int], tile: int) -> Tensor:
+    batch, _, height, width = shape
+    rows, columns, side = -(-height // tile), -(-width // tile), tile + 2
+    patches = _transforms(tile).inputs.T @ torch.bmm(products, filters).flatten(1)
+    patches = patches.view(side, side, batch, rows, columns, -1)
+    padded = patches.new_zeros(batch, rows * tile + 2, columns * tile + 2, filters.shape[2])
+    places = _patches(padded, tile)
+    # The patches overlap, so they are added in four parts within which none do.
+    for down in (slice(tile), slice(tile, side)):
+        for across in (slice(tile), slice(tile, side)):
+            places[down, across].add_(patches[down, across])
+    return padded[:, 1 : height + 1, 1 : width + 1].contiguous().permute(0, 3, 1, 2)
+
+
+def _channels_last(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, memory_format=torch.channels_last)
+
+
+def _by_tile(images: Tensor, tile: int) -> Tensor:
+    """A view as [row in tile, column in tile, batch, tile row, tile column, channel]."""
+    tiled: Tensor = images.unflatten(3, (-1, tile)).unflatten(2, (-1, tile))
+    return tiled.permute(3, 5, 0, 2, 4, 1)
+
+
+def _patches(padded: Tensor, tile: int) -> Tensor:
+    """The same for the overlapping input patches, from [batch, row, column, channel]."""
+    return padded.unfold(1, tile + 2, tile).unfold(2, tile + 2, tile).permute(4, 5, 0, 1, 2, 3)

@@ -1,0 +1,195 @@
+"""`torch.compile(model, backend="dlprof")`."""
+
+import itertools
+import os
+import threading
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import fx
+from torch.autograd import profiler
+from torch.fx._lazy_graph_module import _LazyGraphModule
+
+from dlprof_jupyter import reports
+from dlprof_jupyter.base.errors import ArgumentError, DlprofWarning
+from dlprof_jupyter.scheduler import policy
+from dlprof_jupyter.scheduler.effects import operator_nodes
+from dlprof_jupyter.scheduler.learner import Learner
+from dlprof_jupyter.scheduler.lowering import lower
+from dlprof_jupyter.scheduler.pools import Pools
+from dlprof_jupyter.scheduler.report import GraphReport
+from dlprof_jupyter.threads import openmp
+from dlprof_jupyter.threads import settings as threads
+
+_C: Any = torch._C
+_SHOWN_GRAPHS = 20
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        """Held by the one thread that may use the pools. Others run their graphs unscheduled."""
+        self.is_in_a_pass = self.is_a_fork = self.has_run = False
+        self.was_called = self.has_learned = False
+        """Since `is_learning` was last asked."""
+        self.is_learning = False
+        self.numbers = itertools.count(1)
+        self.reports: dict[str, GraphReport] = {}
+
+
+_process = _Process()
+if hasattr(os, "register_at_fork"):
+    # A child has none of the threads, and OpenMP would wait for them for ever.
+    os.register_at_fork(after_in_child=lambda: setattr(_process, "is_a_fork", True))
+
+
+def dlprof(module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
+    """Learns from the first steps how best to spread the graph over the cores, then does so."""
+    if options:
+        raise ArgumentError(f"The dlprof backend takes no {' or '.join(options)}.")
+    return _Graph(module, inputs).call
+
+
+def is_learning() -> bool:
+    """Whether any graph in use is still learning. Run a step, then step again while this holds.
+
+    In use means called since the previous question, as a graph that Dynamo has replaced never
+    finishes. With no call in between, the answer stays the same.
+    """
+    if _process.was_called:
+        _process.is_learning = _process.has_learned
+        _process.was_called = _process.has_learned = False
+    return _process.is_learning
+
+
+def has_run() -> bool:
+    """Whether this process has called any graph that can be scheduled."""
+    return _process.has_run
+
+
+@cache
+def _pools() -> Pools | None:
+    runtime = openmp.runtime()
+    return Pools(runtime) if runtime else None
+
+
+class _Graph:
+    def __init__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+        self._name = f"Graph {next(_process.numbers)} ({len(operator_nodes(module))} calls)"
+        # Until then, `forward` is a stand-in that goes through `Module.__call__` every time.
+        _LazyGraphModule.force_recompile(module)
+        self._unscheduled = module.forward
+        self._declined: set[int | None] = set()
+        """The requests for pools under which no plan won, if the graph has only one shape."""
+        self._sizes = [place for place, one in enumerate(inputs) if isinstance(one, torch.SymInt)]
+        self._learners: dict[int | None, dict[tuple[int, ...], Learner]] = defaultdict(dict)
+        """By the pools requested, and then by the graph's dynamic sizes."""
+        self._sightings: Counter[tuple[int, ...]] = Counter()
+        self._latest: Learner | None = None
+        self._has_warned = False
+        lowered = lower(module, inputs, self._run_pass) if _pools() else None
+        self._scheduled = lowered.call if lowered else None
+        self._note = lowered.note if lowered else "This build of torch does not use OpenMP."
+        if self._scheduled is None:
+            _publish(GraphReport(self._name, torch.get_num_threads(), note=self._note))
+
+    def call(self, *inputs: Any) -> Any:
+        _process.was_called = True
+        if self._scheduled is None or threads.requested.pools in self._declined:
+            return self._unscheduled(*inputs)
+        if _must_stay_on_this_thread() or self._is_profiled():
+            return self._unscheduled(*inputs)
+        lock = _process.lock
+        try:
+            if not lock.acquire(False):
+                return self._unscheduled(*inputs)
+            return self._call_alone(self._scheduled, inputs)
+        finally:
+            # Not paired with the `acquire` by a flag, which an interrupt could come before.
+            if lock._is_owned():  # type: ignore[attr-defined]
+                lock.release()
+
+    def _call_alone(self, scheduled: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
+        _process.has_run = True
+        requested = threads.requested.pools
+        sizes = tuple([inputs[place] for place in self._sizes])
+        learner = self._learners[requested].get(sizes) or self._new_learner(requested, sizes)
+        self._latest = learner
+        if learner is not None and not learner.is_settled:
+            _process.has_learned = True
+            outputs = learner.step(self._unscheduled, scheduled, inputs)
+            if learner.is_settled:
+                name = self._name + (f", sizes {' '.join(map(str, sizes))}" if sizes else "")
+                name += f", inter={requested}" if requested else ""
+                _publish(learner.report(name, self._note))
+                if learner.variant is None and not sizes:
+                    self._declined.add(requested)
+            return outputs
+        return (scheduled if learner and learner.variant else self._unscheduled)(*inputs)
+
+    def _new_learner(self, requested: int | None, sizes: tuple[int, ...]) -> Learner | None:
+        pools, learners = _pools(), self._learners[requested]
+        if pools is None or len(learners) >= policy.MOST_SHAPES:
+            return None
+        if len(self._sightings) > 100 * policy.MOST_SHAPES:
+            self._sightings.clear()
+        self._sightings[sizes] += 1
+        if sizes and self._sightings[sizes] < policy.SIGHTINGS:
+            _process.has_learned = True
+            return None
+        learners[sizes] = Learner(pools, requested)
+        return learners[sizes]
+
+    def _run_pass(self, direction: str, module: fx.GraphModule, inputs: list[Any]) -> Any:
+        """A backward pass comes here long after `call`, so it checks everything again."""
+        learner, lock = self._latest, _process.lock
+        if learner is None or _must_stay_on_this_thread() or self._is_profiled():
+            return module.forward(*inputs)
+        was_owned = lock._is_owned()  # type: ignore[attr-defined]
+        try:
+            if not was_owned and not lock.acquire(False):
+                return module.forward(*inputs)
+            try:
+                _process.is_in_a_pass = True
+                return learner.run_pass(direction, module, inputs)
+            finally:
+                _process.is_in_a_pass = False
+        finally:
+            if not was_owned and lock._is_owned():  # type: ignore[attr-defined]
+                lock.release()
+
+    def _is_profiled(self) -> bool:
+        """Recording would distort what is learned, and may restart torch's profiler at any time."""
+        is_recorded = torch.nn.Module.__call__ is not torch.nn.Module._wrapped_call_impl
+        if not is_recorded and not profiler._is_profiler_enabled:
+            return False
+        if not self._has_warned:
+            self._has_warned = True
+            message = (
+                'While it is profiled, a model compiled with backend="dlprof" runs one operator '
+                "at a time. The profile's times are those without the scheduler."
+            )
+            warnings.warn(message, DlprofWarning, stacklevel=2)
+        return True
+
+
+def _must_stay_on_this_thread() -> bool:
+    return bool(
+        _process.is_in_a_pass
+        or _process.is_a_fork
+        or _C._len_torch_dispatch_stack()
+        or _C._len_torch_function_stack()
+        # Checkpointing repeats a forward pass, and needs both to save the same tensors.
+        or _C._autograd._top_saved_tensors_default_hooks(True)
+        or torch.is_anomaly_enabled()
+    )
+
+
+def _publish(report: GraphReport) -> None:
+    _process.reports.pop(report.name, None)
+    _process.reports = dict([*_process.reports.items(), (report.name, report)][-_SHOWN_GRAPHS:])
+    reports.publish("schedule", list(_process.reports.values()))

@@ -1,0 +1,113 @@
+"""Decides whether a graph from Dynamo can be scheduled, and as which graphs."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import RestartAnalysis
+from torch._functorch import config
+from torch._functorch.partitioners import default_partition
+from torch._guards import TracingContext
+from torch._subclasses import FakeTensor
+from torch.utils._pytree import tree_leaves
+
+from dlprof_jupyter.scheduler import unused_outputs
+from dlprof_jupyter.scheduler.effects import operator_nodes
+
+RunPass = Callable[[str, fx.GraphModule, list[Any]], Any]
+"""Runs the "forward" or "backward" graph on a list of inputs, which it may empty."""
+
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter, FakeTensor)
+
+
+@dataclass(frozen=True)
+class Lowered:
+    call: Callable[..., Any] | None
+    """Takes the inputs of Dynamo's graph. None if that cannot be scheduled."""
+    note: str = ""
+
+
+def lower(module: fx.GraphModule, inputs: Sequence[Any], run_pass: RunPass) -> Lowered:
+    nodes = operator_nodes(module)
+    values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    if any(t.device.type != "cpu" or type(t) not in _PLAIN_TENSORS for t in tensors):
+        return Lowered(None, "It has tensors that are not plain CPU tensors.")
+    if any(map(_holds_other_code, nodes)):
+        return Lowered(None, "It has a checkpoint, control flow or a custom autograd function.")
+
+    changes_modes = any(map(_changes_modes, nodes))
+    has_backward = any(t.grad_fn is not None for t in tensors)
+    if not changes_modes and not has_backward:
+        # AOT autograd would add only its overhead.
+        return Lowered(lambda *given: run_pass("forward", module, list(given)))
+    try:
+        return Lowered(_through_aot(module, inputs, run_pass))
+    except RestartAnalysis:
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0][:200]
+        return Lowered(None, f"AOT autograd cannot trace it: {type(error).__name__}: {cause}")
+
+
+def _through_aot(module: fx.GraphModule, inputs: Sequence[Any], run_pass: RunPass) -> Any:
+    def compiler(direction: str, graph: fx.GraphModule, _: object) -> Any:
+        # Torch reads its own setting again in backward, and takes only an empty list for "none".
+        results = None
+        if (context := TracingContext.try_get()) and context.fw_metadata:
+            context.fw_metadata.bw_donated_idxs = []
+            results = context.fw_metadata.num_forward
+        _drop_idle_views(graph, results if direction == "forward" else 0)
+        run: Any = partial(run_pass, direction, graph)
+        if direction == "backward":
+            run = unused_outputs.pruning(run, graph)
+        run._boxed_call = True
+        return run
+
+    backend = aot_autograd(
+        fw_compiler=partial(compiler, "forward"),
+        bw_compiler=partial(compiler, "backward"),
+        partition_fn=default_partition,
+        keep_inference_input_mutations=True,
+    )
+    # Donated buffers would forbid `retain_graph=True`, and nothing here reuses them.
+    with config.patch(donated_buffer=False):
+        return unused_outputs.watching(backend(module, list(inputs)))
+
+
+def _drop_idle_views(module: fx.GraphModule, results: int | None) -> None:
+    """Tracing autograd leaves many detaches and double transposes, each a call from Python.
+
+    Autograd tells the first `results` outputs (None for all) apart by identity, so they stay, and
+    no tensor that is saved for backward may turn into one of them.
+    """
+    aten = torch.ops.aten
+    kept = set(tree_leaves(module.graph.output_node().args[0])[:results])
+    for node in operator_nodes(module):
+        source: Any = node.args[0] if node.args else None
+        if node.target is aten.t.default and source.target is aten.t.default:
+            source = source.args[0]
+        elif node.target is not aten.detach.default:
+            continue
+        stays = node in kept or source in kept or source.op == "placeholder"
+        for user in list(node.users):
+            if user.op != "output" or not stays:
+                user.replace_input_with(node, source)
+    for node in reversed(operator_nodes(module)):
+        if node.target in (aten.t.default, aten.detach.default) and not node.users:
+            module.graph.erase_node(node)
+    module.recompile()
+
+
+def _holds_other_code(node: fx.Node) -> bool:
+    return node.op == "call_module" or isinstance(node.target, torch._ops.HigherOrderOperator)
+
+
+def _changes_modes(node: fx.Node) -> bool:
+    """Calls such as entering autocast or `no_grad` give no value, and act on their own thread."""
+    return node.meta.get("example_value") is None and node.target is not operator.setitem

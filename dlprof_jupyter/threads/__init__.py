@@ -1,0 +1,1 @@
+"""Thread settings, the search for the best ones, and the width guideline."""

@@ -1,0 +1,1 @@
+"""Every private torch API that we use, and every difference between torch's versions."""

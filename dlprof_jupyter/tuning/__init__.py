@@ -1,1 +1,0 @@
-"""Settings that change how fast code runs."""

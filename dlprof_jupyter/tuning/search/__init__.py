@@ -1,1 +1,0 @@
-"""Finding the best thread settings for a step by measuring."""

@@ -1,0 +1,52 @@
+import pytest
+import torch
+
+from dlprof_jupyter import reports
+from dlprof_jupyter.machine.topology import Topology
+from dlprof_jupyter.scheduler import backend, learner, policy
+from dlprof_jupyter.scheduler.policy import Variant
+from dlprof_jupyter.scheduler.race import Race
+from dlprof_jupyter.threads import settings as threads
+
+
+@pytest.fixture(autouse=True)
+def forgets_reports(monkeypatch):
+    before = dict(reports.latest)
+    monkeypatch.setattr(threads.requested, "pools", None)
+    yield
+    reports.latest.clear()
+    reports.latest.update(before)
+
+
+class LastPlanWins(Race):
+    def __init__(self, plans):
+        super().__init__(plans)
+        self.winner = plans - 1
+
+
+@pytest.fixture
+def four_cores(monkeypatch):
+    """The scheduler sees four cores with siblings, and spreads even the smallest operators."""
+    monkeypatch.setattr(learner, "read_topology", lambda: Topology.uniform(4, siblings=2))
+    for name in ("TINY_MS", "HANDOVER_MS", "STAGE_MS"):
+        monkeypatch.setattr(policy, name, 0)
+    monkeypatch.setattr(policy, "SAMPLES_PER_COUNT", 1)
+    before = torch.get_num_threads()
+    torch.set_num_threads(4)
+    torch._dynamo.reset()
+    backend.is_learning()
+    yield
+    torch.set_num_threads(before)
+    torch._dynamo.reset()
+
+
+@pytest.fixture
+def force_plan(four_cores, monkeypatch):
+    """No timing decides the plan."""
+
+    def force(variant):
+        monkeypatch.setattr(policy, "variants", lambda *_: [variant])
+        monkeypatch.setattr(learner, "Race", LastPlanWins)
+
+    force(Variant(4, 1, False))
+    return force
