@@ -3,23 +3,15 @@
 import math
 import warnings
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import pandas as pd
 
 from dlprof_jupyter.base.errors import DlprofWarning
-from dlprof_jupyter.optimization.catalogue import Plan, applied
+from dlprof_jupyter.optimization.catalogue import applied
+from dlprof_jupyter.optimization.outcomes import Plan, Trial
 from dlprof_jupyter.optimization.subject import Changes, Subject
 from dlprof_jupyter.reports import Shown
 from dlprof_jupyter.trials.timing import Speedup
-
-
-class Trial(NamedTuple):
-    remedies: tuple[str, ...]
-    against: tuple[str, ...]
-    outcome: str
-    timing: Speedup | None
-    detail: str = ""
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -74,4 +66,10 @@ class Optimization(Shown):
 def _row(trial: Trial) -> tuple[object, ...]:
     t = trial.timing
     figures = (t.ratio, t.low, t.high, t.baseline_ms, t.candidate_ms) if t else (math.nan,) * 5
-    return "+".join(trial.remedies), "+".join(trial.against), trial.outcome, *figures, trial.detail
+    return (
+        "+".join(trial.remedies),
+        "+".join(trial.against),
+        str(trial.outcome),
+        *figures,
+        trial.detail,
+    )

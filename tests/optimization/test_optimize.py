@@ -10,13 +10,13 @@ from torch import nn
 
 import dlprof_jupyter as dl
 from dlprof_jupyter import reports
-from dlprof_jupyter.optimization import optimizing
+from dlprof_jupyter.optimization import search
 from dlprof_jupyter.views.blocks import ViewOptions
 from dlprof_jupyter.views.catalogue import build_report, encoded
 
 
 def only(patch, *names):
-    patch.setattr(optimizing, "REMEDIES", {name: optimizing.REMEDIES[name] for name in names})
+    patch.setattr(search, "REMEDIES", {name: search.REMEDIES[name] for name in names})
 
 
 def planted():
@@ -54,7 +54,7 @@ def searched():
             "prepack",
             "bf16",
         )
-        patch.setattr(optimizing, "_SHORTEST_RACE", 1.5)
+        patch.setattr(search, "_SHORTEST_RACE", 1.5)
         result = dl.optimize(*subject)
     assert torch.equal(random, torch.get_rng_state())
     return subject, result
