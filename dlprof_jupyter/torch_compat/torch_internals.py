@@ -95,8 +95,11 @@ def set_recording_on_this_thread(enabled: bool) -> None:
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
-    wrapped = isinstance(module, _dynamo.OptimizedModule)
-    return wrapped or getattr(module, "_compiled_call_impl", None) is not None
+    if isinstance(module, _dynamo.OptimizedModule):
+        return True
+    # Remedies sit in the slot of Module.compile() too, and say whether they compile.
+    call = getattr(module, "_compiled_call_impl", None)
+    return call is not None and bool(getattr(call, "compiles", True))
 
 
 def type_name(module: torch.nn.Module) -> str:
