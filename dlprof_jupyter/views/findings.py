@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from dlprof_jupyter import reports
-from dlprof_jupyter.analysis.findings.case import Case
 from dlprof_jupyter.analysis.findings.finding import Finding
+from dlprof_jupyter.analysis.findings.prepared_profile import PreparedProfile
 from dlprof_jupyter.analysis.findings.snippets import optimize_call
 from dlprof_jupyter.base.units import counted, duration, is_known, percent
 from dlprof_jupyter.profiles.profile import Profile, slowest_rank_of
@@ -23,7 +23,7 @@ from dlprof_jupyter.views.blocks import (
 
 
 def findings(profile: Profile, options: ViewOptions) -> Iterator[Block]:
-    found, case = profile.findings, Case(slowest_rank_of(profile))
+    found, run = profile.findings, PreparedProfile(slowest_rank_of(profile))
     if found:
         yield Text(
             f"{counted(len(found), 'change')} to try, ranked by estimated saving.", "verdict"
@@ -34,41 +34,41 @@ def findings(profile: Profile, options: ViewOptions) -> Iterator[Block]:
         )
     else:
         yield Text("No check found anything to change.", "verdict")
-    if case.on_gpu:
+    if run.on_gpu:
         yield Text("This work ran on a GPU, so the checks about CPU work were left out.")
     elif profile.stats.setup is None:
         yield Text("Some checks need facts that this file lacks. A run under %%dlprof has them.")
     for number, finding in enumerate(found, 1):
         yield Heading(f"{number}. {finding.title}")
         yield Text(finding.evidence)
-        yield Figures("", list(_figures(case, finding)))
+        yield Figures("", list(_figures(run, finding)))
         yield Code(finding.code)
         if finding.remedy:
-            yield from _trial(case, finding)
-    if figures := list(headlines.usage_figures(case.profile)):
+            yield from _trial(run, finding)
+    if figures := list(headlines.usage_figures(run.profile)):
         yield Heading("Measured by the system")
         yield Figures("", figures)
-    if case.usage.no_counters:
+    if run.usage.no_counters:
         yield Text(
             "Instructions per cycle and cache misses need hardware counters, and "
-            f"{case.usage.no_counters}."
+            f"{run.usage.no_counters}."
         )
 
 
-def _figures(case: Case, finding: Finding) -> Iterator[Figure]:
+def _figures(run: PreparedProfile, finding: Finding) -> Iterator[Figure]:
     if is_known(finding.saving_ms):
-        saving = f"{duration(finding.saving_ms)} ({percent(finding.saving_ms, case.whole_ms)})"
+        saving = f"{duration(finding.saving_ms)} ({percent(finding.saving_ms, run.whole_ms)})"
         yield Figure("Estimated saving", saving, finding.method or "")
     if finding.module:
         yield Figure("Mostly in", headlines.shortened(finding.module))
 
 
-def _trial(case: Case, finding: Finding) -> Iterator[Block]:
+def _trial(run: PreparedProfile, finding: Finding) -> Iterator[Block]:
     trial = _last_trial(finding.remedy)
     if trial is None:
         if "dl.optimize(" not in finding.code:
             yield Text("To measure it on a copy, with a function that runs one step:")
-            yield Code(optimize_call(case, finding.remedy))
+            yield Code(optimize_call(run, finding.remedy))
         return
     tried = ", ".join(_added(trial))
     beside = f", on top of {trial.against.replace('+', ', ')}" if trial.against else ""

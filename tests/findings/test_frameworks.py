@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 import dlprof_jupyter as dl
-from dlprof_jupyter.analysis.findings.case import Case
+from dlprof_jupyter.analysis.findings.prepared_profile import PreparedProfile
 from dlprof_jupyter.analysis.findings.snippets import optimize_call
 from dlprof_jupyter.capture.data_stacks import DataStacks, _Place
 from dlprof_jupyter.profiles.facts import Loader, Optimizer, Setup, Usage
@@ -43,7 +43,7 @@ def test_a_frameworks_variables_are_not_the_users(tmp_path, monkeypatch):
     (tmp_path / "some_framework.py").write_text(FRAMEWORK)
     (tmp_path / "some_framework-1.0.dist-info").mkdir()
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(Case, "exceeds", lambda self, ms, share: ms > 0)
+    monkeypatch.setattr(PreparedProfile, "exceeds", lambda self, ms, share: ms > 0)
     net = nn.Linear(4, 4)
     with dl.record() as recording:
         importlib.import_module("some_framework").fit(net)
@@ -130,7 +130,10 @@ def test_code_says_what_to_do_when_the_optimizer_has_no_variable(kind, name):
     setup = Setup(optimizers=[Optimizer(type=kind, package="torch", variable=name)])
     ops = [op(f"Optimizer.step#{kind}.step", 500, phase="optimizer", kind="label")]
     profile = planted(ops, phases={"forward": 500, "optimizer": 500}, stats={"setup": setup})
-    for code in (finding(profile, "unfused_optimizer").code, optimize_call(Case(profile), None)):
+    for code in (
+        finding(profile, "unfused_optimizer").code,
+        optimize_call(PreparedProfile(profile), None),
+    ):
         assert ("framework" in code) == (name is None) == ("mine" not in code)
 
 
@@ -141,7 +144,7 @@ def test_the_code_covers_two_optimizers_of_one_kind():
         net(torch.ones(4)).sum().backward()
         first.step(), second.step()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Case, "exceeds", lambda self, ms, share: ms > 0)
+        patch.setattr(PreparedProfile, "exceeds", lambda self, ms, share: ms > 0)
         for id in ("frozen_backward", "unfused_optimizer"):
             exec(
                 finding(recording.profile, id).code, {"net": net, "first": first, "second": second}

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 import dlprof_jupyter as dl
 from benchmarks.workloads import FrozenNorm, focal_loss
-from dlprof_jupyter.analysis.findings.case import Case
+from dlprof_jupyter.analysis.findings.prepared_profile import PreparedProfile
 
 from support.findings import finding
 
@@ -18,7 +18,7 @@ needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reas
 @pytest.fixture(autouse=True)
 def any_share_of_the_time_counts(monkeypatch):
     """So that no outcome depends on how busy the machine is."""
-    monkeypatch.setattr(Case, "exceeds", lambda self, ms, share: ms > 0)
+    monkeypatch.setattr(PreparedProfile, "exceeds", lambda self, ms, share: ms > 0)
 
 
 def profiled(step, times=3):
@@ -296,7 +296,7 @@ def test_well_written_models_have_no_fault_in_their_structure(trains):
 
 
 def test_an_lstm_that_asks_about_cudnn_is_cpu_work():
-    assert not Case(inferred(nn.LSTM(4, 4), torch.randn(3, 2, 4))).on_gpu
+    assert not PreparedProfile(inferred(nn.LSTM(4, 4), torch.randn(3, 2, 4))).on_gpu
 
 
 def test_sliced_batches_equal_collated_ones():

@@ -4,9 +4,10 @@ import math
 import re
 from collections.abc import Callable
 
-from dlprof_jupyter.analysis.findings.case import Case, matches, time_text, total
 from dlprof_jupyter.analysis.findings.finding import Finding
+from dlprof_jupyter.analysis.findings.prepared_profile import PreparedProfile, matches, total
 from dlprof_jupyter.analysis.findings.snippets import variable
+from dlprof_jupyter.base.units import duration
 from dlprof_jupyter.profiles.facts import Loader
 
 _FEWEST_SAMPLES, _MOST_LISTED = 20, 4
@@ -43,24 +44,24 @@ _HINTS = {
 }
 
 
-def data_wait(case: Case) -> Finding | None:
-    fetches = case.profile.ops[matches(case.profile.ops["name"], r"^enumerate\(DataLoader\)")]
+def data_wait(run: PreparedProfile) -> Finding | None:
+    fetches = run.profile.ops[matches(run.profile.ops["name"], r"^enumerate\(DataLoader\)")]
     in_workers = total(fetches[matches(fetches["name"], "_MultiProcessing")])
     in_process = total(fetches) - in_workers
-    ms = case.phases.get("data", 0)
+    ms = run.phases.get("data", 0)
     restarted = [
-        one for one in case.setup.loaders if one.workers and one.starts > 2 and not one.persistent
+        one for one in run.setup.loaders if one.workers and one.starts > 2 and not one.persistent
     ]
     if len(fetches) and not restarted:
         # Starting the workers once is warm-up.
         ms = min(ms, total(fetches))
     # A GPU that is still busy with the last batch is not waiting.
-    ms = min(ms, case.whole_ms - (case.stats.device_busy_ms or 0))
-    if not case.exceeds(ms, 0.2) or not case.exceeds(case.saving(ms), 0.1):
+    ms = min(ms, run.whole_ms - (run.stats.device_busy_ms or 0))
+    if not run.exceeds(ms, 0.2) or not run.exceeds(run.saving(ms), 0.1):
         return None
-    if in_process > ms / 2 or not (in_workers or _with_workers(case)):
-        loaders = [one for one in case.setup.loaders if not one.workers]
-        detail, code = _split(case), _faster(case, loaders or [Loader(dataset="")])
+    if in_process > ms / 2 or not (in_workers or _with_workers(run)):
+        loaders = [one for one in run.setup.loaders if not one.workers]
+        detail, code = _split(run), _faster(run, loaders or [Loader(dataset="")])
     elif restarted:
         starts = sum(one.starts for one in restarted)
         detail = f"The workers are started anew for each pass, {starts:,} times in all."
@@ -69,39 +70,39 @@ def data_wait(case: Case) -> Finding | None:
         )
     else:
         detail = "Workers make the batches. Profile with num_workers=0 to see what takes them long."
-        code = _faster(case, _with_workers(case) or [Loader(dataset="")])
+        code = _faster(run, _with_workers(run) or [Loader(dataset="")])
     return Finding(
         id="data_wait",
         title="Wait less for data",
-        evidence=f"Fetching batches takes {case.amount(ms)}. {detail}".strip(),
-        saving_ms=case.saving(ms, 0.5),
+        evidence=f"Fetching batches takes {run.amount(ms)}. {detail}".strip(),
+        saving_ms=run.saving(ms, 0.5),
         method="half of the wait",
         code=code,
     )
 
 
-def competing_workers(case: Case) -> Finding | None:
-    loaders, busy = _with_workers(case), _worker_cores(case)
-    threads, cores = case.machine.intra_threads, case.machine.usable_cores
+def competing_workers(run: PreparedProfile) -> Finding | None:
+    loaders, busy = _with_workers(run), _worker_cores(run)
+    threads, cores = run.machine.intra_threads, run.machine.usable_cores
     if not (loaders and threads and cores) or busy < 0.2 or threads + busy <= cores:
         return None
-    computing = sum(case.phases.get(phase, 0) for phase in ("forward", "backward", "optimizer"))
-    queued = case.usage.queued_ms
-    if not case.exceeds(computing, 0.3) or (queued is not None and not case.exceeds(queued, 0.05)):
+    computing = sum(run.phases.get(phase, 0) for phase in ("forward", "backward", "optimizer"))
+    queued = run.usage.queued_ms
+    if not run.exceeds(computing, 0.3) or (queued is not None and not run.exceeds(queued, 0.05)):
         return None
     # The workers cannot have cost more than they used; other programs cause the rest of the wait.
-    caused = min(queued or 0, case.usage.worker_cpu_ms or 0)
+    caused = min(queued or 0, run.usage.worker_cpu_ms or 0)
     left = cores - math.ceil(busy)
-    waited = "" if queued is None else f" The main thread waits {case.amount(queued)} for a core."
+    waited = "" if queued is None else f" The main thread waits {run.amount(queued)} for a core."
     return Finding(
         id="competing_workers",
         title="Stop the data workers from taking the model's cores",
         evidence=(
             f"The workers keep {busy:.1f} of the {cores} cores busy "
-            f"({time_text(case.usage.worker_cpu_ms or 0)} of CPU time), and the model asks for "
+            f"({duration(run.usage.worker_cpu_ms or 0)} of CPU time), and the model asks for "
             f"{threads}.{waited}"
         ),
-        saving_ms=math.nan if queued is None else case.saving(caused, 1 / 3),
+        saving_ms=math.nan if queued is None else run.saving(caused, 1 / 3),
         method=None if queued is None else "a third of the wait for a core that they can cause",
         code=(
             f"torch.set_num_threads({left})"
@@ -111,33 +112,33 @@ def competing_workers(case: Case) -> Finding | None:
     )
 
 
-def _with_workers(case: Case) -> list[Loader]:
-    return [one for one in case.setup.loaders if one.workers]
+def _with_workers(run: PreparedProfile) -> list[Loader]:
+    return [one for one in run.setup.loaders if one.workers]
 
 
-def _worker_cores(case: Case) -> float:
+def _worker_cores(run: PreparedProfile) -> float:
     # Workers run on while the profiler pauses the run.
-    return (case.usage.worker_cpu_ms or 0) / (case.profile.wall_ms + (case.stats.paused_ms or 0))
+    return (run.usage.worker_cpu_ms or 0) / (run.profile.wall_ms + (run.stats.paused_ms or 0))
 
 
-def _split(case: Case) -> str:
-    samples = case.setup.data_samples
+def _split(run: PreparedProfile) -> str:
+    samples = run.setup.data_samples
     number = sum(samples.values())
     if number < _FEWEST_SAMPLES:
         return ""
     ranked = sorted(samples, key=samples.__getitem__, reverse=True)
     if ranked == ["other"]:
-        return f"By {number:,} stack samples, it is most often in {case.setup.data_hotspot}."
+        return f"By {number:,} stack samples, it is most often in {run.setup.data_hotspot}."
     parts = ", ".join(f"{activity} {samples[activity] / number:.0%}" for activity in ranked)
     return (
-        f"By {number:,} stack samples: {parts}; most often in {case.setup.data_hotspot}. "
+        f"By {number:,} stack samples: {parts}; most often in {run.setup.data_hotspot}. "
         + _HINTS.get(ranked[0], "")
     )
 
 
-def _faster(case: Case, loaders: list[Loader]) -> str:
+def _faster(run: PreparedProfile, loaders: list[Loader]) -> str:
     """The wait is not known for each loader, so each gets its code."""
-    workers, threads = _more_workers(case, max(one.workers for one in loaders))
+    workers, threads = _more_workers(run, max(one.workers for one in loaders))
 
     def is_sliced(loader: Loader) -> bool:
         is_plain = loader.batches and not loader.workers and not loader.own_collate
@@ -148,7 +149,7 @@ def _faster(case: Case, loaders: list[Loader]) -> str:
             return _SLICES.format(_name(loader))
         if workers:
             caution = _SHARDING if loader.dataset == _STREAM else ""
-            forked = _FORKED if not loader.workers and _must_ask_for_fork(case) else ""
+            forked = _FORKED if not loader.workers and _must_ask_for_fork(run) else ""
             return caution + _rebuilt(loader, f"num_workers={workers}, {_PERSISTENT}{forked}")
         if loader.dataset == _STREAM:
             return _BATCHES_ONCE.format(_name(loader))
@@ -162,25 +163,25 @@ def _faster(case: Case, loaders: list[Loader]) -> str:
     return code
 
 
-def _must_ask_for_fork(case: Case) -> bool:
+def _must_ask_for_fork(run: PreparedProfile) -> bool:
     """From Python 3.14, workers start afresh, and cannot find a class defined in a notebook."""
-    version = tuple(map(int, re.findall(r"\d+", case.machine.python or "")))
-    return version >= (3, 14) and (case.machine.system or "").startswith("Linux")
+    version = tuple(map(int, re.findall(r"\d+", run.machine.python or "")))
+    return version >= (3, 14) and (run.machine.system or "").startswith("Linux")
 
 
-def _more_workers(case: Case, now: int) -> tuple[int | None, int | None]:
+def _more_workers(run: PreparedProfile, now: int) -> tuple[int | None, int | None]:
     """The workers, unless they would only take the model's cores, and any new thread count."""
-    cores, threads = case.machine.usable_cores, case.machine.intra_threads
+    cores, threads = run.machine.usable_cores, run.machine.intra_threads
     if not (cores and threads):
         return max(2 * now, 4), None
     workers = max(2 * now, min(max(cores - threads, cores // 4), 8), 1)
     # Fetches that mostly wait for a disk or a network need no core of their own.
     if now:
-        waiting = _worker_cores(case) < now / 4
+        waiting = _worker_cores(run) < now / 4
     else:
-        samples = case.setup.data_samples
+        samples = run.setup.data_samples
         waiting = samples.get("reading", 0) > sum(samples.values()) / 2
-    if waiting or case.on_gpu or workers + threads <= cores:
+    if waiting or run.on_gpu or workers + threads <= cores:
         return workers, None
     return (workers, cores - workers) if 2 * workers < cores else (None, None)
 

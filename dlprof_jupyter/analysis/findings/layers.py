@@ -5,8 +5,14 @@ from itertools import pairwise
 
 import pandas as pd
 
-from dlprof_jupyter.analysis.findings.case import Case, matches, named, shape_text, total
 from dlprof_jupyter.analysis.findings.finding import Finding
+from dlprof_jupyter.analysis.findings.prepared_profile import (
+    PreparedProfile,
+    matches,
+    named,
+    shape_text,
+    total,
+)
 from dlprof_jupyter.analysis.findings.snippets import (
     model_of,
     module_at,
@@ -22,17 +28,17 @@ _MOST_LISTED = 200
 _TAKE_SPARSE = ("SGD", "Adagrad", "SparseAdam")
 
 
-def frozen_batch_norm(case: Case) -> Finding | None:
-    modules = case.profile.modules
-    paths = [layer.path for layer in case.setup.layers if layer.role == "frozen_norm"]
+def frozen_batch_norm(run: PreparedProfile) -> Finding | None:
+    modules = run.profile.modules
+    paths = [layer.path for layer in run.setup.layers if layer.role == "frozen_norm"]
     norms = modules[modules["path"].isin(paths) | matches(modules["type"], "(?i)frozen.*norm")]
-    sites = case.profile.call_sites
+    sites = run.profile.call_sites
     if len(norms) and len(sites):
         multiplying = named(sites, ("aten::mul", "aten::mul_"))["module"]
         norms = norms[norms["path"].isin(multiplying) & ~norms["path"].isin(_one_call(sites))]
     times = norms["forward_ms"] + norms["backward_ms"]
-    ms = float(times.sum()) if case.profile.source == "run" else _scale_and_shift_ms(case)
-    if not case.exceeds(ms, 0.015):
+    ms = float(times.sum()) if run.profile.source == "run" else _scale_and_shift_ms(run)
+    if not run.exceeds(ms, 0.015):
         return None
     where = f" in {len(norms):,} modules" if len(norms) > 1 else ""
     return Finding(
@@ -40,18 +46,18 @@ def frozen_batch_norm(case: Case) -> Finding | None:
         title="Fold frozen batch norm into the convolutions",
         evidence=(
             f"Frozen batch norm{where} runs as separate multiplications and additions, which take "
-            f"{case.amount(ms)}. A fixed scale and shift can go into the convolution before it."
+            f"{run.amount(ms)}. A fixed scale and shift can go into the convolution before it."
         ),
-        saving_ms=case.saving(ms, 0.5),
+        saving_ms=run.saving(ms, 0.5),
         method="half of the time in those norms",
-        code=optimizing(case, "fold_norm"),
+        code=optimizing(run, "fold_norm"),
         module=str(norms["path"].iloc[int(times.fillna(0).argmax())]) if len(norms) else None,
         remedy="fold_norm",
     )
 
 
-def unfolded_batch_norm(case: Case) -> Finding | None:
-    layers, modules = case.setup.layers, case.profile.modules
+def unfolded_batch_norm(run: PreparedProfile) -> Finding | None:
+    layers, modules = run.setup.layers, run.profile.modules
     types = dict(zip(modules["path"], modules["type"], strict=True))
     paths = [
         layer.path
@@ -60,30 +66,30 @@ def unfolded_batch_norm(case: Case) -> Finding | None:
     ]
     norms = modules[modules["path"].isin(paths)]
     ms = total(norms, "forward_ms")
-    if case.trains or not case.exceeds(ms, 0.12):
+    if run.trains or not run.exceeds(ms, 0.12):
         return None
     return Finding(
         id="unfolded_batch_norm",
         title="Fold batch norm into the convolutions",
         evidence=(
-            f"Batch norm in eval mode, straight after a convolution, takes {case.amount(ms)}. "
+            f"Batch norm in eval mode, straight after a convolution, takes {run.amount(ms)}. "
             "Its fixed scale and shift can go into that convolution's weights."
         ),
-        saving_ms=case.saving(ms, 0.5),
+        saving_ms=run.saving(ms, 0.5),
         method="half of the time in those norms",
-        code=optimizing(case, "fold_norm"),
+        code=optimizing(run, "fold_norm"),
         module=str(norms["path"].iloc[int(norms["forward_ms"].argmax())]),
         remedy="fold_norm",
     )
 
 
-def frozen_backward(case: Case) -> Finding | None:
-    layers, optimizers = case.setup.layers, case.setup.optimizers
+def frozen_backward(run: PreparedProfile) -> Finding | None:
+    layers, optimizers = run.setup.layers, run.setup.optimizers
     first = next((n for n, layer in enumerate(layers) if layer.optimized), None)
     # An optimizer with tensors of its own may be learning the input, or copies of the weights.
     if first is None or any(one.strays for one in optimizers):
         return None
-    modules = case.profile.modules.drop_duplicates("path").set_index("path")
+    modules = run.profile.modules.drop_duplicates("path").set_index("path")
     backward, calls = modules["self_backward_ms"].to_dict(), modules["calls"].to_dict()
     trained = [layer.path for layer in layers if layer.optimized]
     callers = {path[:end] for path in trained for end in range(len(path)) if path[end] == "."}
@@ -98,19 +104,19 @@ def frozen_backward(case: Case) -> Finding | None:
     # After a trained layer the gradient must still pass through; only the weights' part can go.
     wasted = {path: backward.get(path, 0) / 3 for path in unused} | before
     ms = sum(wasted.values())
-    if not case.exceeds(ms, 0.04):
+    if not run.exceeds(ms, 0.04):
         return None
     module = max(wasted, key=wasted.__getitem__)
     if unused:
         cause = f"{len(unused):,} of them have weights that need gradients and are in no optimizer"
-        roots = dict.fromkeys(model_of(case, root) for root in {p.split(".")[0] for p in unused})
-        code = _frozen_unless_optimized(case, sorted(roots))
+        roots = dict.fromkeys(model_of(run, root) for root in {p.split(".")[0] for p in unused})
+        code = _frozen_unless_optimized(run, sorted(roots))
     elif any(str(layer.role).endswith("embedding") for layer in layers[:first]):
         cause = "They are frozen, but the output of the embedding is made to need a gradient"
         code = (
             "# Only checkpointing with use_reentrant=True needs that. In transformers, gradient\n"
             "# checkpointing switches it on, and this switches it off afterwards.\n"
-            f"{model_of(case, module)}.disable_input_require_grads()"
+            f"{model_of(run, module)}.disable_input_require_grads()"
         )
     else:
         cause = "They are frozen, but their input needs a gradient"
@@ -118,8 +124,8 @@ def frozen_backward(case: Case) -> Finding | None:
     return Finding(
         id="frozen_backward",
         title="Stop the backward pass at the frozen layers",
-        evidence=f"Backward spends {case.amount(ms)} on layers that nothing updates. {cause}.",
-        saving_ms=case.saving(ms, 0.9),
+        evidence=f"Backward spends {run.amount(ms)} on layers that nothing updates. {cause}.",
+        saving_ms=run.saving(ms, 0.9),
         method=(
             "nine tenths of the backward time before the first trained layer, and three tenths "
             "of it in untrained layers after that"
@@ -130,15 +136,15 @@ def frozen_backward(case: Case) -> Finding | None:
     )
 
 
-def autograd_in_inference(case: Case) -> Finding | None:
-    setup, steps = case.setup, case.profile.steps
+def autograd_in_inference(run: PreparedProfile) -> Finding | None:
+    setup, steps = run.setup, run.profile.steps
     modes = {(mode.path, mode.training, mode.with_grad) for mode in setup.modes}
     evaluations = int((steps["kind"] == "inference").sum())
     recording = [layer for layer in setup.layers if layer.trainable and layer.with_grad]
     for mode in setup.modes:
         path = mode.path
         layers = [one.path for one in recording if f"{one.path}.".startswith(f"{path}.")]
-        if case.trains:
+        if run.trains:
             evaluated = not mode.training and (path, True, True) in modes
             fits = evaluated and evaluations > 0 and (path, False, False) not in modes
         else:
@@ -152,18 +158,18 @@ def autograd_in_inference(case: Case) -> Finding | None:
                     f"{path} runs with autograd on, and no backward pass follows. Its layers keep "
                     "their inputs in memory for one, and torch's inference fast paths are off."
                 ),
-                saving_ms=case.saving(_NODE_MS * len(layers) * max(evaluations, 1)),
+                saving_ms=run.saving(_NODE_MS * len(layers) * max(evaluations, 1)),
                 method="a floor: 1 µs for each layer with weights in each step",
-                code=f"with torch.inference_mode():\n    outputs = {module_at(case, path)}(inputs)",
+                code=f"with torch.inference_mode():\n    outputs = {module_at(run, path)}(inputs)",
                 module=path,
             )
     return None
 
 
-def dense_embedding(case: Case) -> Finding | None:
-    if not case.ran("embedding(_bag)?_dense_backward"):
+def dense_embedding(run: PreparedProfile) -> Finding | None:
+    if not run.ran("embedding(_bag)?_dense_backward"):
         return None
-    ops = case.shaped
+    ops = run.shaped
     lookups = named(ops, ("aten::embedding", "aten::embedding_bag"))
     lookups = lookups.loc[[len(one) > 1 and len(one[0]) == 2 for one in lookups["inputs"]]]
     # A table that is also the weight of a linear layer gets a dense gradient from that.
@@ -174,12 +180,12 @@ def dense_embedding(case: Case) -> Finding | None:
     tables = {shape for shape in tables if math.prod(shape) >= most / 20}
     updating = ops["phase"].isin(("backward", "optimizer"))
     ms = total(ops[updating & ops["largest"].isin(tables)], "self_ms")
-    if not case.exceeds(ms, 0.15):
+    if not run.exceeds(ms, 0.15):
         return None
     lookups = lookups.loc[[one[0] in tables for one in lookups["inputs"]]]
-    sites = named(case.profile.call_sites, lookups["name"].unique())
+    sites = named(run.profile.call_sites, lookups["name"].unique())
     looking = set(sites["module"][sites["shapes"].isin(lookups["shapes"])])
-    dense = [one.path for one in case.setup.layers if one.role == "dense_embedding"]
+    dense = [one.path for one in run.setup.layers if one.role == "dense_embedding"]
     paths = [path for path in dense if path in looking][:_MOST_LISTED]
     largest = max(tables, key=math.prod)
     return Finding(
@@ -187,18 +193,18 @@ def dense_embedding(case: Case) -> Finding | None:
         title="Make the embedding gradients sparse",
         evidence=(
             f"A call looks up at most {used[largest]:,} rows of a {shape_text(largest)} table, "
-            f"yet gradients and updates cover whole tables, which takes {case.amount(ms)}."
+            f"yet gradients and updates cover whole tables, which takes {run.amount(ms)}."
         ),
-        saving_ms=case.saving(ms, 0.5),
+        saving_ms=run.saving(ms, 0.5),
         method="half of the backward and optimizer time on whole tables",
-        code=_made_sparse(case, [module_at(case, path) for path in paths] or ["embedding"]),
-        module=case.module_of(lookups),
+        code=_made_sparse(run, [module_at(run, path) for path in paths] or ["embedding"]),
+        module=run.module_of(lookups),
     )
 
 
-def _frozen_unless_optimized(case: Case, models: list[str]) -> str:
+def _frozen_unless_optimized(run: PreparedProfile, models: list[str]) -> str:
     # By variable and not by kind: an optimizer that is left out would have its weights frozen.
-    names = [variable(one.variable, "optimizer") for one in case.setup.optimizers]
+    names = [variable(one.variable, "optimizer") for one in run.setup.optimizers]
     listed = ", ".join(dict.fromkeys(names))
     code = (
         "# List every optimizer, also one that did not step in this profile.\n"
@@ -208,10 +214,10 @@ def _frozen_unless_optimized(case: Case, models: list[str]) -> str:
         "    for parameter in set(module.parameters()) - trained:\n"
         "        parameter.requires_grad_(False).grad = None"
     )
-    return with_optimizer_note(case, code, *(one.type for one in case.setup.optimizers))
+    return with_optimizer_note(run, code, *(one.type for one in run.setup.optimizers))
 
 
-def _made_sparse(case: Case, modules: list[str]) -> str:
+def _made_sparse(run: PreparedProfile, modules: list[str]) -> str:
     listed = "".join(f"    {module},\n" for module in modules)
     code = (
         "# Weight decay, fused updates and clip_grad_norm_ do not take sparse gradients.\n"
@@ -219,10 +225,10 @@ def _made_sparse(case: Case, modules: list[str]) -> str:
         "for table in tables:\n"
         "    table.sparse, table.weight.grad = True, None"
     )
-    dense_only = [one for one in case.setup.optimizers if one.type not in _TAKE_SPARSE]
+    dense_only = [one for one in run.setup.optimizers if one.type not in _TAKE_SPARSE]
     if not dense_only:
         return code
-    name = optimizer_of(case, dense_only[0].type)
+    name = optimizer_of(run, dense_only[0].type)
     code += (
         f"\n    {name}.state.pop(table.weight, None)\n"
         f"    for group in {name}.param_groups:\n"
@@ -232,7 +238,7 @@ def _made_sparse(case: Case, modules: list[str]) -> str:
         f'    [table.weight for table in tables], lr={name}.param_groups[0]["lr"]\n'
         ")"
     )
-    return with_optimizer_note(case, code, dense_only[0].type)
+    return with_optimizer_note(run, code, dense_only[0].type)
 
 
 def _one_call(sites: pd.DataFrame) -> "pd.Series[str]":
@@ -240,10 +246,10 @@ def _one_call(sites: pd.DataFrame) -> "pd.Series[str]":
     return named(sites, ("aten::batch_norm", "aten::addcmul"))["module"]
 
 
-def _scale_and_shift_ms(case: Case) -> float:
+def _scale_and_shift_ms(run: PreparedProfile) -> float:
     """Without modules: images times a value per channel, plus another, after a root of one."""
-    ops = case.shaped
-    if not case.ran("^aten::r?sqrt$") or case.ran("^aten::(var|std)"):
+    ops = run.shaped
+    if not run.ran("^aten::r?sqrt$") or run.ran("^aten::(var|std)"):
         return 0
     per_channel = ops.loc[
         [

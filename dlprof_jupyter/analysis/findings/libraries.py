@@ -3,8 +3,14 @@
 import numpy as np
 import pandas as pd
 
-from dlprof_jupyter.analysis.findings.case import Case, costliest, matches, named, total
 from dlprof_jupyter.analysis.findings.finding import Finding
+from dlprof_jupyter.analysis.findings.prepared_profile import (
+    PreparedProfile,
+    costliest,
+    matches,
+    named,
+    total,
+)
 from dlprof_jupyter.analysis.findings.snippets import model_of, optimizing
 
 # In oneDNN's tags a capital letter is a blocked dimension. Only weights block the first, or with
@@ -19,13 +25,13 @@ _MANY_SHAPES = 16
 _SMALL_REORDER_BYTES = 32_768
 
 
-def reorders(case: Case) -> Finding | None:
-    calls = _reorders(case, of_weights=False)
+def reorders(run: PreparedProfile) -> Finding | None:
+    calls = _reorders(run, of_weights=False)
     calls = calls[matches(calls["layout"], _CHANNELS_FIRST)]
-    convolutions = case.onednn[case.onednn["kind"] == "convolution"]
-    if convolutions.empty or not case.exceeds(total(calls), 0.05):
+    convolutions = run.onednn[run.onednn["kind"] == "convolution"]
+    if convolutions.empty or not run.exceeds(total(calls), 0.05):
         return None
-    module = case.module_of(calls)
+    module = run.module_of(calls)
     volumes = total(calls[matches(calls["layout"], r":(abcde|ncdhw)\b")]) > total(calls) / 2
     layout = "torch.channels_last_3d" if volumes else "torch.channels_last"
     return Finding(
@@ -33,38 +39,38 @@ def reorders(case: Case) -> Finding | None:
         title="Use the channels-last layout",
         evidence=(
             f"{total(calls, 'calls'):,.0f} reorders of channels-first activations take "
-            f"{case.amount(total(calls))}. oneDNN convolves channels-last tensors as they are. "
+            f"{run.amount(total(calls))}. oneDNN convolves channels-last tensors as they are. "
             "Some networks get slower that way, so measure it."
         ),
-        saving_ms=case.saving(total(calls), 0.5),
+        saving_ms=run.saving(total(calls), 0.5),
         method="half of the time in those reorders",
         code=(
             "# The activations follow the weights. Where .view() then fails, use .reshape().\n"
-            f"{model_of(case, module)}.to(memory_format={layout})"
+            f"{model_of(run, module)}.to(memory_format={layout})"
         ),
         module=module,
         remedy="channels_last",
     )
 
 
-def weight_reorders(case: Case) -> Finding | None:
-    calls = _reorders(case, of_weights=True)
+def weight_reorders(run: PreparedProfile) -> Finding | None:
+    calls = _reorders(run, of_weights=True)
     calls = calls[~(calls["bytes"] < _SMALL_REORDER_BYTES * calls["calls"])]
     # A framework that packs its weights once reorders far less often than it convolves.
-    users = case.onednn[case.onednn["kind"].isin(("convolution", "inner_product", "matmul"))]
+    users = run.onednn[run.onednn["kind"].isin(("convolution", "inner_product", "matmul"))]
     repeated = total(calls, "calls") >= max(total(users, "calls") / 2, 3 * len(calls))
-    if case.trains or not repeated or not case.exceeds(total(calls), 0.05):
+    if run.trains or not repeated or not run.exceeds(total(calls), 0.05):
         return None
-    module = case.module_of(calls)
-    model = model_of(case, module)
+    module = run.module_of(calls)
+    model = model_of(run, module)
     return Finding(
         id="weight_reorders",
         title="Pack the weights once",
         evidence=(
             "Nothing is trained, yet the weights are reordered into oneDNN's layout "
-            f"{total(calls, 'calls'):,.0f} times, which takes {case.amount(total(calls))}."
+            f"{total(calls, 'calls'):,.0f} times, which takes {run.amount(total(calls))}."
         ),
-        saving_ms=case.saving(total(calls), 0.75),
+        saving_ms=run.saving(total(calls), 0.75),
         method="three quarters of the time in those reorders",
         code=(
             "import torch._inductor.config\n\n"
@@ -77,98 +83,98 @@ def weight_reorders(case: Case) -> Finding | None:
     )
 
 
-def reference_kernels(case: Case) -> Finding | None:
-    calls = case.onednn[case.onednn["kind"] != "reorder"]
+def reference_kernels(run: PreparedProfile) -> Finding | None:
+    calls = run.onednn[run.onednn["kind"] != "reorder"]
     reference = matches(calls["implementation"], _REFERENCE)
     unfolded = matches(calls["implementation"], r"(^|:)gemm:(jit|blas)") & matches(
         calls["kind"], "convolution"
     )
     slow = calls[reference | unfolded]
-    if not case.exceeds(total(slow), 0.05):
+    if not run.exceeds(total(slow), 0.05):
         return None
     worst = slow.iloc[int(slow["total_ms"].fillna(0).to_numpy().argmax())]
     return Finding(
         id="reference_kernels",
         title="Avoid oneDNN's fallback implementations",
         evidence=(
-            f"Reference or general-purpose code takes {case.amount(total(slow))}, led by "
+            f"Reference or general-purpose code takes {run.amount(total(slow))}, led by "
             f"{worst['implementation']} for the {worst['kind']} {worst['problem']}. oneDNN had no "
             "tuned kernel for that mix of data type, layout, groups and padding."
         ),
-        saving_ms=case.saving(total(calls[reference]) / 2 + total(calls[unfolded]) / 4),
+        saving_ms=run.saving(total(calls[reference]) / 2 + total(calls[unfolded]) / 4),
         method="half of the time in reference code, and a quarter of that in GEMM convolutions",
         code=(
             "# Tuned kernels cover float32 in channels-last best. To learn why one was passed\n"
             "# over, start Python with ONEDNN_VERBOSE=dispatch.\n"
-            f"{model_of(case)}.to(dtype=torch.float32, memory_format=torch.channels_last)"
+            f"{model_of(run)}.to(dtype=torch.float32, memory_format=torch.channels_last)"
         ),
-        module=case.module_of(slow),
+        module=run.module_of(slow),
         remedy="channels_last",
     )
 
 
-def onednn_coverage(case: Case) -> Finding | None:
-    native = case.ops[matches(case.ops["name"], _NATIVE_CONVOLUTIONS)]
+def onednn_coverage(run: PreparedProfile) -> Finding | None:
+    native = run.ops[matches(run.ops["name"], _NATIVE_CONVOLUTIONS)]
     # For small float32 inputs torch passes oneDNN over on purpose, because that is faster.
-    switched_off = case.setup.onednn_enabled is False
+    switched_off = run.setup.onednn_enabled is False
     if not switched_off:
         native = native[matches(native["dtypes"], "^double")]
-    if not case.exceeds(total(native), 0.1):
+    if not run.exceeds(total(native), 0.1):
         return None
-    module = case.module_of(native)
-    in_double = f"{model_of(case, module)}.float()\ninputs = inputs.float()  # for each batch"
+    module = run.module_of(native)
+    in_double = f"{model_of(run, module)}.float()\ninputs = inputs.float()  # for each batch"
     return Finding(
         id="onednn_coverage",
         title="Let oneDNN run the convolutions",
         evidence=(
             f"Convolutions outside oneDNN, led by {costliest(native, 'name')}, take "
-            f"{case.amount(total(native))}, because "
+            f"{run.amount(total(native))}, because "
             + ("oneDNN is switched off." if switched_off else "it has no float64 kernels.")
         ),
-        saving_ms=case.saving(total(native), 1 / 3),
+        saving_ms=run.saving(total(native), 1 / 3),
         method="a third of the time in those convolutions",
         code="torch.backends.mkldnn.enabled = True" if switched_off else in_double,
         module=module,
     )
 
 
-def mkl_on_amd(case: Case) -> Finding | None:
-    machine, calls = case.machine, case.primitives
+def mkl_on_amd(run: PreparedProfile) -> Finding | None:
+    machine, calls = run.machine, run.primitives
     if "AMD" not in (machine.cpu or "") or "avx512f" not in (machine.cpu_flags or ""):
         return None
     products = calls[(calls["library"] == "mkl") & (calls["dtype"] == "f32")]
     products = named(products.assign(name=products["op"]), ("aten::mm", "aten::addmm"))
-    if not case.exceeds(total(products), 0.3):
+    if not run.exceeds(total(products), 0.3):
         return None
     return Finding(
         id="mkl_on_amd",
         title="Try oneDNN for the linear layers",
         evidence=(
-            f"Matrix products in MKL take {case.amount(total(products))}. MKL is tuned for "
+            f"Matrix products in MKL take {run.amount(total(products))}. MKL is tuned for "
             "Intel's processors, and oneDNN can use this one's AVX-512."
         ),
-        code=optimizing(case, "onednn_linear"),
-        module=case.module_of(products.drop(columns="name")),
+        code=optimizing(run, "onednn_linear"),
+        module=run.module_of(products.drop(columns="name")),
         remedy="onednn_linear",
     )
 
 
-def changing_shapes(case: Case) -> Finding | None:
-    created = case.onednn[case.onednn["cache_misses"].fillna(0) > 0]
-    if not case.exceeds(total(created, "create_ms"), 0.04):
+def changing_shapes(run: PreparedProfile) -> Finding | None:
+    created = run.onednn[run.onednn["cache_misses"].fillna(0) > 0]
+    if not run.exceeds(total(created, "create_ms"), 0.04):
         return None
-    late = _new_after_warmup(case, created) if case.steps > 1 else _among_many_shapes(created)
+    late = _new_after_warmup(run, created) if run.steps > 1 else _among_many_shapes(created)
     ms = total(late, "create_ms")
-    if not case.exceeds(ms, 0.04):
+    if not run.exceeds(ms, 0.04):
         return None
     return Finding(
         id="changing_shapes",
         title="Keep the input shapes steady",
         evidence=(
             f"Shapes keep changing, so oneDNN misses its cache {total(late, 'cache_misses'):,.0f} "
-            f"times, and generating code for them takes {case.amount(ms)}."
+            f"times, and generating code for them takes {run.amount(ms)}."
         ),
-        saving_ms=case.saving(ms, 0.5),
+        saving_ms=run.saving(ms, 0.5),
         method="half of that creation time, since padding adds work",
         code=(
             "# Pad each batch to one of a few sizes; mask the padding where it matters. With over\n"
@@ -179,18 +185,18 @@ def changing_shapes(case: Case) -> Finding | None:
             "        amounts[2 * (~dim % batch.dim()) + 1] = -batch.shape[dim] % multiple\n"
             "    return torch.nn.functional.pad(batch, amounts)"
         ),
-        module=case.module_of(late, "create_ms"),
+        module=run.module_of(late, "create_ms"),
     )
 
 
-def _reorders(case: Case, of_weights: bool) -> pd.DataFrame:
-    calls = case.onednn[case.onednn["kind"] == "reorder"]
+def _reorders(run: PreparedProfile, of_weights: bool) -> pd.DataFrame:
+    calls = run.onednn[run.onednn["kind"] == "reorder"]
     return calls[matches(calls["layout"], _WEIGHT_LAYOUT) == of_weights]
 
 
-def _new_after_warmup(case: Case, created: pd.DataFrame) -> pd.DataFrame:
+def _new_after_warmup(run: PreparedProfile, created: pd.DataFrame) -> pd.DataFrame:
     """Nothing, unless many steps bring new primitives: a short last batch is no fault."""
-    events, steps = case.profile.events, case.profile.steps.sort_values("start_ms")
+    events, steps = run.profile.events, run.profile.steps.sort_values("start_ms")
     calls = events.loc[events["kind"] == "onednn", ["detail", "start_ms"]]
     first_seen = calls.groupby("detail", observed=True)["start_ms"].min()
     step = (np.searchsorted(steps["start_ms"], first_seen, side="right") - 1).clip(0)

@@ -2,17 +2,17 @@
 
 import pandas as pd
 
-from dlprof_jupyter.analysis.findings.case import (
+from dlprof_jupyter.analysis.findings.finding import Finding
+from dlprof_jupyter.analysis.findings.prepared_profile import (
     HEAVY,
     PRODUCTS,
-    Case,
+    PreparedProfile,
     costliest,
     matches,
     named,
     shape_text,
     total,
 )
-from dlprof_jupyter.analysis.findings.finding import Finding
 from dlprof_jupyter.analysis.findings.snippets import (
     model_of,
     optimizer_of,
@@ -28,39 +28,39 @@ _TINY_MS, _MANY_IN_A_STEP, _MANY_IN_A_RUN = 0.025, 150, 2000
 _COPIES = ("aten::copy_", "aten::cat", "aten::stack")
 
 
-def unfused_optimizer(case: Case) -> Finding | None:
-    ops = case.profile.ops
+def unfused_optimizer(run: PreparedProfile) -> Finding | None:
+    ops = run.profile.ops
     labels = ops[matches(ops["name"], r"^Optimizer\.step#")]
-    if labels.empty or case.compiled:
+    if labels.empty or run.compiled:
         return None
     label = costliest(labels, "name")
     kind = label.partition("#")[2].removesuffix(".step")
     # A closure's passes are inside the label, but not in the phase.
-    ms = min(total(named(labels, (label,))), case.phases.get("optimizer", 0))
-    updates = case.ops[case.ops["phase"] == "optimizer"]
-    package = next((one.package for one in case.setup.optimizers if one.type == kind), "torch")
+    ms = min(total(named(labels, (label,))), run.phases.get("optimizer", 0))
+    updates = run.ops[run.ops["phase"] == "optimizer"]
+    package = next((one.package for one in run.setup.optimizers if one.type == kind), "torch")
     if package == "dlprof_jupyter" or matches(updates["name"], "_fused_").any():
         return None
-    advice = _faster_optimizer(case, kind, package, updates)
-    if advice is None or not case.exceeds(ms * advice[0], 0.04):
+    advice = _faster_optimizer(run, kind, package, updates)
+    if advice is None or not run.exceeds(ms * advice[0], 0.04):
         return None
     gain, code, remedy = advice
     return Finding(
         id="unfused_optimizer",
         title=f"Fuse the {kind} update",
         evidence=(
-            f"{kind} takes {case.amount(ms)}. It updates each tensor with a series of separate "
+            f"{kind} takes {run.amount(ms)}. It updates each tensor with a series of separate "
             "operators, and each of them is a pass over memory."
         ),
-        saving_ms=case.saving(ms, gain),
+        saving_ms=run.saving(ms, gain),
         method=f"{gain:.0%} of the time in the optimizer's step",
         code=code,
         remedy=remedy,
     )
 
 
-def expensive_loss(case: Case) -> Finding | None:
-    ops = case.shaped[(case.shaped["elements"] >= _LARGE_LOSS) & ~case.shaped["name"].isin(HEAVY)]
+def expensive_loss(run: PreparedProfile) -> Finding | None:
+    ops = run.shaped[(run.shaped["elements"] >= _LARGE_LOSS) & ~run.shaped["name"].isin(HEAVY)]
     ops = ops[ops["phase"] != "optimizer"]
     in_loss = ops[ops["phase"] == "loss"]
     if in_loss.empty:
@@ -70,8 +70,8 @@ def expensive_loss(case: Case) -> Finding | None:
     # Inside a model's own forward, only torch's loss operators count as the loss phase.
     names = set(alike["name"][alike["phase"] != "backward"])
     focal = {"aten::sigmoid", "aten::pow", "aten::binary_cross_entropy_with_logits"} <= names
-    ms = total(alike, "self_ms") if focal else _composed_loss_ms(case, alike)
-    if not case.exceeds(ms, 0.06 if focal else 0.15):
+    ms = total(alike, "self_ms") if focal else _composed_loss_ms(run, alike)
+    if not run.exceeds(ms, 0.06 if focal else 0.15):
         return None
     what = "A focal loss written as separate operators" if focal else "The loss"
     return Finding(
@@ -79,9 +79,9 @@ def expensive_loss(case: Case) -> Finding | None:
         title="Use the fused focal loss" if focal else "Fuse the loss",
         evidence=(
             f"{what} makes many passes over {shape_text(shape)} values. "  # type: ignore[arg-type]
-            f"Forward and backward, they take {case.amount(ms)}."
+            f"Forward and backward, they take {run.amount(ms)}."
         ),
-        saving_ms=case.saving(ms, 0.6 if focal else 1 / 3),
+        saving_ms=run.saving(ms, 0.6 if focal else 1 / 3),
         method=f"{'three fifths' if focal else 'a third'} of the time in those passes",
         code=(
             "from dlprof_jupyter.nn import sigmoid_focal_loss\n\n"
@@ -89,34 +89,34 @@ def expensive_loss(case: Case) -> Finding | None:
             if focal
             else "criterion = torch.compile(criterion)  # the function that computes the loss"
         ),
-        module=case.module_of(alike[alike["phase"] == "loss"]),
+        module=run.module_of(alike[alike["phase"] == "loss"]),
         remedy="focal_loss" if focal else "compile",
     )
 
 
-def tiny_operators(case: Case) -> Finding | None:
-    ops = case.ops[case.ops["phase"].isin(("forward", "loss", "backward", "other"))]
+def tiny_operators(run: PreparedProfile) -> Finding | None:
+    ops = run.ops[run.ops["phase"].isin(("forward", "loss", "backward", "other"))]
     tiny = ops[ops["self_ms"] < _TINY_MS * ops["calls"]]
     # Only the operator that does the work has bytes, so nested calls count once.
     working = tiny[tiny["bytes"].notna() & (tiny["phase"] != "backward")]
     calls, ms = total(working, "calls"), total(tiny, "self_ms")
-    many = _MANY_IN_A_STEP * len(case.profile.steps) or _MANY_IN_A_RUN
-    if case.compiled or calls < many or not case.exceeds(ms, 0.2):
+    many = _MANY_IN_A_STEP * len(run.profile.steps) or _MANY_IN_A_RUN
+    if run.compiled or calls < many or not run.exceeds(ms, 0.2):
         return None
-    module = case.module_of(working, "calls")
+    module = run.module_of(working, "calls")
     return Finding(
         id="tiny_operators",
         title="Merge the tiny operators",
         evidence=(
             f"{calls:,.0f} operator calls, led by {costliest(working, 'name')}, do under "
-            f"{_TINY_MS * 1000:.0f} µs of work each. Calls that small take {case.amount(ms)}, "
+            f"{_TINY_MS * 1000:.0f} µs of work each. Calls that small take {run.amount(ms)}, "
             "mostly in dispatch. Replace loops with batched operators, or compile."
         ),
-        saving_ms=case.saving(ms, 0.5),
+        saving_ms=run.saving(ms, 0.5),
         method="half of the time in those calls, not counting the time to compile",
         code=(
-            f"{model_of(case, module)}.compile()"
-            if len(case.profile.modules)
+            f"{model_of(run, module)}.compile()"
+            if len(run.profile.modules)
             else "step = torch.compile(step)"
         ),
         module=module,
@@ -124,10 +124,10 @@ def tiny_operators(case: Case) -> Finding | None:
     )
 
 
-def copies_around_products(case: Case) -> Finding | None:
-    sites = case.profile.call_sites
+def copies_around_products(run: PreparedProfile) -> Finding | None:
+    sites = run.profile.call_sites
     if sites.empty:
-        sites = case.ops.assign(module=None, parent=None, site=-1)
+        sites = run.ops.assign(module=None, parent=None, site=-1)
     sites = sites[sites["phase"].isin(("forward", "loss", "other"))]
     products, copies = named(sites, PRODUCTS), named(sites, _COPIES)
     # Adding the bias starts with a copy, which is part of the product.
@@ -141,25 +141,25 @@ def copies_around_products(case: Case) -> Finding | None:
         }
     )
     worse = by_module[by_module["copies"] > by_module["products"]]
-    if case.ran("convolution"):
+    if run.ran("convolution"):
         # Outside modules, the copies cannot be told from those that feed the convolutions.
         worse = worse[worse.index != ""]
     ms = total(worse, "copies")
-    if not case.exceeds(ms, 0.1):
+    if not run.exceeds(ms, 0.1):
         return None
     return Finding(
         id="copies_around_products",
         title="Copy less around the matrix products",
         evidence=(
-            f"Copying, converting and concatenating take {case.amount(ms)}, which is "
+            f"Copying, converting and concatenating take {run.amount(ms)}, which is "
             f"{ms / max(total(worse, 'products'), 1e-9):,.1f} times the products beside them."
         ),
-        saving_ms=case.saving(ms, 0.5),
+        saving_ms=run.saving(ms, 0.5),
         method="half of the time in those copies",
         code=(
             "# Convert and concatenate fixed operands once, outside the step. A product reads a\n"
             "# transposed matrix as it is, without .contiguous(). Compiling merges the rest.\n"
-            + (f"{model_of(case)}.compile()" if any(worse.index) else "step = torch.compile(step)")
+            + (f"{model_of(run)}.compile()" if any(worse.index) else "step = torch.compile(step)")
         ),
         module=str(worse["copies"].idxmax()) or None,
         remedy="compile",
@@ -167,45 +167,45 @@ def copies_around_products(case: Case) -> Finding | None:
 
 
 def _faster_optimizer(
-    case: Case, kind: str, package: str, updates: pd.DataFrame
+    run: PreparedProfile, kind: str, package: str, updates: pd.DataFrame
 ) -> tuple[float, str, str | None] | None:
     """The share saved, the code and the remedy."""
-    name = optimizer_of(case, kind)
+    name = optimizer_of(run, kind)
     if kind in _FUSED_GAINS and package == "torch":
         # Without momentum SGD makes one pass already, and no fused update takes sparse gradients.
         one_pass = kind == "SGD" and not matches(updates["name"], "mul_").any()
-        if one_pass or case.ran("sparse_backward|sparse_coo"):
+        if one_pass or run.ran("sparse_backward|sparse_coo"):
             return None
-        names = [variable(one.variable, "") for one in case.setup.optimizers if one.type == kind]
+        names = [variable(one.variable, "") for one in run.setup.optimizers if one.type == kind]
         groups = " + ".join(f"{one}.param_groups" for one in dict.fromkeys(names))
         code = f"for group in {groups}:\n    group.update(fused=True, foreach=False)"
         if not names or not all(names):
             code = (
                 "# Add fused=True where yours is made, and keep its other settings. If a\n"
                 "# framework makes it, use its option, as in optim='adamw_torch_fused'.\n"
-                f"optimizer = torch.optim.{kind}({model_of(case)}.parameters(), fused=True)"
+                f"optimizer = torch.optim.{kind}({model_of(run)}.parameters(), fused=True)"
             )
         return _FUSED_GAINS[kind], code, "fused_optimizer"
     if "lamb" in kind.lower():
         code = (
             "from dlprof_jupyter.nn import Lamb\n\n"
             "# This starts with fresh moments. Give it the settings that yours has.\n"
-            f"{name} = Lamb({model_of(case)}.parameters(), lr={name}.param_groups[0]['lr'])"
+            f"{name} = Lamb({model_of(run)}.parameters(), lr={name}.param_groups[0]['lr'])"
         )
-        return 0.5, with_optimizer_note(case, code, kind), None
+        return 0.5, with_optimizer_note(run, code, kind), None
     if kind in ("RMSprop", "NAdam", "RAdam", "Adamax", "Adadelta") and package == "torch":
         code = f"update = torch.compile({name}.step)  # call update() in place of {name}.step()"
-        return 0.25, with_optimizer_note(case, code, kind), None
+        return 0.25, with_optimizer_note(run, code, kind), None
     return None
 
 
-def _composed_loss_ms(case: Case, alike: pd.DataFrame) -> float:
+def _composed_loss_ms(run: PreparedProfile, alike: pd.DataFrame) -> float:
     """Zero for a loss that is one of torch's own, or a few operators."""
     loss = alike[alike["phase"] == "loss"]
     passes = loss[matches(loss["name"], _ELEMENTWISE) & loss["bytes"].notna()]
-    few = total(passes, "calls") < _PASSES_OF_A_COMPOSED_LOSS * max(case.steps, 1)
+    few = total(passes, "calls") < _PASSES_OF_A_COMPOSED_LOSS * max(run.steps, 1)
     # Our own focal loss makes many passes too, but over chunks that stay in cache.
-    if few or case.ran("^_FocalLoss$"):
+    if few or run.ran("^_FocalLoss$"):
         return 0
     backward = alike[(alike["phase"] == "backward") & matches(alike["name"], _ELEMENTWISE)]
     forward_ms = total(loss, "self_ms")

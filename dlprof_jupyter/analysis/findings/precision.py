@@ -2,8 +2,15 @@
 
 import re
 
-from dlprof_jupyter.analysis.findings.case import HEAVY, Case, matches, named, shape_text, total
 from dlprof_jupyter.analysis.findings.finding import Finding
+from dlprof_jupyter.analysis.findings.prepared_profile import (
+    HEAVY,
+    PreparedProfile,
+    matches,
+    named,
+    shape_text,
+    total,
+)
 from dlprof_jupyter.analysis.findings.snippets import model_of
 from dlprof_jupyter.profiles.facts import Environment
 
@@ -16,26 +23,26 @@ _NARROW_SUM = rf"^{_HALVES}, (ScalarList, Scalar, )?$|^{_HALVES}, .*{_HALVES}$"
 _FEWEST_TERMS = 16
 
 
-def bf16_unused(case: Case) -> Finding | None:
-    unit = _bf16_unit(case.machine)
-    if not unit or _heavy_ms(case, "c10::BFloat16", "bf16", 0)[0]:
+def bf16_unused(run: PreparedProfile) -> Finding | None:
+    unit = _bf16_unit(run.machine)
+    if not unit or _heavy_ms(run, "c10::BFloat16", "bf16", 0)[0]:
         return None
-    ms, module = _heavy_ms(case, "float", "f32", _FLOPS_WORTH_CONVERTING)
-    if not case.exceeds(ms, 0.3):
+    ms, module = _heavy_ms(run, "float", "f32", _FLOPS_WORTH_CONVERTING)
+    if not run.exceeds(ms, 0.3):
         return None
     fraction = 0.4 if unit == "AMX" else 0.2
     return Finding(
         id="bf16_unused",
         title="Run the matrix work in bfloat16",
         evidence=(
-            f"Large float32 products and convolutions take {case.amount(ms)}, on a processor "
+            f"Large float32 products and convolutions take {run.amount(ms)}, on a processor "
             f"with {unit}. Results change slightly, so check the model's accuracy."
         ),
-        saving_ms=case.saving(ms, fraction),
+        saving_ms=run.saving(ms, fraction),
         method=f"{fraction:.0%} of the time in those calls",
         code=(
             'with torch.autocast("cpu", dtype=torch.bfloat16):\n'
-            f"    outputs = {model_of(case, module)}(inputs)\n"
+            f"    outputs = {model_of(run, module)}(inputs)\n"
             "outputs = outputs.float()  # the loss stays in float32"
         ),
         module=module,
@@ -43,21 +50,21 @@ def bf16_unused(case: Case) -> Finding | None:
     )
 
 
-def bf16_emulated(case: Case) -> Finding | None:
-    if _bf16_unit(case.machine) != "":
+def bf16_emulated(run: PreparedProfile) -> Finding | None:
+    if _bf16_unit(run.machine) != "":
         return None
-    ms, module = _heavy_ms(case, "c10::BFloat16", "bf16", 0)
-    if not case.exceeds(ms, 0.1):
+    ms, module = _heavy_ms(run, "c10::BFloat16", "bf16", 0)
+    if not run.exceeds(ms, 0.1):
         return None
-    model = model_of(case, module)
+    model = model_of(run, module)
     return Finding(
         id="bf16_emulated",
         title="Use float32: bfloat16 is emulated here",
         evidence=(
-            f"bfloat16 products and convolutions take {case.amount(ms)}, and the processor "
-            f"({case.machine.isa or case.machine.cpu}) has no instructions for them."
+            f"bfloat16 products and convolutions take {run.amount(ms)}, and the processor "
+            f"({run.machine.isa or run.machine.cpu}) has no instructions for them."
         ),
-        saving_ms=case.saving(ms, 0.2),
+        saving_ms=run.saving(ms, 0.2),
         method="a fifth of the time in those calls",
         code=(
             "# If a framework switches autocast on, use its option instead: bf16=False for\n"
@@ -70,8 +77,8 @@ def bf16_emulated(case: Case) -> Finding | None:
     )
 
 
-def bf16_loss(case: Case) -> Finding | None:
-    ops = case.shaped[(case.shaped["phase"] == "loss") & (case.shaped["elements"] >= _FEWEST_TERMS)]
+def bf16_loss(run: PreparedProfile) -> Finding | None:
+    ops = run.shaped[(run.shaped["phase"] == "loss") & (run.shaped["elements"] >= _FEWEST_TERMS)]
     sums = matches(ops["name"], "^aten::(sum|mean)$") & matches(ops["dtypes"], _NARROW_SUM)
     picks = matches(ops["name"], "^aten::nll_loss(2d)?_forward") & matches(ops["dtypes"], _HALVES)
     narrow = ops[sums | picks]
@@ -87,7 +94,7 @@ def bf16_loss(case: Case) -> Finding | None:
             f"which keeps {digits} digits. This costs accuracy rather than time."
         ),
         code="loss = criterion(outputs.float(), targets)  # and float32 targets, if they are real",
-        module=case.module_of(narrow),
+        module=run.module_of(narrow),
     )
 
 
@@ -103,17 +110,19 @@ def _bf16_unit(machine: Environment) -> str | None:
     return "AMX" if "amx_bf16" in flags else "bfloat16 instructions" if "bf16" in flags else ""
 
 
-def _heavy_ms(case: Case, dtype: str, logged: str, least_flops: float) -> tuple[float, str | None]:
-    if case.profile.source == "log":
-        calls = case.primitives
+def _heavy_ms(
+    run: PreparedProfile, dtype: str, logged: str, least_flops: float
+) -> tuple[float, str | None]:
+    if run.profile.source == "log":
+        calls = run.primitives
         rows, time = (
             calls[calls["kind"].isin(_HEAVY_KINDS) & (calls["dtype"] == logged)],
             "total_ms",
         )
     else:
-        ops = named(case.ops, (*HEAVY, "aten::_slow_conv2d_forward", "aten::_slow_conv2d_backward"))
+        ops = named(run.ops, (*HEAVY, "aten::_slow_conv2d_forward", "aten::_slow_conv2d_backward"))
         rows, time = ops[matches(ops["dtypes"], f"^{dtype},")], "self_ms"
     if least_flops:
         rows = rows[rows["flops"] >= least_flops * rows["calls"]]
     ms = total(rows, time)
-    return ms, case.module_of(rows) if case.exceeds(ms, 0.1) else None
+    return ms, run.module_of(rows) if run.exceeds(ms, 0.1) else None

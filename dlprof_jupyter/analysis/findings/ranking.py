@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 
 from dlprof_jupyter.analysis.findings import data, layers, libraries, operators, precision, system
-from dlprof_jupyter.analysis.findings.case import Case
 from dlprof_jupyter.analysis.findings.finding import Finding
+from dlprof_jupyter.analysis.findings.prepared_profile import PreparedProfile
 from dlprof_jupyter.profiles.profile import Profile, slowest_rank_of
 
-Check = Callable[[Case], Finding | None]
+Check = Callable[[PreparedProfile], Finding | None]
 
 _ON_ANY_DEVICE: tuple[Check, ...] = (data.data_wait, layers.autograd_in_inference)
 _ON_A_CPU: tuple[Check, ...] = (
@@ -42,9 +42,9 @@ _ON_A_CPU: tuple[Check, ...] = (
 
 def findings_of(profile: Profile) -> list[Finding]:
     """The largest saving comes first, and unknown ones last."""
-    case = Case(slowest_rank_of(profile))
-    if not case.whole_ms > 0:
+    run = PreparedProfile(slowest_rank_of(profile))
+    if not run.whole_ms > 0:
         return []
-    checks = _ON_ANY_DEVICE if case.on_gpu else _ON_ANY_DEVICE + _ON_A_CPU
-    found = [finding for check in checks if (finding := check(case))]
+    checks = _ON_ANY_DEVICE if run.on_gpu else _ON_ANY_DEVICE + _ON_A_CPU
+    found = [finding for check in checks if (finding := check(run))]
     return sorted(found, key=lambda one: math.inf if math.isnan(one.saving_ms) else -one.saving_ms)

@@ -3,7 +3,7 @@
 import keyword
 import re
 
-from dlprof_jupyter.analysis.findings.case import Case
+from dlprof_jupyter.analysis.findings.prepared_profile import PreparedProfile
 
 _UNNAMED_OPTIMIZER = """\
 # `optimizer` stands for yours. If a framework makes it, put this where that happens: in
@@ -17,9 +17,9 @@ def variable(name: str | None, otherwise: str) -> str:
     return name if name and name.isidentifier() and not keyword.iskeyword(name) else otherwise
 
 
-def model_of(case: Case, path: str | None = None) -> str:
+def model_of(run: PreparedProfile, path: str | None = None) -> str:
     """The variable that holds this module, or else the model that takes the most time."""
-    modules = case.profile.modules
+    modules = run.profile.modules
     roots = modules[modules["parent"].isna() & modules["path"].notna()]
     if path is None and len(roots):
         path = str(roots["path"].iloc[int(roots["forward_ms"].fillna(0).to_numpy().argmax())])
@@ -28,34 +28,34 @@ def model_of(case: Case, path: str | None = None) -> str:
     return variable(None if name in set(roots["type"]) else name, "model")
 
 
-def module_at(case: Case, path: str) -> str:
+def module_at(run: PreparedProfile, path: str) -> str:
     # A module that is no attribute of its caller, as in `<ReLU>`, cannot be reached.
     inner = re.split(r"\.?<", path)[0].partition(".")[2]
-    return model_of(case, path) + (f".get_submodule({inner!r})" if inner else "")
+    return model_of(run, path) + (f".get_submodule({inner!r})" if inner else "")
 
 
-def optimizer_of(case: Case, kind: str | None = None) -> str:
-    fitting = (one.variable for one in case.setup.optimizers if kind in (None, one.type))
+def optimizer_of(run: PreparedProfile, kind: str | None = None) -> str:
+    fitting = (one.variable for one in run.setup.optimizers if kind in (None, one.type))
     return variable(next(fitting, None), "optimizer")
 
 
-def with_optimizer_note(case: Case, code: str, *kinds: str) -> str:
+def with_optimizer_note(run: PreparedProfile, code: str, *kinds: str) -> str:
     """For code that names optimizers of these kinds, which may have no variable of the user's."""
-    names = [variable(one.variable, "") for one in case.setup.optimizers if one.type in kinds]
+    names = [variable(one.variable, "") for one in run.setup.optimizers if one.type in kinds]
     return code if names and all(names) else _UNNAMED_OPTIMIZER + code
 
 
-def optimize_call(case: Case, remedy: str | None) -> str:
+def optimize_call(run: PreparedProfile, remedy: str | None) -> str:
     """The call of `dl.optimize` that tries this remedy."""
-    arguments, note = ["step", model_of(case)], ""
-    if case.setup.optimizers or case.phases.get("optimizer"):
-        arguments.append(name := optimizer_of(case))
-        if name not in {one.variable for one in case.setup.optimizers}:
+    arguments, note = ["step", model_of(run)], ""
+    if run.setup.optimizers or run.phases.get("optimizer"):
+        arguments.append(name := optimizer_of(run))
+        if name not in {one.variable for one in run.setup.optimizers}:
             note = _STEPS_OPTIMIZER
     if remedy in ("bf16", "int8"):
         arguments.append(f'allow=("{remedy}",)')
     return f"{note}dl.optimize({', '.join(arguments)})"
 
 
-def optimizing(case: Case, remedy: str) -> str:
-    return f"import dlprof_jupyter as dl\n\n{STEP_NOTE}{optimize_call(case, remedy)}.apply()"
+def optimizing(run: PreparedProfile, remedy: str) -> str:
+    return f"import dlprof_jupyter as dl\n\n{STEP_NOTE}{optimize_call(run, remedy)}.apply()"

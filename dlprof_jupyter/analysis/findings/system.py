@@ -2,9 +2,10 @@
 
 import math
 
-from dlprof_jupyter.analysis.findings.case import HEAVY, Case, named, time_text, total
 from dlprof_jupyter.analysis.findings.finding import Finding
+from dlprof_jupyter.analysis.findings.prepared_profile import HEAVY, PreparedProfile, named, total
 from dlprof_jupyter.analysis.findings.snippets import STEP_NOTE
+from dlprof_jupyter.base.units import counted, duration
 
 _MANY_FAULTS = 2000
 # After a fork each first write to a page faults, as does reading a worker's batch.
@@ -16,26 +17,26 @@ _PARALLEL_MS = 0.2
 _TUNE = f"import dlprof_jupyter as dl\n\n{STEP_NOTE}dl.tune(step).apply()"
 
 
-def page_faults(case: Case) -> Finding | None:
-    faults, system_ms = case.usage.step_page_faults or 0, case.usage.step_system_ms or 0
+def page_faults(run: PreparedProfile) -> Finding | None:
+    faults, system_ms = run.usage.step_page_faults or 0, run.usage.step_system_ms or 0
     # Threads fault side by side.
-    step_ms = min(system_ms, faults * _FAULT_MS) / max(case.machine.intra_threads or 1, 1)
-    preloaded = case.machine.variables.get("LD_PRELOAD", "")
-    has_workers = any(loader.workers for loader in case.setup.loaders)
+    step_ms = min(system_ms, faults * _FAULT_MS) / max(run.machine.intra_threads or 1, 1)
+    preloaded = run.machine.variables.get("LD_PRELOAD", "")
+    has_workers = any(loader.workers for loader in run.setup.loaders)
     many = _MANY_FAULTS_BESIDE_WORKERS if has_workers else _MANY_FAULTS
-    if faults < many or "malloc" in preloaded or "Linux" not in (case.machine.system or ""):
+    if faults < many or "malloc" in preloaded or "Linux" not in (run.machine.system or ""):
         return None
-    if not case.exceeds(step_ms * case.steps, 0.04 * case.steady_share):
+    if not run.exceeds(step_ms * run.steps, 0.04 * run.steady_share):
         return None
     return Finding(
         id="page_faults",
         title="Keep freed memory in the process",
         evidence=(
             f"After warm-up a step still has {faults:,.0f} page faults and "
-            f"{time_text(system_ms)} of system time. glibc hands large tensors back to the "
+            f"{duration(system_ms)} of system time. glibc hands large tensors back to the "
             "kernel, which must clear their pages again. Unless memory is growing, this stops it."
         ),
-        saving_ms=min(0.75 * step_ms * case.steps, case.whole_ms / 2),
+        saving_ms=min(0.75 * step_ms * run.steps, run.whole_ms / 2),
         method="three quarters of the system time, at most 4 µs a fault, shared among the threads",
         code=(
             "import ctypes\n\n"
@@ -48,67 +49,67 @@ def page_faults(case: Case) -> Finding | None:
     )
 
 
-def too_many_threads(case: Case) -> Finding | None:
-    machine, queued = case.machine, case.usage.queued_ms
+def too_many_threads(run: PreparedProfile) -> Finding | None:
+    machine, queued = run.machine, run.usage.queued_ms
     threads, cores = machine.intra_threads, machine.usable_cores
-    if not (threads and cores) or threads <= cores or not case.exceeds(_parallel_ms(case), 0.1):
+    if not (threads and cores) or threads <= cores or not run.exceeds(_parallel_ms(run), 0.1):
         return None
     # One thread on each hardware thread may or may not pay, but nothing waits for a core.
     if cores == machine.physical_cores and threads <= (machine.logical_cores or 0):
         return None
-    switches = case.usage.involuntary_switches
-    evidence = f"{threads} threads share {cores} usable core{'s' * (cores > 1)}."
+    switches = run.usage.involuntary_switches
+    evidence = f"{threads} threads share {counted(cores, 'usable core')}."
     if switches:
         evidence += f" They are taken off a core {switches:,} times."
     if queued:
-        evidence += f" The main thread waits {case.amount(queued)} for one."
+        evidence += f" The main thread waits {run.amount(queued)} for one."
     return Finding(
         id="too_many_threads",
         title="Use one thread for each core",
         evidence=evidence,
-        saving_ms=case.saving(queued, 0.25) if queued else math.nan,
+        saving_ms=run.saving(queued, 0.25) if queued else math.nan,
         method="a quarter of the main thread's wait for a core" if queued else None,
         code=f"torch.set_num_threads({cores})",
     )
 
 
-def idle_cores(case: Case) -> Finding | None:
-    machine = case.machine
+def idle_cores(run: PreparedProfile) -> Finding | None:
+    machine = run.machine
     threads, cores = machine.intra_threads, machine.usable_cores
     # Other ranks, workers or programs may be using the cores that this process leaves.
-    if not (threads and cores) or (machine.world_size or 1) > 1 or _is_crowded(case):
+    if not (threads and cores) or (machine.world_size or 1) > 1 or _is_crowded(run):
         return None
-    cores -= max((one.workers for one in case.setup.loaders), default=0)
-    heavy = named(case.ops, HEAVY)
+    cores -= max((one.workers for one in run.setup.loaders), default=0)
+    heavy = named(run.ops, HEAVY)
     heavy = heavy[heavy["self_ms"] >= 5 * _PARALLEL_MS * heavy["calls"]]
-    ms, busy = total(heavy, "self_ms"), _busy_cores(case)
-    if threads > cores / 2 or not busy <= 1.2 * threads or not case.exceeds(ms, 0.3):
+    ms, busy = total(heavy, "self_ms"), _busy_cores(run)
+    if threads > cores / 2 or not busy <= 1.2 * threads or not run.exceeds(ms, 0.3):
         return None
     return Finding(
         id="idle_cores",
         title="Use the idle cores",
         evidence=(
             f"Only {threads} of {cores} free cores get a thread, while large products and "
-            f"convolutions take {case.amount(ms)}."
+            f"convolutions take {run.amount(ms)}."
         ),
-        saving_ms=case.saving(ms, (1 - threads / cores) / 2),
+        saving_ms=run.saving(ms, (1 - threads / cores) / 2),
         method="half of what perfect scaling of those calls would save",
         code=f"torch.set_num_threads({cores})",
-        module=case.module_of(heavy),
+        module=run.module_of(heavy),
     )
 
 
-def starved_threads(case: Case) -> Finding | None:
+def starved_threads(run: PreparedProfile) -> Finding | None:
     """Threads with nothing to do either spin or sleep."""
-    threads, busy = case.machine.intra_threads or 0, _busy_cores(case)
-    computing = total(case.ops, "self_ms")
-    if not 4 <= threads <= (case.machine.usable_cores or 0) or case.compiled or _is_crowded(case):
+    threads, busy = run.machine.intra_threads or 0, _busy_cores(run)
+    computing = total(run.ops, "self_ms")
+    if not 4 <= threads <= (run.machine.usable_cores or 0) or run.compiled or _is_crowded(run):
         return None
-    if not case.exceeds(computing, 0.3) or computing > 1.1 * case.whole_ms:
+    if not run.exceeds(computing, 0.3) or computing > 1.1 * run.whole_ms:
         return None
-    parallel = _parallel_ms(case)
-    useful = 1 + (threads - 1) * min(1, parallel / case.whole_ms)
-    opening = f"Operators long enough to share take {case.amount(parallel)}"
+    parallel = _parallel_ms(run)
+    useful = 1 + (threads - 1) * min(1, parallel / run.whole_ms)
+    opening = f"Operators long enough to share take {run.amount(parallel)}"
     if busy - useful >= max(2, busy / 2):
         return Finding(
             id="spinning_threads",
@@ -119,7 +120,7 @@ def starved_threads(case: Case) -> Finding | None:
             ),
             code=_TUNE,
         )
-    if busy < threads / 3 and not case.exceeds(case.phases.get("data", 0), 0.2):
+    if busy < threads / 3 and not run.exceeds(run.phases.get("data", 0), 0.2):
         return Finding(
             id="sleeping_threads",
             title="Give the threads more to do",
@@ -132,31 +133,31 @@ def starved_threads(case: Case) -> Finding | None:
     return None
 
 
-def throttling(case: Case) -> Finding | None:
-    throttled, cores = case.usage.throttled_ms or 0, case.machine.usable_cores or 1
-    threads = case.machine.intra_threads or 1
+def throttling(run: PreparedProfile) -> Finding | None:
+    throttled, cores = run.usage.throttled_ms or 0, run.machine.usable_cores or 1
+    threads = run.machine.intra_threads or 1
     ms = throttled / max(threads, 1)
-    if not case.exceeds(ms, 0.05):
+    if not run.exceeds(ms, 0.05):
         return None
     others = "" if threads > cores else " Workers or other processes share that quota."
     return Finding(
         id="throttling",
         title="Stay within the CPU quota",
         evidence=(
-            f"The cgroup's quota stops its threads for {time_text(throttled)} in all, or about "
-            f"{case.amount(ms)} for each of {threads}.{others}"
+            f"The cgroup's quota stops its threads for {duration(throttled)} in all, or about "
+            f"{run.amount(ms)} for each of {threads}.{others}"
         ),
-        saving_ms=case.saving(ms, 0.25),
+        saving_ms=run.saving(ms, 0.25),
         method="a quarter of the stopped time, since the quota still limits the work",
         code=f"torch.set_num_threads({max(1, min(cores, threads - 1))})  # or raise the quota",
     )
 
 
-def across_sockets(case: Case) -> Finding | None:
-    machine = case.machine
+def across_sockets(run: PreparedProfile) -> Finding | None:
+    machine = run.machine
     sockets, threads, cores = machine.sockets or 1, machine.intra_threads or 1, machine.socket_cores
     ranks = machine.world_size or 1
-    if sockets < 2 or not cores or threads < 2 or not case.exceeds(_parallel_ms(case), 0.3):
+    if sockets < 2 or not cores or threads < 2 or not run.exceeds(_parallel_ms(run), 0.3):
         return None
     subject = f"This rank's {threads} threads" if ranks > 1 else f"The {threads} threads"
     launch = (
@@ -184,13 +185,13 @@ def across_sockets(case: Case) -> Finding | None:
     )
 
 
-def memory_bound(case: Case) -> Finding | None:
-    usage = case.usage
+def memory_bound(run: PreparedProfile) -> Finding | None:
+    usage = run.usage
     if not (usage.instructions and usage.cycles and usage.last_level_misses):
         return None
     per_cycle = usage.instructions / usage.cycles
     misses = 1000 * usage.last_level_misses / usage.instructions
-    if per_cycle >= 0.7 or misses < 10 or not case.exceeds(total(case.ops, "self_ms"), 0.5):
+    if per_cycle >= 0.7 or misses < 10 or not run.exceeds(total(run.ops, "self_ms"), 0.5):
         return None
     return Finding(
         id="memory_bound",
@@ -205,15 +206,15 @@ def memory_bound(case: Case) -> Finding | None:
     )
 
 
-def _busy_cores(case: Case) -> float:
-    cpu_ms = case.stats.cpu_ms
-    return math.nan if cpu_ms is None else cpu_ms / case.profile.wall_ms
+def _busy_cores(run: PreparedProfile) -> float:
+    cpu_ms = run.stats.cpu_ms
+    return math.nan if cpu_ms is None else cpu_ms / run.profile.wall_ms
 
 
-def _is_crowded(case: Case) -> bool:
-    return case.exceeds(case.usage.queued_ms or 0, 0.1)
+def _is_crowded(run: PreparedProfile) -> bool:
+    return run.exceeds(run.usage.queued_ms or 0, 0.1)
 
 
-def _parallel_ms(case: Case) -> float:
-    ops = case.ops
+def _parallel_ms(run: PreparedProfile) -> float:
+    ops = run.ops
     return total(ops[ops["self_ms"] >= _PARALLEL_MS / 4 * ops["calls"]], "self_ms")

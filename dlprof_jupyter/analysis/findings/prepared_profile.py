@@ -10,6 +10,7 @@ from functools import cached_property
 import pandas as pd
 
 from dlprof_jupyter.analysis.step_times import main_steps, steady_steps
+from dlprof_jupyter.base.units import duration, percent
 from dlprof_jupyter.profiles.facts import Setup, Usage
 from dlprof_jupyter.profiles.profile import Profile
 
@@ -23,8 +24,8 @@ _LEAST_MS = 1
 Shape = tuple[int, ...]
 
 
-class Case:
-    """`profile` holds one rank."""
+class PreparedProfile:
+    """One rank's profile, with the tables and figures that several checks need."""
 
     def __init__(self, profile: Profile) -> None:
         self.profile, self.stats, self.machine = profile, profile.stats, profile.environment
@@ -92,7 +93,7 @@ class Case:
     def amount(self, ms: float) -> str:
         """As in `12.3 ms (8% of the time)`."""
         whole = "logged time" if self.profile.source == "log" else "time"
-        return f"{time_text(ms)} ({min(1, ms / self.whole_ms):.0%} of the {whole})"
+        return f"{duration(ms)} ({percent(min(ms, self.whole_ms), self.whole_ms)} of the {whole})"
 
     def module_of(self, ops: pd.DataFrame, weight: str = "total_ms") -> str | None:
         """The module with the most `weight`, given rows of `ops` or of `primitives`."""
@@ -127,11 +128,6 @@ def total(table: pd.DataFrame, column: str = "total_ms") -> float:
 
 def costliest(table: pd.DataFrame, column: str) -> str:
     return str(table.groupby(column, dropna=False)["total_ms"].sum().idxmax())
-
-
-def time_text(ms: float) -> str:
-    value, unit = (ms / 1000, "s") if ms >= 999.5 else (ms, "ms")
-    return f"{value:,.0f} {unit}" if value >= 99.5 else f"{value:.3g} {unit}"
 
 
 def shape_text(shape: Shape) -> str:
