@@ -10,7 +10,7 @@ import pandas as pd
 
 from dlprof_jupyter.analysis.step_times import main_steps
 from dlprof_jupyter.base.errors import ArgumentError
-from dlprof_jupyter.profiles.profile import Profile, slowest_rank_of
+from dlprof_jupyter.profiles.profile import ProfileData, slowest_rank_of
 
 REST = {
     "phase": "(rounding)",
@@ -54,10 +54,10 @@ class Comparison:
         return as_html(self)
 
 
-def compare(a: Profile, b: Profile) -> Comparison:
+def compare(a: ProfileData, b: ProfileData) -> Comparison:
     """Explain the time of `b` against the reference `a`: per step, if both have steps."""
     for given in (a, b):
-        if not isinstance(given, Profile):
+        if not isinstance(given, ProfileData):
             hint = (
                 " Read a file with dl.load first." if isinstance(given, str | os.PathLike) else ""
             )
@@ -100,16 +100,18 @@ def compare(a: Profile, b: Profile) -> Comparison:
     )
 
 
-def _is_comparable(level: str, a: Profile, b: Profile, rows: list[dict[str, pd.DataFrame]]) -> bool:
+def _is_comparable(
+    level: str, a: ProfileData, b: ProfileData, rows: list[dict[str, pd.DataFrame]]
+) -> bool:
     """A level that one side could not have recorded would show everything as new."""
     filled = [not side[level].empty for side in rows]
     return all(filled) or (any(filled) and a.source == b.source == "run")
 
 
-def _root_aliases(a: Profile, b: Profile) -> dict[str, str]:
+def _root_aliases(a: ProfileData, b: ProfileData) -> dict[str, str]:
     """Pairs models that differ in the name of their variable: by type, or as the only one left."""
 
-    def roots(profile: Profile, other: Profile) -> dict[str, str]:
+    def roots(profile: ProfileData, other: ProfileData) -> dict[str, str]:
         own = profile.modules[profile.modules["parent"].isna()]
         own = own[~own["path"].isin(other.modules["path"])]
         return dict(zip(own["path"], own["type"], strict=True))
@@ -124,7 +126,7 @@ def _root_aliases(a: Profile, b: Profile) -> dict[str, str]:
     return aliases
 
 
-def _rows(profile: Profile, steps: int, aliases: dict[str, str]) -> dict[str, pd.DataFrame]:
+def _rows(profile: ProfileData, steps: int, aliases: dict[str, str]) -> dict[str, pd.DataFrame]:
     """For each level: name, phase, ms, calls, and the text whose change is worth naming."""
 
     def renamed(path: str) -> str:
@@ -245,7 +247,7 @@ def _costliest_only_in(times: dict[str, float], others: dict[str, float]) -> str
     )
 
 
-def _changed_settings(a: Profile, b: Profile) -> pd.DataFrame:
+def _changed_settings(a: ProfileData, b: ProfileData) -> pd.DataFrame:
     old, new = (msgspec.structs.asdict(profile.environment) for profile in (a, b))
     if a.source == b.source == "run":
         for name in sorted({*old["variables"], *new["variables"]}):
@@ -259,7 +261,7 @@ def _changed_settings(a: Profile, b: Profile) -> pd.DataFrame:
 
 
 def _notes(
-    a: Profile, b: Profile, names: tuple[str, str], basis: str, totals: list[float]
+    a: ProfileData, b: ProfileData, names: tuple[str, str], basis: str, totals: list[float]
 ) -> Iterator[str]:
     if basis == "library":
         yield "A log has no steps, so these are totals: compare runs of equal length."

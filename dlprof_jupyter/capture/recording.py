@@ -7,7 +7,7 @@ from dlprof_jupyter.base.interrupts import interrupts_deferred
 from dlprof_jupyter.capture import observers
 from dlprof_jupyter.capture.interrupts import InterruptGuard
 from dlprof_jupyter.capture.run import Run
-from dlprof_jupyter.profiles.profile import Profile
+from dlprof_jupyter.profiles.profile import ProfileData
 
 
 class Recording:
@@ -16,10 +16,10 @@ class Recording:
     def __init__(self, name: str, full: bool, memory: bool) -> None:
         self._settings = (name, full, memory)
         self._run: Run | None = None
-        self._profile: Profile | None = None
+        self._profile: ProfileData | None = None
 
     @property
-    def profile(self) -> Profile:
+    def profile(self) -> ProfileData:
         """The profile, once the block has ended, whether normally or with an exception."""
         if self._profile is None:
             raise DlprofError("The profile is ready once the `with dl.record()` block has ended.")

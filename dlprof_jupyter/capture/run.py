@@ -34,7 +34,7 @@ from dlprof_jupyter.machine.counters import Counters
 from dlprof_jupyter.machine.meters import Meters, processor_flags
 from dlprof_jupyter.machine.topology import read_topology
 from dlprof_jupyter.profiles.facts import Environment, Stats, Usage
-from dlprof_jupyter.profiles.profile import Profile
+from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.profiles.tables import from_rows, stacked
 from dlprof_jupyter.torch_compat.torch_internals import (
     never_compile,
@@ -78,7 +78,7 @@ class Run:
             self.tracker.begin()
             self._undo = undo.pop_all()
 
-    def finish(self, failure: type[BaseException] | None) -> Profile:
+    def finish(self, failure: type[BaseException] | None) -> ProfileData:
         with self._undo, self.tracker.lock:
             try:
                 wait_for_gpus()
@@ -116,7 +116,7 @@ class Run:
 
     def _profile(
         self, now: int, usage: dict[str, Any], failure: type[BaseException] | None
-    ) -> Profile:
+    ) -> ProfileData:
         ledger, log, compile_ns = self._ledger, self._collector.log, self.tracker.compile_ns
         phases = ledger.close(now)
         phases["other"] += compile_ns
@@ -144,7 +144,7 @@ class Run:
             **memory_stats,
             **step_stats(steps),
         }
-        return Profile(
+        return ProfileData(
             name=self._name,
             source="run",
             wall_ms=(now + compile_ns) / NS_PER_MS,

@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_leaves
 
 from dlprof_jupyter.base.errors import TrialError
 from dlprof_jupyter.capture.recording import record
-from dlprof_jupyter.profiles.profile import Profile
+from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.trials.copying import Snapshot
 
 Step = Callable[[], object]
@@ -41,7 +41,7 @@ class Measured:
     gradient_bytes: int
     shared_batch_ms: float = math.nan
     """A step when the ranks divide one batch among them."""
-    profile: Profile | None = None
+    profile: ProfileData | None = None
 
 
 def measure(snapshot: Snapshot, threads: int, seconds: float, batch: int | None) -> Measured:
@@ -128,7 +128,7 @@ def block_of(step: Step, steps: int) -> float:
     return elapsed.item()
 
 
-def profile_of(step: Step, steps: int) -> Profile:
+def profile_of(step: Step, steps: int) -> ProfileData:
     with record("dl.scale", full=True) as recording:
         for _ in range(steps):
             step()

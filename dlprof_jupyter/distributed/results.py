@@ -13,7 +13,7 @@ from dlprof_jupyter.base.errors import ArgumentError
 from dlprof_jupyter.distributed.layouts import Layout, torchrun_line
 from dlprof_jupyter.distributed.scaling_model import SMALL_TABLE, ScalingModel, fit_scaling
 from dlprof_jupyter.distributed.training_time import TrainingTime, training_time
-from dlprof_jupyter.profiles.profile import Profile
+from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.reports import Shown
 from dlprof_jupyter.simulation.collectives import Network
 
@@ -28,7 +28,7 @@ class Scaling(Shown):
     threads: int
     table: pd.DataFrame
     batch: int | None
-    profile: Profile | None
+    profile: ProfileData | None
     """A few steps on every rank of the best layout that has several."""
     notes: list[str]
     _cpus: list[list[int]]

@@ -8,7 +8,7 @@ from typing import Any
 from dlprof_jupyter.analysis.library_calls import LibraryCall, Operand
 from dlprof_jupyter.analysis.library_costs import base_kind
 from dlprof_jupyter.base.errors import DlprofError
-from dlprof_jupyter.profiles.profile import Profile
+from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.profiles.writing import write_files
 
 # Each kind's driver and options. An option's value names operands ("src:wei"), whose type or
@@ -64,7 +64,7 @@ _SAFE = re.compile(r"-?[0-9A-Za-z][\w:.+]*(?:e-\d+)?", re.ASCII)
 _SAFE_POST_OPS = re.compile(r"[A-Za-z][\w:.+-]*", re.ASCII)
 
 
-def write_benchdnn(profile: Profile, folder: Path) -> list[Path]:
+def write_benchdnn(profile: ProfileData, folder: Path) -> list[Path]:
     calls = profile.primitives[profile.primitives["library"] == "onednn"]
     totals = calls.groupby(list(LibraryCall.__struct_fields__))[["calls", "total_ms"]].sum()
     files: dict[str, list[str]] = defaultdict(list)

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from dlprof_jupyter.base.errors import DlprofError
-from dlprof_jupyter.profiles.profile import Profile
+from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.profiles.writing import write_files
 
 _CATEGORIES = {"op": "cpu_op", "label": "user_annotation", "copy": "gpu_memcpy"}
@@ -19,7 +19,7 @@ _DETAILS = {
 }
 
 
-def write_chrome_trace(profile: Profile, path: Path) -> list[Path]:
+def write_chrome_trace(profile: ProfileData, path: Path) -> list[Path]:
     if profile.events.empty:
         why = "a verbose log keeps only totals" if profile.source == "log" else "nothing ran"
         raise DlprofError(f"Cannot write a Chrome trace: the profile has no timeline, as {why}.")
@@ -30,7 +30,7 @@ def write_chrome_trace(profile: Profile, path: Path) -> list[Path]:
     return [path]
 
 
-def _records(profile: Profile) -> Iterator[dict[str, Any]]:
+def _records(profile: ProfileData) -> Iterator[dict[str, Any]]:
     # Perfetto wants numbers as ids, so names go into metadata records.
     tracks: dict[tuple[int, str], int] = {}
 

@@ -5,14 +5,14 @@ import re
 from pathlib import Path
 from typing import Any
 
-from dlprof_jupyter.profiles.profile import Profile, tables_of
+from dlprof_jupyter.profiles.profile import ProfileData, tables_of
 from dlprof_jupyter.profiles.writing import write_files
 
 _ORDER = ("ops", "primitives", "kernels", "phases", "modules", "steps", "memory", "partitions")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r\n]")
 
 
-def write_csv(profile: Profile, path: Path) -> list[Path]:
+def write_csv(profile: ProfileData, path: Path) -> list[Path]:
     """The main table goes to `path`, and each other one beside it as `NAME-table.csv`."""
     tables = tables_of(profile)
     names = [name for name in _ORDER if len(tables[name])]

@@ -32,7 +32,7 @@ from dlprof_jupyter.analysis.trace_phases import infer_phases, time_by_phase
 from dlprof_jupyter.base.errors import BadContent
 from dlprof_jupyter.formats.kineto_json import Arguments, Distributed, Record, Trace
 from dlprof_jupyter.profiles.facts import Environment, Stats
-from dlprof_jupyter.profiles.profile import Profile
+from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.profiles.tables import from_rows
 
 _LAUNCH, _KERNEL, _COPY = "launch", "kernel", "copy"
@@ -57,7 +57,7 @@ MOST_DEPTH = 1000
 _NO_ARGUMENTS = Arguments()
 
 
-def read_trace(trace: Trace, name: str) -> tuple[int | None, Profile]:
+def read_trace(trace: Trace, name: str) -> tuple[int | None, ProfileData]:
     """The trace's rank, if it states one, and its profile."""
     reader = _Reader()
     for record in trace.trace_events:
@@ -97,7 +97,7 @@ def read_trace(trace: Trace, name: str) -> tuple[int | None, Profile]:
         )
     if on_device:
         notes.append("Phases and operator times are the host's; GPU time is under kernels.")
-    return rank, Profile(
+    return rank, ProfileData(
         name=name,
         source="trace",
         wall_ms=(end - origin) / NS_PER_MS,

@@ -19,11 +19,11 @@ from dlprof_jupyter.formats.kineto import read_trace
 from dlprof_jupyter.formats.opening import Content, joined
 from dlprof_jupyter.formats.verbose_log import LogReader
 from dlprof_jupyter.profiles import saved
-from dlprof_jupyter.profiles.profile import Profile, from_saved, tables_of
+from dlprof_jupyter.profiles.profile import ProfileData, from_saved, tables_of
 from dlprof_jupyter.profiles.tables import SCHEMAS, stacked
 
 PathLike = str | os.PathLike[str]
-_Part = tuple[int | None, Profile]
+_Part = tuple[int | None, ProfileData]
 
 _JSON_START = re.compile(rb'\s*(\{\s*["}]|\[\s*[\[{\]"])')
 _TRACE_KEY = re.compile(rb'"(traceEvents|ph|schemaVersion|deviceProperties)"\s*:')
@@ -31,7 +31,7 @@ _LOG_MARKER = re.compile(rb"_verbose,|MKL_VERBOSE ")
 _SOURCES = {"log": "a verbose log", "trace": "a trace", "run": "a recording"}
 
 
-def load(path_or_paths: PathLike | Iterable[PathLike]) -> Profile:
+def load(path_or_paths: PathLike | Iterable[PathLike]) -> ProfileData:
     """Read a saved profile, a verbose log or Kineto traces; a list or a folder holds ranks."""
     given = _as_paths(path_or_paths)
     paths, skipped = [], []
@@ -167,13 +167,13 @@ def _read(path: Path, on_progress: Callable[[int], object], alone: bool) -> list
     return parts
 
 
-def _only_rank_of(profile: Profile) -> int | None:
+def _only_rank_of(profile: ProfileData) -> int | None:
     tables = [table for table in tables_of(profile).values() if "rank" in table]
     ranks = {rank for table in tables for rank in table["rank"].dropna().unique()}
     return int(ranks.pop()) if len(ranks) == 1 else None
 
 
-def merged(parts: list[_Part], name: str) -> Profile:
+def merged(parts: list[_Part], name: str) -> ProfileData:
     """Tables hold every rank. Single figures are those of the slowest, which sets the pace."""
     ranks = [rank for rank, _ in parts]
     profiles = [profile for _, profile in parts]
@@ -202,7 +202,7 @@ def merged(parts: list[_Part], name: str) -> Profile:
     )
 
 
-def _length(profile: Profile) -> tuple[float, float]:
+def _length(profile: ProfileData) -> tuple[float, float]:
     wall = 0 if math.isnan(profile.wall_ms) else profile.wall_ms
     return wall, profile.primitives["total_ms"].sum()
 

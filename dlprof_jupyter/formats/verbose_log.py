@@ -19,7 +19,7 @@ from dlprof_jupyter.base.errors import BadContent
 from dlprof_jupyter.formats import verbose_lines
 from dlprof_jupyter.formats.verbose_lines import MARKER, MS_PER_UNIT, DamagedLine, Timed
 from dlprof_jupyter.profiles.facts import Damage, Environment, Stats
-from dlprof_jupyter.profiles.profile import Profile
+from dlprof_jupyter.profiles.profile import ProfileData
 
 MOST_LINE_BYTES = 16 << 20
 MOST_DISTINCT_CALLS = 500_000
@@ -85,7 +85,7 @@ class LogReader:
                 self._lines_before += len(lines[1:])
         self._read_lines([unfinished])
 
-    def profiles(self, name: str) -> dict[int | None, Profile]:
+    def profiles(self, name: str) -> dict[int | None, ProfileData]:
         """One for each rank."""
         if not self._sums:
             raise BadContent(self._why_empty())
@@ -95,7 +95,7 @@ class LogReader:
             tallies[rank].add_call(operation, site, ms * NS_PER_MS, int(calls))
         damage = [Damage(name, self._damaged_count, self._damaged)] if self._damaged else []
         return {
-            rank: Profile(
+            rank: ProfileData(
                 name=name,
                 source="log",
                 wall_ms=self._latest - self._earliest if self._earliest < inf else nan,

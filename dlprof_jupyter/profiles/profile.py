@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Profile:
+class ProfileData:
     """Where the time went. Times are milliseconds; an unknown value is NaN or None."""
 
     name: str
@@ -81,7 +81,7 @@ class Profile:
         return export(self, path, format)
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Profile):
+        if not isinstance(other, ProfileData):
             return NotImplemented
         theirs = tables_of(other)
         return _header(self) == _header(other) and all(
@@ -99,11 +99,14 @@ class Profile:
         return as_html(self)
 
 
-def tables_of(profile: Profile) -> dict[str, pd.DataFrame]:
+Profile = ProfileData
+
+
+def tables_of(profile: ProfileData) -> dict[str, pd.DataFrame]:
     return {name: getattr(profile, name) for name in SCHEMAS}
 
 
-def slowest_rank_of(profile: Profile) -> Profile:
+def slowest_rank_of(profile: ProfileData) -> ProfileData:
     """The part of a profile that its wall time describes: ranks overlap, so they never add up."""
     rank = profile.stats.slowest_rank
     if rank is None:
@@ -116,8 +119,8 @@ def slowest_rank_of(profile: Profile) -> Profile:
     return replace(profile, **kept)
 
 
-def from_saved(header: saved.Header, tables: dict[str, Any]) -> Profile:
-    return Profile(
+def from_saved(header: saved.Header, tables: dict[str, Any]) -> ProfileData:
+    return ProfileData(
         name=header.name,
         source=header.source,
         wall_ms=math.nan if header.wall_ms is None else header.wall_ms,
@@ -129,7 +132,7 @@ def from_saved(header: saved.Header, tables: dict[str, Any]) -> Profile:
     )
 
 
-def _header(profile: Profile) -> saved.Header:
+def _header(profile: ProfileData) -> saved.Header:
     return saved.Header(
         name=profile.name,
         source=profile.source,

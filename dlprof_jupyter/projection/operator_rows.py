@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import torch
 
-from dlprof_jupyter.profiles.profile import Profile
+from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.projection.links import Node, link
 from dlprof_jupyter.projection.replay.bench import OUT_OF_TIME, Bench
 from dlprof_jupyter.projection.replay.calls import Call, Refusal, Replay
@@ -39,7 +39,7 @@ class Unit:
 
 
 class RecordedOperators:
-    def __init__(self, profile: Profile) -> None:
+    def __init__(self, profile: ProfileData) -> None:
         self._profile = profile
         self._sites = site_tree(profile.call_sites)
         self._calls: dict[tuple[Any, ...], Call | Refusal] = {}

@@ -13,7 +13,7 @@ from dlprof_jupyter.base.errors import ArgumentError
 from dlprof_jupyter.base.progress import Deadline, checked_budget
 from dlprof_jupyter.machine.cores import count_cores, processor_name
 from dlprof_jupyter.machine.thread_counts import checked_count
-from dlprof_jupyter.profiles.profile import Profile, slowest_rank_of
+from dlprof_jupyter.profiles.profile import ProfileData, slowest_rank_of
 from dlprof_jupyter.projection.ceilings import measure_ceilings
 from dlprof_jupyter.projection.fusion import fusion_table
 from dlprof_jupyter.projection.operator_rows import RecordedOperators, Unit, row_of
@@ -28,12 +28,12 @@ _ENOUGH_REPLAYED = 0.9
 _MUCH_SLOWED = 1.1
 
 
-def project(profile: Profile, threads: int | None, budget: float) -> Projection:
+def project(profile: ProfileData, threads: int | None, budget: float) -> Projection:
     threads = checked_count("threads", threads)
     return _projected(profile, threads, [], Deadline(checked_budget(budget)))
 
 
-def project_with_curve(profile: Profile, budget: float = 60) -> Projection:
+def project_with_curve(profile: ProfileData, budget: float = 60) -> Projection:
     """Also predicts the step time at enough thread counts to interpolate between them."""
     usable = count_cores().usable
     counts = {usable, *(1 << power for power in range(usable.bit_length()))}
@@ -41,7 +41,7 @@ def project_with_curve(profile: Profile, budget: float = 60) -> Projection:
 
 
 def _projected(
-    whole: Profile, threads: int | None, others: list[int], deadline: Deadline
+    whole: ProfileData, threads: int | None, others: list[int], deadline: Deadline
 ) -> Projection:
     profile = slowest_rank_of(whole)
     _check(profile)
@@ -62,7 +62,7 @@ def _projected(
     return projection
 
 
-def _check(profile: Profile) -> None:
+def _check(profile: ProfileData) -> None:
     if len(profile.kernels):
         raise ArgumentError("This profile's work ran on a GPU. Use dl.simulate for it.")
     if profile.call_sites["shapes"].notna().any() or len(profile.primitives):
@@ -76,7 +76,7 @@ def _check(profile: Profile) -> None:
 
 
 def _of_operators(
-    profile: Profile, bench: Bench, own: int, threads: int, others: list[int]
+    profile: ProfileData, bench: Bench, own: int, threads: int, others: list[int]
 ) -> Projection:
     operators = RecordedOperators(profile)
     units = operators.replayed(bench, own)
@@ -112,7 +112,7 @@ def _of_operators(
     )
 
 
-def _of_log(profile: Profile, bench: Bench, own: int, threads: int, _: list[int]) -> Projection:
+def _of_log(profile: ProfileData, bench: Bench, own: int, threads: int, _: list[int]) -> Projection:
     timings = {count: rebuilt(profile.primitives, bench, count) for count in {own, threads}}
     ceilings = _ceilings(bench, threads)
     rows = primitive_rows(profile.primitives, timings[own], timings[threads])
@@ -144,7 +144,7 @@ def _ranked(kind: str, rows: Iterable[dict[str, Any]], ceilings: Ceilings | None
     return table_of(kind, sorted(merged.values(), key=lambda row: -row["gain_ms"]))
 
 
-def _step_ms(profile: Profile, units: list[Unit], replays: list[Replay | None]) -> float:
+def _step_ms(profile: ProfileData, units: list[Unit], replays: list[Replay | None]) -> float:
     """The measured step, plus what each operator gains or loses on the other thread count."""
     steps, change, compared, total = main_steps(profile.steps), 0.0, 0.0, 0.0
     recurring = _recurring(units, len(steps))
@@ -169,7 +169,7 @@ def _step_ms(profile: Profile, units: list[Unit], replays: list[Replay | None]) 
     return float(measured + change) if measured + change > 0 else math.nan
 
 
-def _slowdown_in_steps(profile: Profile) -> float:
+def _slowdown_in_steps(profile: ProfileData) -> float:
     """What recording added to the median step: nothing, if enough steps ran unrecorded."""
     was_recorded = steady_steps(profile.steps)["recorded"].any()
     return max(1.0, profile.stats.slowdown or 1) if was_recorded else 1.0
@@ -189,7 +189,7 @@ def _role(unit: Unit) -> tuple[str, ...]:
     return row.name, str(row.module), str(row.phase)
 
 
-def _notes(profile: Profile, projection: Projection, bench: Bench, own: int) -> Iterator[str]:
+def _notes(profile: ProfileData, projection: Projection, bench: Bench, own: int) -> Iterator[str]:
     table, there = projection.table, profile.environment
     if (table["note"] == OUT_OF_TIME.reason).any() or not bench.deadline.left:
         yield (

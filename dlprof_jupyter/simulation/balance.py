@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dlprof_jupyter.profiles.profile import Profile
+from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.simulation.engine import COMMUNICATION, COMPUTE
 from dlprof_jupyter.simulation.reading import of_rank, ranks_of, whole_steps
 from dlprof_jupyter.simulation.tasks import collective_kind
@@ -14,7 +14,7 @@ _COLUMNS = ["step_ms", "compute_ms", "exposed_ms", "hidden_ms", "other_ms"]
 _NOTABLE_SHARE = 0.05
 
 
-def activity_of(profile: Profile, rank: int | None) -> pd.DataFrame:
+def activity_of(profile: ProfileData, rank: int | None) -> pd.DataFrame:
     """A rank's events that compute or communicate, with that as their `cause`."""
     events = of_rank(profile.events, rank)
     on_gpu = (events["kind"] == "kernel").any()
@@ -36,7 +36,7 @@ def activity_of(profile: Profile, rank: int | None) -> pd.DataFrame:
     return kept.assign(cause=np.where(communicates[kept.index], COMMUNICATION, COMPUTE))
 
 
-def steps_to_compare(profile: Profile) -> dict[int | None, pd.DataFrame]:
+def steps_to_compare(profile: ProfileData) -> dict[int | None, pd.DataFrame]:
     """The steps that every rank recorded; failing that, each rank's own; or its whole run."""
     steps = {rank: whole_steps(profile, rank) for rank in ranks_of(profile)}
     common = set.intersection(*(set(table["step"]) for table in steps.values()))
@@ -50,7 +50,7 @@ def steps_to_compare(profile: Profile) -> dict[int | None, pd.DataFrame]:
     return steps
 
 
-def balance_of(profile: Profile) -> pd.DataFrame:
+def balance_of(profile: ProfileData) -> pd.DataFrame:
     """Means over the recorded steps. Compute, exposed and other add up to the step."""
     rows = []
     for rank, steps in steps_to_compare(profile).items():

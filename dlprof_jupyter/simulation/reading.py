@@ -13,7 +13,7 @@ import pandas as pd
 
 from dlprof_jupyter.analysis.events import NODE_PREFIX
 from dlprof_jupyter.analysis.step_times import main_steps
-from dlprof_jupyter.profiles.profile import Profile
+from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.simulation.kernel_models import tensors_of
 from dlprof_jupyter.simulation.tasks import (
     ACCUMULATE,
@@ -59,11 +59,11 @@ def of_rank(table: pd.DataFrame, rank: int | None) -> pd.DataFrame:
     return table if rank is None else table[table["rank"].eq(rank).fillna(False)]
 
 
-def ranks_of(profile: Profile) -> list[int | None]:
+def ranks_of(profile: ProfileData) -> list[int | None]:
     return [int(rank) for rank in sorted(profile.events["rank"].dropna().unique())] or [None]
 
 
-def whole_steps(profile: Profile, rank: int | None) -> pd.DataFrame:
+def whole_steps(profile: ProfileData, rank: int | None) -> pd.DataFrame:
     """The steps whose events were kept, after warm-up if there are any such."""
     steps = main_steps(of_rank(profile.steps, rank))
     starts = of_rank(profile.events, rank)["start_ms"].sort_values().to_numpy()
@@ -74,7 +74,7 @@ def whole_steps(profile: Profile, rank: int | None) -> pd.DataFrame:
 
 
 class StepReader:
-    def __init__(self, profile: Profile, rank: int | None) -> None:
+    def __init__(self, profile: ProfileData, rank: int | None) -> None:
         events = of_rank(profile.events, rank)
         self._host = events[events["kind"].isin(_HOST_KINDS)].sort_values(["start_ms", "depth"])
         self._launched = defaultdict(list)

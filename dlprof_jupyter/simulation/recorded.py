@@ -7,7 +7,7 @@ from statistics import median
 
 from dlprof_jupyter.analysis.step_times import steady_steps
 from dlprof_jupyter.base.errors import ArgumentError, DlprofError
-from dlprof_jupyter.profiles.profile import Profile
+from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.simulation.collectives import Network, fit_curves
 from dlprof_jupyter.simulation.overheads import Overheads, overheads_of
 from dlprof_jupyter.simulation.reading import StepReader, of_rank, ranks_of, whole_steps
@@ -17,7 +17,7 @@ _MOST_STEPS = 9
 
 
 class RecordedSteps:
-    def __init__(self, profile: Profile, wanted: int | None = None) -> None:
+    def __init__(self, profile: ProfileData, wanted: int | None = None) -> None:
         _check(profile)
         self._profile = profile
         self.ranks = ranks_of(profile)
@@ -91,7 +91,7 @@ def collectives_of(program: Program) -> list[Task]:
     return [task for task in program if task.kind == "collective"]
 
 
-def _check(profile: Profile) -> None:
+def _check(profile: ProfileData) -> None:
     events = profile.events
     kinds = set(events["kind"].unique())
     if "op" not in kinds:

@@ -12,7 +12,7 @@ import pandas as pd
 from dlprof_jupyter.base.checks import positive, whole
 from dlprof_jupyter.base.errors import ArgumentError
 from dlprof_jupyter.formats.loading import PathLike, load
-from dlprof_jupyter.profiles.profile import Profile
+from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.reports import publish
 from dlprof_jupyter.simulation import what_ifs
 from dlprof_jupyter.simulation.balance import balance_of
@@ -37,10 +37,10 @@ _HOST_BOUND = 0.8
 
 
 def simulate(
-    profile: Profile | PathLike | Iterable[PathLike],
+    profile: ProfileData | PathLike | Iterable[PathLike],
     *,
     step: int | None = None,
-    overheads: str | Sequence[Profile] = "auto",
+    overheads: str | Sequence[ProfileData] = "auto",
     kernels: str = "measured",
     batch_scale: float = 1,
     ranks: int | None = None,
@@ -63,7 +63,7 @@ def simulate(
     ranks = None if ranks is None else whole("ranks", ranks)
     if network is not None and not isinstance(network, Network):
         network = network_of(positive("network, in GB/s,", network))
-    if not isinstance(profile, Profile):
+    if not isinstance(profile, ProfileData):
         profile = load(profile)
 
     recorded = RecordedSteps(profile, step)
@@ -143,7 +143,7 @@ def simulate(
     return result
 
 
-def critical_path_of(profile: Profile) -> pd.DataFrame:
+def critical_path_of(profile: ProfileData) -> pd.DataFrame:
     """Of a middle step, with nothing changed and nothing published."""
     recorded = RecordedSteps(profile)
     playback = play(recorded.held_out(recorded.chosen, None))
@@ -156,8 +156,8 @@ def kernel_sum(program: Program) -> float:
 
 def _shared(given: Any, recorded: RecordedSteps, notes: list[str]) -> Overheads | None:
     others = len(recorded.others(recorded.chosen))
-    given = [given] if isinstance(given, Profile) else given
-    if isinstance(given, list | tuple) and given and all(isinstance(p, Profile) for p in given):
+    given = [given] if isinstance(given, ProfileData) else given
+    if isinstance(given, list | tuple) and given and all(isinstance(p, ProfileData) for p in given):
         notes.append("Host overheads come from the profiles that were given.")
         return pooled(overheads_of(list(RecordedSteps(one).every_program())) for one in given)
     if not isinstance(given, str | os.PathLike) or given not in ("auto", "shared"):

@@ -9,7 +9,7 @@ import msgspec
 
 from dlprof_jupyter import reports
 from dlprof_jupyter.base.errors import ArgumentError
-from dlprof_jupyter.profiles.profile import Profile, slowest_rank_of, tables_of
+from dlprof_jupyter.profiles.profile import ProfileData, slowest_rank_of, tables_of
 from dlprof_jupyter.views.blocks import Block, Chart, Text, ViewOptions
 from dlprof_jupyter.views.headlines import caveats
 
@@ -46,7 +46,7 @@ REPORT_VIEWS = {
 """By the kind of report that each shows."""
 
 
-def views_of(profile: Profile) -> list[tuple[str, str]]:
+def views_of(profile: ProfileData) -> list[tuple[str, str]]:
     """The id and title of each view that has something to show."""
     shown = slowest_rank_of(profile)
     return [
@@ -57,7 +57,7 @@ def views_of(profile: Profile) -> list[tuple[str, str]]:
     ]
 
 
-def build(profile: Profile, name: str, options: ViewOptions) -> list[Block]:
+def build(profile: ProfileData, name: str, options: ViewOptions) -> list[Block]:
     if name not in dict(views_of(profile)):
         raise ArgumentError(f"This profile has no {name} view.")
     view = VIEWS[name]
@@ -81,7 +81,7 @@ def _built(view: View, subject: Any, options: ViewOptions) -> list[Block]:
     return list(builder(subject, options))
 
 
-def _has_several_ranks(profile: Profile) -> bool:
+def _has_several_ranks(profile: ProfileData) -> bool:
     tables = tables_of(profile).values()
     return any(table["rank"].nunique() > 1 for table in tables if "rank" in table)
 

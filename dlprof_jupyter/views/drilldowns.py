@@ -6,7 +6,7 @@ from math import nan
 from typing import Any
 
 from dlprof_jupyter.base.units import count, duration, giga_per_second, is_known, percent, rate
-from dlprof_jupyter.profiles.profile import Profile
+from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.views import headlines, rankings
 from dlprof_jupyter.views.blocks import (
     Block,
@@ -24,7 +24,7 @@ _MOST_ROWS, _MOST_CHILDREN, _LONGEST_NAME = 300, 40, 300
 _Item = Any
 
 
-def operators(profile: Profile, options: ViewOptions) -> Iterator[Block]:
+def operators(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
     whole = profile.wall_ms
     beneath = _grouped(_primitives(profile), lambda call: (call.op, call.op_shapes, call.phase))
     launched = _grouped(_kernels(profile), lambda kernel: (kernel.op, kernel.phase))
@@ -56,7 +56,7 @@ def operators(profile: Profile, options: ViewOptions) -> Iterator[Block]:
     )
 
 
-def primitives(profile: Profile, options: ViewOptions) -> Iterator[Block]:
+def primitives(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
     whole = headlines.whole_ms(profile)
 
     def problems_of(calls: list[_Item]) -> list[Row]:
@@ -82,7 +82,7 @@ def primitives(profile: Profile, options: ViewOptions) -> Iterator[Block]:
         )
 
 
-def kernels(profile: Profile, options: ViewOptions) -> Iterator[Block]:
+def kernels(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
     whole = profile.wall_ms
 
     def launchers_of(found: list[_Item]) -> list[Row]:
@@ -99,12 +99,12 @@ def kernels(profile: Profile, options: ViewOptions) -> Iterator[Block]:
     )
 
 
-def _primitives(profile: Profile) -> Iterable[_Item]:
+def _primitives(profile: ProfileData) -> Iterable[_Item]:
     calls = profile.primitives
     return calls.assign(name=headlines.primitive_names(calls), ms=calls["total_ms"]).itertuples()
 
 
-def _kernels(profile: Profile) -> Iterable[_Item]:
+def _kernels(profile: ProfileData) -> Iterable[_Item]:
     found = profile.kernels
     return found.assign(ms=found["total_ms"], flops=nan, bytes=nan, kind="kernel").itertuples()
 

@@ -8,7 +8,7 @@ from dlprof_jupyter.base.errors import ArgumentError, DlprofError
 from dlprof_jupyter.formats.benchdnn import write_benchdnn
 from dlprof_jupyter.formats.chrome_trace import write_chrome_trace
 from dlprof_jupyter.formats.csv_tables import write_csv
-from dlprof_jupyter.profiles.profile import Profile
+from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.profiles.writing import check_writable, write_files
 from dlprof_jupyter.views import catalogue
 from dlprof_jupyter.views.blocks import Action, Choice, ViewOptions
@@ -23,7 +23,7 @@ _SUFFIXES = {
 }
 
 
-def export(profile: Profile, path: str | os.PathLike[str], format: str | None) -> list[str]:
+def export(profile: ProfileData, path: str | os.PathLike[str], format: str | None) -> list[str]:
     target = Path(os.path.expanduser(path))
     if format is None:
         name = target.name.lower()
@@ -38,7 +38,7 @@ def export(profile: Profile, path: str | os.PathLike[str], format: str | None) -
     return [str(written) for written in _WRITERS[format](profile, target)]
 
 
-def _write_report(profile: Profile, path: Path) -> list[Path]:
+def _write_report(profile: ProfileData, path: Path) -> list[Path]:
     check_writable(path)
     static = Path(__file__).with_name("static")
     if not (static / "report.js").exists():
@@ -64,7 +64,7 @@ def _write_report(profile: Profile, path: Path) -> list[Path]:
     return [path]
 
 
-_WRITERS: dict[str, Callable[[Profile, Path], list[Path]]] = {
+_WRITERS: dict[str, Callable[[ProfileData, Path], list[Path]]] = {
     "html": _write_report,
     "csv": write_csv,
     "chrome": write_chrome_trace,

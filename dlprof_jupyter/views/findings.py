@@ -8,7 +8,7 @@ from dlprof_jupyter.analysis.findings.finding import Finding
 from dlprof_jupyter.analysis.findings.prepared_profile import PreparedProfile
 from dlprof_jupyter.analysis.findings.snippets import optimize_call
 from dlprof_jupyter.base.units import counted, duration, is_known, percent
-from dlprof_jupyter.profiles.profile import Profile, slowest_rank_of
+from dlprof_jupyter.profiles.profile import ProfileData, slowest_rank_of
 from dlprof_jupyter.views import headlines
 from dlprof_jupyter.views.blocks import (
     Block,
@@ -22,7 +22,7 @@ from dlprof_jupyter.views.blocks import (
 )
 
 
-def findings(profile: Profile, options: ViewOptions) -> Iterator[Block]:
+def findings(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
     found, run = profile.findings, PreparedProfile(slowest_rank_of(profile))
     if found:
         yield Text(

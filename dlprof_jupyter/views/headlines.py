@@ -7,7 +7,7 @@ import pandas as pd
 from dlprof_jupyter.analysis.findings.finding import Finding
 from dlprof_jupyter.analysis.step_times import main_steps
 from dlprof_jupyter.base.units import count, counted, duration, is_known, percent, scaled
-from dlprof_jupyter.profiles.profile import Profile
+from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.views.blocks import Figure
 
 _PHASE_SUBJECTS = {
@@ -29,7 +29,7 @@ def shortened(name: object, length: int = _LONGEST_NAME) -> str:
     return text if len(text) <= length else f"{text[: length - 1]}…"
 
 
-def operators_of(profile: Profile) -> pd.DataFrame:
+def operators_of(profile: ProfileData) -> pd.DataFrame:
     """Without labels, whose self time is Python's."""
     return profile.ops[profile.ops["kind"] == "op"]
 
@@ -40,19 +40,19 @@ def primitive_names(primitives: pd.DataFrame) -> "pd.Series[str]":
     return library + " " + primitives["kind"] + direction.replace(" undef", "")
 
 
-def whole_ms(profile: Profile) -> float:
+def whole_ms(profile: ProfileData) -> float:
     """What shares are shares of."""
     return profile.primitives["total_ms"].sum() if profile.source == "log" else profile.wall_ms
 
 
-def basis(profile: Profile) -> str:
+def basis(profile: ProfileData) -> str:
     """How the operator-level figures came about."""
     if not profile.stats.sampled:
         return "measured"
     return f"sampled, covering {percent(profile.stats.coverage)} of the time"
 
 
-def verdict(profile: Profile) -> str:
+def verdict(profile: ProfileData) -> str:
     """One sentence. `profile` holds one rank."""
     wall, operators = profile.wall_ms, operators_of(profile)
     if profile.source == "log":
@@ -81,7 +81,7 @@ def verdict(profile: Profile) -> str:
     return f"{opening}; the costliest operator is {shortened(name)} ({percent(ms, wall)})."
 
 
-def _log_verdict(profile: Profile) -> str:
+def _log_verdict(profile: ProfileData) -> str:
     calls = profile.primitives
     if calls.empty:
         return "The log has no executed primitives, only their creation or graph partitions."
@@ -95,7 +95,7 @@ def _largest(table: pd.DataFrame, key: str, time: str) -> tuple[str, float]:
     return str(totals.idxmax()), float(totals.max())
 
 
-def key_figures(profile: Profile) -> Iterator[Figure]:
+def key_figures(profile: ProfileData) -> Iterator[Figure]:
     stats, wall, threads = profile.stats, profile.wall_ms, profile.environment.intra_threads
     if pd.notna(wall):
         steps = len(main_steps(profile.steps))
@@ -128,7 +128,7 @@ def key_figures(profile: Profile) -> Iterator[Figure]:
         yield Figure("Peak memory", scaled(stats.peak_bytes, "B"), "tensors, above the start")
 
 
-def usage_figures(profile: Profile) -> Iterator[Figure]:
+def usage_figures(profile: ProfileData) -> Iterator[Figure]:
     if (usage := profile.stats.usage) is None:
         return
     per_cycle = usage.instructions / usage.cycles if usage.instructions and usage.cycles else None
@@ -151,7 +151,7 @@ def saving_text(finding: Finding) -> str:
     return f"may save {duration(finding.saving_ms)}" if known else "saving unknown"
 
 
-def _work(profile: Profile) -> Iterator[Figure]:
+def _work(profile: ProfileData) -> Iterator[Figure]:
     table = profile.primitives if profile.source == "log" else operators_of(profile)
     known = table[table["flops"].notna()]
     own = "total_ms" if profile.source == "log" else "self_ms"
@@ -162,7 +162,7 @@ def _work(profile: Profile) -> Iterator[Figure]:
         yield Figure("Work", scaled(known["flops"].sum(), "FLOP"), hint)
 
 
-def recording_note(profile: Profile) -> str | None:
+def recording_note(profile: ProfileData) -> str | None:
     """What was sampled, and what recording cost."""
     stats, steps = profile.stats, profile.steps
     if profile.source != "run" or (profile.ops.empty and not stats.sampled):
@@ -196,7 +196,7 @@ def recording_note(profile: Profile) -> str | None:
     return text
 
 
-def caveats(profile: Profile) -> list[str]:
+def caveats(profile: ProfileData) -> list[str]:
     """`profile` holds all ranks."""
     found = list(profile.notes)
     if (rank := profile.stats.slowest_rank) is not None:
@@ -214,7 +214,7 @@ def caveats(profile: Profile) -> list[str]:
     return found
 
 
-def environment_figures(profile: Profile) -> Iterator[Figure]:
+def environment_figures(profile: ProfileData) -> Iterator[Figure]:
     env = profile.environment
     cores = f"{env.usable_cores} usable, {env.physical_cores} physical, {env.logical_cores} logical"
     inter = f", {env.inter_threads} inter-op" if env.inter_threads else ""

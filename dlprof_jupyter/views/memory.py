@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dlprof_jupyter.base.units import count, percent, scaled
-from dlprof_jupyter.profiles.profile import Profile
+from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.views.blocks import (
     Block,
     Chart,
@@ -21,7 +21,7 @@ from dlprof_jupyter.views.summary import holder_name
 _MOST_ROWS = 500
 
 
-def memory(profile: Profile, options: ViewOptions) -> Iterator[Block]:
+def memory(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
     peak = profile.stats.peak_bytes
 
     def size(value: float) -> str:
@@ -55,7 +55,7 @@ def memory(profile: Profile, options: ViewOptions) -> Iterator[Block]:
     yield Table("Who allocated it", f"Measured.{cut}", columns, rows)
 
 
-def memory_chart(profile: Profile, options: ViewOptions) -> Chart:
+def memory_chart(profile: ProfileData, options: ViewOptions) -> Chart:
     curve = profile.memory_curve
     divisor, unit = (1e6, "MB") if curve["bytes"].max() >= 1e6 else (1e3, "kB")
     levels = [(0.0, 0.0), *zip(curve["time_ms"], curve["bytes"] / divisor, strict=True)]

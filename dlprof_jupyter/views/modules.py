@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dlprof_jupyter.base.units import count, duration, percent
-from dlprof_jupyter.profiles.profile import Profile
+from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.views import headlines
 from dlprof_jupyter.views.blocks import (
     Block,
@@ -23,7 +23,7 @@ from dlprof_jupyter.views.theme import colour_of
 _MOST_MODULES, _DEEPEST = 3000, 40
 
 
-def modules(profile: Profile, options: ViewOptions) -> Iterator[Block]:
+def modules(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
     children = _children(profile)
 
     def rows(parent: str | None, depth: int) -> list[Row]:
@@ -56,7 +56,7 @@ def modules(profile: Profile, options: ViewOptions) -> Iterator[Block]:
     yield Table("Module tree", caption, columns, rows(None, 0))
 
 
-def modules_chart(profile: Profile, options: ViewOptions) -> Chart:
+def modules_chart(profile: ProfileData, options: ViewOptions) -> Chart:
     children, boxes = _children(profile), []
 
     def place(parent: str | None, phase: str, left: float, depth: int) -> float:
@@ -80,7 +80,7 @@ def modules_chart(profile: Profile, options: ViewOptions) -> Chart:
     )
 
 
-def _children(profile: Profile) -> dict[str | None, list[Any]]:
+def _children(profile: ProfileData) -> dict[str | None, list[Any]]:
     table = profile.modules.drop_duplicates("path")
     table = table.assign(ms=table["forward_ms"] + table["backward_ms"])
     children: dict[str | None, list[Any]] = defaultdict(list)

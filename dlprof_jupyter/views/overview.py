@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from dlprof_jupyter.base.units import counted, duration
-from dlprof_jupyter.profiles.profile import Profile
+from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.views import headlines, rankings
 from dlprof_jupyter.views.blocks import Block, Chart, Figure, Figures, Link, Text, ViewOptions
 from dlprof_jupyter.views.charts import Point, point_chart
@@ -16,7 +16,7 @@ from dlprof_jupyter.views.theme import ACCENT, ink
 _BARS, _MOST_POINTS = 5, 600
 
 
-def overview(profile: Profile, options: ViewOptions) -> Iterator[Block]:
+def overview(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
     yield Text(headlines.verdict(profile), "verdict")
     if found := profile.findings:
         top = [
@@ -42,7 +42,7 @@ def overview(profile: Profile, options: ViewOptions) -> Iterator[Block]:
         yield Figures("Machine", machine)
 
 
-def steps_chart(profile: Profile, options: ViewOptions) -> Chart:
+def steps_chart(profile: ProfileData, options: ViewOptions) -> Chart:
     steps = profile.steps
     warm = steps["total_ms"][~steps["warmup"]]
     # A slow warm-up step would flatten all the others, so it is pinned to the top edge.

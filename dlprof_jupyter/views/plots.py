@@ -5,12 +5,12 @@ from collections.abc import Callable
 from bokeh.plotting import figure
 
 from dlprof_jupyter.base.errors import ArgumentError
-from dlprof_jupyter.profiles.profile import Profile, slowest_rank_of
+from dlprof_jupyter.profiles.profile import ProfileData, slowest_rank_of
 from dlprof_jupyter.views import memory, modules, overview, rankings, timeline
 from dlprof_jupyter.views.blocks import Chart, ViewOptions
 
 # Each kind's chart, and the table that it draws.
-_KINDS: dict[str, tuple[Callable[[Profile, ViewOptions], Chart], str]] = {
+_KINDS: dict[str, tuple[Callable[[ProfileData, ViewOptions], Chart], str]] = {
     "phases": (rankings.phases_chart, "phases"),
     "steps": (overview.steps_chart, "steps"),
     "ops": (rankings.operators_chart, "ops"),
@@ -22,7 +22,7 @@ _KINDS: dict[str, tuple[Callable[[Profile, ViewOptions], Chart], str]] = {
 }
 
 
-def plot(profile: Profile, kind: str) -> figure:
+def plot(profile: ProfileData, kind: str) -> figure:
     if not isinstance(kind, str) or kind not in _KINDS:
         raise ArgumentError(f"There is no {kind!r} plot. Choose from {', '.join(_KINDS)}.")
     shown = slowest_rank_of(profile)

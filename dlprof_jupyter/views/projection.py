@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from dlprof_jupyter.base.units import count, counted, duration, percent, rate, scaled
-from dlprof_jupyter.profiles.profile import Profile
+from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.projection.results import Projection
 from dlprof_jupyter.projection.roofline import Ceilings
 from dlprof_jupyter.views.blocks import (
@@ -33,7 +33,7 @@ _TO_WIN = PHASE_COLOURS["data"]
 _BEST_CASE = "A best case: each call replayed alone, with warm caches and no page faults."
 
 
-def projection(profile: Profile, options: ViewOptions) -> Iterator[Block]:
+def projection(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
     result = profile.projection
     if len(profile.kernels):
         yield Text("This work ran on a GPU, which replay does not cover. Use dl.simulate.")
@@ -68,7 +68,7 @@ def summary(result: Projection) -> Iterator[Block]:
         yield _fusions_table(worthwhile, _SUMMARY_ROWS // 2, brief=True)
 
 
-def previews(profile: Profile, most_threads: int) -> list[str]:
+def previews(profile: ProfileData, most_threads: int) -> list[str]:
     """A sentence for each position of the thread slider."""
     curve = profile.projection.step_curve if profile.projection else {}
     if len(curve) < 2:

@@ -4,7 +4,7 @@ import pandas as pd
 
 from dlprof_jupyter.analysis.events import NODE_PREFIX
 from dlprof_jupyter.base.units import duration, percent
-from dlprof_jupyter.profiles.profile import Profile
+from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.profiles.tables import PHASES
 from dlprof_jupyter.views import headlines
 from dlprof_jupyter.views.blocks import Chart, ViewOptions
@@ -14,7 +14,7 @@ from dlprof_jupyter.views.theme import colour_of, legend_of
 _BARS = 12
 
 
-def phases_chart(profile: Profile, options: ViewOptions) -> Chart:
+def phases_chart(profile: ProfileData, options: ViewOptions) -> Chart:
     wall = profile.wall_ms
     bars = [
         Bar(phase, f"{duration(ms)} · {percent(ms, wall)}", [(ms, colour_of(phase), duration(ms))])
@@ -23,13 +23,13 @@ def phases_chart(profile: Profile, options: ViewOptions) -> Chart:
     return Chart("Phases", "Measured. They add up to the wall time.", bar_chart(bars, options.dark))
 
 
-def operators_chart(profile: Profile, options: ViewOptions, most: int = _BARS) -> Chart:
+def operators_chart(profile: ProfileData, options: ViewOptions, most: int = _BARS) -> Chart:
     operators = headlines.operators_of(profile)
     rows = operators.assign(name=operators["name"].map(plain_name), ms=operators["self_ms"])
     return _ranking("Top operators", "Self time", rows, profile, options, most)
 
 
-def primitives_chart(profile: Profile, options: ViewOptions, most: int = _BARS) -> Chart:
+def primitives_chart(profile: ProfileData, options: ViewOptions, most: int = _BARS) -> Chart:
     calls = profile.primitives
     # A log knows no phases; there, the direction gives the colour.
     phase = calls["phase"].fillna(calls["direction"].str.replace("_.*", "", regex=True))
@@ -37,7 +37,7 @@ def primitives_chart(profile: Profile, options: ViewOptions, most: int = _BARS) 
     return _ranking("Top primitives", "By kind and direction", rows, profile, options, most)
 
 
-def kernels_chart(profile: Profile, options: ViewOptions, most: int = _BARS) -> Chart:
+def kernels_chart(profile: ProfileData, options: ViewOptions, most: int = _BARS) -> Chart:
     rows = profile.kernels.assign(ms=profile.kernels["total_ms"])
     return _ranking("Top GPU kernels", "Time on the device", rows, profile, options, most)
 
@@ -49,7 +49,12 @@ def plain_name(name: str) -> str:
 
 
 def _ranking(
-    title: str, measure: str, rows: pd.DataFrame, profile: Profile, options: ViewOptions, most: int
+    title: str,
+    measure: str,
+    rows: pd.DataFrame,
+    profile: ProfileData,
+    options: ViewOptions,
+    most: int,
 ) -> Chart:
     rows = rows.assign(phase=rows["phase"].where(rows["phase"].isin(PHASES), "other"))
     top = rows.groupby("name")["ms"].sum().nlargest(most)

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from dlprof_jupyter.profiles.profile import Profile
+from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.simulation.balance import (
     activity_of,
     balance_of,
@@ -20,7 +20,7 @@ from dlprof_jupyter.views.lanes import lanes_chart
 _MOST_RANKS = 16
 
 
-def ranks(profile: Profile, options: ViewOptions) -> Iterator[Block]:
+def ranks(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
     if profile.events["rank"].nunique() < 2:
         yield Text("Comparing ranks needs their timelines, and this profile holds only totals.")
         return
@@ -28,7 +28,7 @@ def ranks(profile: Profile, options: ViewOptions) -> Iterator[Block]:
     yield timelines(profile, options)
 
 
-def timelines(profile: Profile, options: ViewOptions) -> Chart:
+def timelines(profile: ProfileData, options: ViewOptions) -> Chart:
     rows: list[tuple[Any, ...]] = []
     for rank, steps in list(steps_to_compare(profile).items())[:_MOST_RANKS]:
         step: Any = steps.iloc[len(steps) // 2]

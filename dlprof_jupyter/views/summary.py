@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader
 
 from dlprof_jupyter.analysis.comparison import Comparison
 from dlprof_jupyter.base.units import count, counted, duration, percent, scaled
-from dlprof_jupyter.profiles.profile import Profile, slowest_rank_of
+from dlprof_jupyter.profiles.profile import ProfileData, slowest_rank_of
 from dlprof_jupyter.views import comparison_words, headlines
 from dlprof_jupyter.views.blocks import Figure
 from dlprof_jupyter.views.headlines import shortened
@@ -47,11 +47,11 @@ def templates() -> Environment:
     return environment
 
 
-def as_html(subject: Profile | Comparison) -> str:
+def as_html(subject: ProfileData | Comparison) -> str:
     return templates().get_template("summary.html").render(_summarise(subject)._asdict())
 
 
-def as_text(subject: Profile | Comparison) -> str:
+def as_text(subject: ProfileData | Comparison) -> str:
     summary = _summarise(subject)
     lines = [summary.verdict, ""]
     lines += _aligned([(one.label, one.value, one.hint) for one in summary.figures], last_left=True)
@@ -80,7 +80,7 @@ def _aligned(rows: list[tuple[str, ...]], last_left: bool = False) -> list[str]:
     ]
 
 
-def _summarise(subject: Profile | Comparison) -> _Summary:
+def _summarise(subject: ProfileData | Comparison) -> _Summary:
     if isinstance(subject, Comparison):
         return _of_comparison(subject)
     profile = slowest_rank_of(subject)
@@ -118,7 +118,7 @@ def _summarise(subject: Profile | Comparison) -> _Summary:
     )
 
 
-def _of_ranks(profile: Profile) -> tuple[_Section, str]:
+def _of_ranks(profile: ProfileData) -> tuple[_Section, str]:
     # Imported here, so that the summary of one rank does not wait for SciPy.
     from dlprof_jupyter.simulation.balance import balance_of
     from dlprof_jupyter.views.balance import balance_blocks
@@ -130,7 +130,7 @@ def _of_ranks(profile: Profile) -> tuple[_Section, str]:
     return _Section(titles, rows), f"{verdict.text} {table.caption}{cut}"
 
 
-def _sections(profile: Profile) -> Iterator[_Section]:
+def _sections(profile: ProfileData) -> Iterator[_Section]:
     def top(title: str, table: pd.DataFrame, time: str, time_title: str) -> _Section:
         totals = table.groupby("name")[[time, "calls"]].sum().nlargest(_ROWS, time)
         whole = headlines.whole_ms(profile)

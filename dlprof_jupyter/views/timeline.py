@@ -8,7 +8,7 @@ import pandas as pd
 
 from dlprof_jupyter.analysis.step_times import main_steps
 from dlprof_jupyter.base.units import duration
-from dlprof_jupyter.profiles.profile import Profile
+from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.views.blocks import Block, Chart, Choice, ViewOptions
 from dlprof_jupyter.views.charts import Box, box_chart
 from dlprof_jupyter.views.headlines import shortened
@@ -20,7 +20,7 @@ _MOST_BOXES, _MOST_CHOICES, _MOST_LANES, _DEEPEST = 4000, 200, 8, 24
 _LIBRARY_KINDS = ("onednn", "mkl")
 
 
-def timeline(profile: Profile, options: ViewOptions) -> Iterator[Block]:
+def timeline(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
     steps = _drawable_steps(profile)
     if len(steps) > 1:
         chosen = _chosen(steps, options)
@@ -30,7 +30,7 @@ def timeline(profile: Profile, options: ViewOptions) -> Iterator[Block]:
     yield timeline_chart(profile, options)
 
 
-def timeline_chart(profile: Profile, options: ViewOptions) -> Chart:
+def timeline_chart(profile: ProfileData, options: ViewOptions) -> Chart:
     events, steps = profile.events, _drawable_steps(profile)
     ends = events["start_ms"] + events["total_ms"]
     if len(steps):
@@ -56,7 +56,7 @@ def timeline_chart(profile: Profile, options: ViewOptions) -> Chart:
     return Chart(title, caption, plot, legend, full_width=True)
 
 
-def _drawable_steps(profile: Profile) -> pd.DataFrame:
+def _drawable_steps(profile: ProfileData) -> pd.DataFrame:
     steps = profile.steps[profile.steps["recorded"]]
     starts = np.sort(profile.events["start_ms"].to_numpy())
     first, last = (np.searchsorted(starts, steps["start_ms"] + x) for x in (0, steps["total_ms"]))

@@ -12,7 +12,7 @@ import pandas as pd
 from dlprof_jupyter.analysis.step_times import main_steps, steady_steps
 from dlprof_jupyter.base.units import duration, percent
 from dlprof_jupyter.profiles.facts import Setup, Usage
-from dlprof_jupyter.profiles.profile import Profile
+from dlprof_jupyter.profiles.profile import ProfileData
 
 PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::_addmm_activation")
 CONVOLUTIONS = ("aten::mkldnn_convolution", "aten::convolution_backward")
@@ -27,7 +27,7 @@ Shape = tuple[int, ...]
 class PreparedProfile:
     """One rank's profile, with the tables and figures that several checks need."""
 
-    def __init__(self, profile: Profile) -> None:
+    def __init__(self, profile: ProfileData) -> None:
         self.profile, self.stats, self.machine = profile, profile.stats, profile.environment
         self.usage, self.setup = self.stats.usage or Usage(), self.stats.setup or Setup()
         self.ops = profile.ops[profile.ops["kind"] == "op"]

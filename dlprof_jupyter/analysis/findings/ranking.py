@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dlprof_jupyter.analysis.findings import data, layers, libraries, operators, precision, system
 from dlprof_jupyter.analysis.findings.finding import Finding
 from dlprof_jupyter.analysis.findings.prepared_profile import PreparedProfile
-from dlprof_jupyter.profiles.profile import Profile, slowest_rank_of
+from dlprof_jupyter.profiles.profile import ProfileData, slowest_rank_of
 
 Check = Callable[[PreparedProfile], Finding | None]
 
@@ -40,7 +40,7 @@ _ON_A_CPU: tuple[Check, ...] = (
 )
 
 
-def findings_of(profile: Profile) -> list[Finding]:
+def findings_of(profile: ProfileData) -> list[Finding]:
     """The largest saving comes first, and unknown ones last."""
     run = PreparedProfile(slowest_rank_of(profile))
     if not run.whole_ms > 0:
