@@ -5,31 +5,13 @@ from typing import NamedTuple
 
 import msgspec
 
-DTYPE_BYTES = {
-    "f64": 8.0,
-    "s64": 8.0,
-    "f32": 4.0,
-    "s32": 4.0,
-    "tf32": 4.0,
-    "bf16": 2.0,
-    "f16": 2.0,
-    "s16": 2.0,
-    "f8_e4m3": 1.0,
-    "f8_e5m2": 1.0,
-    "e8m0": 1.0,
-    "s8": 1.0,
-    "u8": 1.0,
-    "f4_e2m1": 0.5,
-    "f4_e3m0": 0.5,
-    "s4": 0.5,
-    "u4": 0.5,
-}
-_TYPES = "|".join([*DTYPE_BYTES, "undef"])
+from dlprof_jupyter.base.dtypes import DTYPES, find_dtype
+
+_TYPES = "|".join([*(dtype.short for dtype in DTYPES if dtype.short), "undef"])
 _MODERN = re.compile(rf"(\w+?)[_:]({_TYPES}):[^:]*:[^:]*:([^:]*)")
 _EARLY_TYPED = re.compile(rf"(in|out):({_TYPES})_(\w+)$")
 _EARLY_UNTYPED = re.compile(r"f(\w+):(\w+)$")
 _POST_OPS = re.compile(r"attr-post-ops:(\S+)|post_ops:'([^']*)'")
-_MKL_DTYPES = {"S": "f32", "D": "f64", "C": "c64", "Z": "c128", "H": "f16"}
 
 
 class Operand(NamedTuple):
@@ -71,11 +53,12 @@ class LibraryCall(msgspec.Struct, frozen=True, cache_hash=True):
         """The type of the first input."""
         if self.library == "onednn":
             return next((operand.dtype for operand in self.operands), None)
-        if self.kind == "fft":
-            return _MKL_DTYPES.get(self.problem[:1].upper())
         if match := re.search(r"_(BF16|F16|S8|S16)", self.implementation):
             return match[1].lower()
-        return _MKL_DTYPES.get(self.implementation[:1])
+        dtype = find_dtype(
+            (self.problem if self.kind == "fft" else self.implementation)[:1].upper()
+        )
+        return dtype.short if dtype else None
 
     @property
     def layout(self) -> str | None:

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from itertools import zip_longest
 from math import log2, nan, prod
 
-from dlprof_jupyter.analysis.library_calls import DTYPE_BYTES, LibraryCall
+from dlprof_jupyter.analysis.library_calls import LibraryCall
+from dlprof_jupyter.analysis.traffic import dense, traffic
+from dlprof_jupyter.base.dtypes import find_dtype
 
 _PAIRS = re.compile(r"([a-z]+)(-?\d+)")
 UNREADABLE = (KeyError, IndexError, ValueError, ZeroDivisionError, OverflowError)
@@ -179,23 +181,30 @@ _ONE_SHAPE = {
 
 def _onednn_bytes(call: LibraryCall) -> float:
     kind, keys = base_kind(call.kind), named_sizes(call.problem)
-    sizes = {one.name.removeprefix("diff_"): DTYPE_BYTES[one.dtype or ""] for one in call.operands}
-    source = sizes["src"] if "src" in sizes else sizes["data"]
-    weight, result = sizes.get("wei", source), sizes.get("dst", source)
+    types = {one.name.removeprefix("diff_"): one.dtype for one in call.operands}
+    source = types["src"] if "src" in types else types["data"]
     if kind in _ONE_SHAPE:
-        return source_elements(call) * (source + result)
-    if kind in ("matmul", "gemm", "gemm_api"):
-        left, right, written = matmul_sizes(call)
-        return left * source + right * weight + written * result
-    if kind in ("convolution", "deconvolution", "inner_product", "pooling"):
+        elements = source_elements(call), 0, source_elements(call)
+    elif kind in ("matmul", "gemm", "gemm_api"):
+        elements = matmul_sizes(call)
+    elif kind in ("convolution", "deconvolution", "inner_product", "pooling"):
         read = source_elements(call)
-        written = keys["mb"] * keys.get("oc", keys["ic"]) * _spatial(keys, "o")
         if kind == "inner_product":
             weights = read // keys["mb"] * keys["oc"]
         else:
             weights = 0 if kind == "pooling" else _weights(keys)
-        return read * source + weights * weight + written * result
-    return nan
+        elements = read, weights, keys["mb"] * keys.get("oc", keys["ic"]) * _spatial(keys, "o")
+    else:
+        return nan
+    return _bytes(elements, [source, types.get("wei", source), types.get("dst", source)])
+
+
+def _bytes(elements: tuple[int, int, int], types: list[str | None]) -> float:
+    """Of the source, the weights and the result."""
+    if not all(map(find_dtype, types)):
+        return nan
+    *inputs, result = (dense([n], str(dtype)) for n, dtype in zip(elements, types, strict=True))
+    return traffic("", inputs, [result]).total
 
 
 def _mkl_flops(call: LibraryCall) -> float:
@@ -216,4 +225,7 @@ def _mkl_flops(call: LibraryCall) -> float:
 def _mkl_bytes(call: LibraryCall) -> float:
     if not call.kind.startswith("gemm") or "pack" in call.kind:
         return nan
-    return sum(matmul_sizes(call)) * DTYPE_BYTES[call.dtype or ""]
+    # A routine of mixed types names all three, as GEMM_S8U8S32 does.
+    mixed = re.findall(r"BF16|[FSU](?:8|16|32)", call.implementation.partition("_")[2])
+    types = [name.lower() for name in mixed] if len(mixed) == 3 else [call.dtype] * 3
+    return _bytes(matmul_sizes(call), [*types])

@@ -1,35 +1,17 @@
-"""FLOPs and bytes of ATen operators, from their inputs. A multiply-add is two FLOPs.
-
-Bytes are the least that an operator must move: each input read once, the output written once.
-"""
+"""FLOPs and bytes of ATen operators, from their inputs. A multiply-add is two FLOPs."""
 
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from math import nan, prod
 from typing import Any, NamedTuple
 
+from dlprof_jupyter.analysis.traffic import TensorSpec, dense, traffic
+from dlprof_jupyter.base.dtypes import find_dtype
+
 Shapes = Sequence[Any]
 Values = Sequence[Any]
 # FLOPs, and elements written.
-Formula = Callable[[Shapes, Values], tuple[float, float]]
-
-ITEM_BYTES = {
-    "c10::complex<double>": 16,
-    "double": 8,
-    "long int": 8,
-    "long": 8,
-    "long long": 8,
-    "c10::complex<float>": 8,
-    "float": 4,
-    "int": 4,
-    "c10::BFloat16": 2,
-    "c10::Half": 2,
-    "short int": 2,
-    "bool": 1,
-    "signed char": 1,
-    "unsigned char": 1,
-}
-"""By the names that torch's profiler gives to types."""
+Formula = Callable[[Shapes, Values], tuple[int, int]]
 
 
 class Cost(NamedTuple):
@@ -37,15 +19,6 @@ class Cost(NamedTuple):
     bytes: float
     heavy: bool
     """A product, convolution, attention or recurrence, as opposed to a pass over memory."""
-
-
-class _Tensor(NamedTuple):
-    """The greatest of an operator's inputs gives its output a type."""
-
-    is_number: bool
-    elements: int
-    item_bytes: int
-    stored: int
 
 
 def operator_cost(
@@ -56,7 +29,7 @@ def operator_cost(
     formula = _HEAVY.get(short) or _LIGHT.get(short) or _LIGHT.get(short.removesuffix("_"))
     if formula is None or not shapes or _has_sparse_input(short, shapes, dtypes, strides):
         return None
-    if sum(dtype in ITEM_BYTES for dtype in dtypes) > _INPUTS.get(short, len(dtypes)):
+    if sum(find_dtype(dtype) is not None for dtype in dtypes) > _INPUTS.get(short, len(dtypes)):
         # The last is `out`, which is not read, and may yet have to be resized.
         shapes = shapes[:-1]
     try:
@@ -76,34 +49,37 @@ def needs_values(name: str) -> bool:
 def _has_sparse_input(name: str, shapes: Shapes, dtypes: Sequence[str], strides: Shapes) -> bool:
     """Its shape says nothing of its work. It has no strides, but nor do oneDNN's own tensors."""
     inputs = zip(shapes, dtypes, strides, strict=False)
-    is_unstrided = any(
-        shape and dtype in ITEM_BYTES and not steps for shape, dtype, steps in inputs
-    )
+    is_unstrided = any(shape and find_dtype(dtype) and not steps for shape, dtype, steps in inputs)
     return is_unstrided and "mkldnn" not in name and "conv" not in name
 
 
-def _tensors(shapes: Shapes, dtypes: Sequence[str], strides: Shapes) -> list[_Tensor]:
+def _tensors(shapes: Shapes, dtypes: Sequence[str], strides: Shapes) -> list[TensorSpec]:
     tensors = []
-    for place, (shape, dtype) in enumerate(zip(shapes, dtypes, strict=False)):
-        if dtype in ITEM_BYTES:
+    for place, (shape, spelling) in enumerate(zip(shapes, dtypes, strict=False)):
+        if dtype := find_dtype(spelling):
             steps = strides[place] if place < len(strides) else ()
-            # An expanded tensor is as large as what it was expanded from.
-            stored = [size for size, step in zip_longest(shape, steps[: len(shape)]) if step != 0]
-            tensors.append(_Tensor(dtype != "bool", prod(shape), ITEM_BYTES[dtype], prod(stored)))
+            if len(steps) == len(shape):
+                tensors.append(TensorSpec(tuple(shape), tuple(steps), dtype.name))
+            else:
+                tensors.append(dense(shape, dtype.name))
     return tensors
 
 
-def _bytes(name: str, tensors: list[_Tensor], written: float) -> float:
+def _bytes(name: str, tensors: list[TensorSpec], written: int) -> float:
     if not tensors:
         return nan
-    moved = sum(min(one.stored, one.elements) * one.item_bytes for one in tensors)
-    if name in ("copy_", "fill_"):
-        return float(moved)
-    return float(moved + written * (4 if name == "_int_mm" else max(tensors).item_bytes))
+    dtype = "int32" if name == "_int_mm" else max(tensors, key=_promotion_order).dtype
+    return float(traffic(name, tensors, [dense([written], dtype)]).total)
+
+
+def _promotion_order(tensor: TensorSpec) -> tuple[bool, bool, int, float]:
+    """The profiler records no outputs. The greatest input gives them its type."""
+    is_floating = "float" in tensor.dtype or "complex" in tensor.dtype
+    return is_floating, tensor.dtype != "bool", prod(tensor.shape), tensor.item_bytes
 
 
 def _product(first: int) -> Formula:
-    def formula(shapes: Shapes, _: Values) -> tuple[float, float]:
+    def formula(shapes: Shapes, _: Values) -> tuple[int, int]:
         left, right = shapes[first], shapes[first + 1]
         columns = right[-1] if len(right) > 1 else 1
         return 2 * prod(left) * columns, prod(left[:-1]) * columns
@@ -111,7 +87,7 @@ def _product(first: int) -> Formula:
     return formula
 
 
-def _linear(shapes: Shapes, _: Values) -> tuple[float, float]:
+def _linear(shapes: Shapes, _: Values) -> tuple[int, int]:
     # Fused with an addition, it has five arguments, and the other term comes before the weight.
     source, outputs = shapes[0], shapes[2 if len(shapes) == 5 else 1][0]
     return 2 * prod(source) * outputs, prod(source[:-1]) * outputs
@@ -120,7 +96,7 @@ def _linear(shapes: Shapes, _: Values) -> tuple[float, float]:
 def _convolution(stride: int, padding: int, dilation: int | None) -> Formula:
     """The arguments say at which position each setting is passed."""
 
-    def formula(shapes: Shapes, values: Values) -> tuple[float, float]:
+    def formula(shapes: Shapes, values: Values) -> tuple[int, int]:
         source, weight = shapes[0], shapes[1]
 
         def setting(position: int | None, axis: int) -> int:
@@ -137,7 +113,7 @@ def _convolution(stride: int, padding: int, dilation: int | None) -> Formula:
     return formula
 
 
-def _any_convolution(shapes: Shapes, values: Values) -> tuple[float, float]:
+def _any_convolution(shapes: Shapes, values: Values) -> tuple[int, int]:
     if not values[6]:
         return _convolution(3, 4, 5)(shapes, values)
     source, weight = shapes[0], shapes[1]
@@ -146,7 +122,7 @@ def _any_convolution(shapes: Shapes, values: Values) -> tuple[float, float]:
     return 2 * prod(source) * prod(weight[1:]), source[0] * weight[1] * values[8] * prod(sizes)
 
 
-def _convolution_backward(shapes: Shapes, values: Values) -> tuple[float, float]:
+def _convolution_backward(shapes: Shapes, values: Values) -> tuple[int, int]:
     gradient, source, weight = shapes[:3]
     for_source, for_weight = values[10][:2]
     one_pass = 2 * prod(source if values[7] else gradient) * prod(weight[1:])
@@ -154,13 +130,13 @@ def _convolution_backward(shapes: Shapes, values: Values) -> tuple[float, float]
     return (for_source + for_weight) * one_pass, written
 
 
-def _attention(shapes: Shapes, _: Values) -> tuple[float, float]:
+def _attention(shapes: Shapes, _: Values) -> tuple[int, int]:
     query, key, value = shapes[:3]
     rows = prod(query[:-1])
     return 2 * rows * key[-2] * (query[-1] + value[-1]), rows * value[-1]
 
 
-def _attention_backward(shapes: Shapes, _: Values) -> tuple[float, float]:
+def _attention_backward(shapes: Shapes, _: Values) -> tuple[int, int]:
     query, key, value = shapes[1:4]
     # Four products for the gradients, and the scores computed again.
     flops = 2 * prod(query[:-1]) * key[-2] * (3 * query[-1] + 2 * value[-1])
@@ -168,7 +144,7 @@ def _attention_backward(shapes: Shapes, _: Values) -> tuple[float, float]:
 
 
 def _recurrence(passes: int) -> Formula:
-    def formula(shapes: Shapes, _: Values) -> tuple[float, float]:
+    def formula(shapes: Shapes, _: Values) -> tuple[int, int]:
         source, input_weight, hidden_weight = shapes[:3]
         tokens, weights = prod(source[:-1]), prod(input_weight) + prod(hidden_weight)
         written = tokens * hidden_weight[-1] if passes == 1 else prod(source) + weights
@@ -178,7 +154,7 @@ def _recurrence(passes: int) -> Formula:
 
 
 def _elementwise(flops_each: int, tensors: int = 3) -> Formula:
-    def formula(shapes: Shapes, _: Values) -> tuple[float, float]:
+    def formula(shapes: Shapes, _: Values) -> tuple[int, int]:
         axes = zip_longest(*(reversed(shape) for shape in shapes[:tensors]), fillvalue=1)
         count = prod(0 if 0 in sizes else max(sizes) for sizes in axes)
         return flops_each * count, count
@@ -186,7 +162,7 @@ def _elementwise(flops_each: int, tensors: int = 3) -> Formula:
     return formula
 
 
-def _reduction(shapes: Shapes, _: Values) -> tuple[float, float]:
+def _reduction(shapes: Shapes, _: Values) -> tuple[int, int]:
     return prod(shapes[0]), 0
 
 
@@ -195,6 +171,7 @@ _HEAVY: dict[str, Formula] = {
     **dict.fromkeys(("addmm", "addmm_", "_addmm_activation", "baddbmm", "baddbmm_"), _product(1)),
     **dict.fromkeys(("addmv", "addmv_", "addbmm"), _product(1)),
     **dict.fromkeys(("mkldnn_linear", "mkldnn::_linear_pointwise"), _linear),
+    "_weight_int8pack_mm": _linear,
     "_convolution": _any_convolution,
     "mkldnn_convolution": _convolution(4, 3, 5),
     "mkldnn::_convolution_pointwise": _convolution(4, 3, 5),

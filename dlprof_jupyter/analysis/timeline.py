@@ -11,7 +11,7 @@ import pandas as pd
 from dlprof_jupyter.analysis.breakdowns import NS_PER_MS
 from dlprof_jupyter.analysis.call_placement import TiedCall, placed
 from dlprof_jupyter.analysis.events import CallTree, DeviceEvent, Event, RuntimeCall, Signature
-from dlprof_jupyter.analysis.operator_costs import ITEM_BYTES
+from dlprof_jupyter.base.dtypes import item_bytes
 from dlprof_jupyter.profiles.tables import from_columns
 
 _Description = tuple[str, str, str | None, str | None, Hashable, int]
@@ -116,7 +116,7 @@ class Timeline:
 def _input_bytes(label: Signature) -> float | None:
     with suppress(TypeError, KeyError, ValueError, OverflowError):
         inputs = zip(label.shapes or (), label.dtypes, strict=True)
-        sizes = [prod(map(float, shape)) * ITEM_BYTES[dtype] for shape, dtype in inputs]
+        sizes = [prod(map(float, shape)) * item_bytes(dtype) for shape, dtype in inputs]
         return sum(sizes) if sizes else None
     return None
 

@@ -29,6 +29,7 @@ from dlprof_jupyter.analysis.step_times import step_stats
 from dlprof_jupyter.analysis.tally import Tally
 from dlprof_jupyter.analysis.timeline import Timeline, busy_time
 from dlprof_jupyter.analysis.trace_phases import infer_phases, time_by_phase
+from dlprof_jupyter.base.dtypes import find_dtype
 from dlprof_jupyter.base.errors import BadContent
 from dlprof_jupyter.formats.kineto_json import Arguments, Distributed, Record, Trace
 from dlprof_jupyter.profiles.facts import Environment, Stats
@@ -46,12 +47,6 @@ _ROLES = {
 }
 _STEP, _MODULE_PREFIX = "ProfilerStep*", "nn.Module: "
 _LABEL_PREFIXES = (_STEP, "Optimizer.", "enumerate(DataLoader)")
-_MESSAGE_ITEM_BYTES = {
-    **dict.fromkeys(("Double", "Long"), 8),
-    **dict.fromkeys(("Float", "Int"), 4),
-    **dict.fromkeys(("Half", "BFloat16", "Short"), 2),
-    **dict.fromkeys(("Byte", "Char", "Bool"), 1),
-}
 _MOST_MICROSECONDS = 4e15
 MOST_DEPTH = 1000
 _NO_ARGUMENTS = Arguments()
@@ -224,9 +219,9 @@ def _external_id(args: Arguments) -> Hashable:
 
 
 def _message(args: Arguments) -> float | None:
-    item_bytes = _MESSAGE_ITEM_BYTES.get(str(args.dtype))
+    dtype = find_dtype(str(args.dtype))
     usable = args.message_elements is not None and 0 <= args.message_elements < 1 << 60
-    return (args.message_elements or 0) * item_bytes if item_bytes and usable else None
+    return (args.message_elements or 0) * dtype.bytes if dtype and usable else None
 
 
 def _signature(

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from dlprof_jupyter.analysis.traffic import TensorSpec
 from dlprof_jupyter.projection.links import Node
-from dlprof_jupyter.projection.replay.calls import ITEM_BYTES, TensorSpec
 from dlprof_jupyter.projection.results import table_of
 from dlprof_jupyter.projection.roofline import Ceilings
 
@@ -147,7 +147,7 @@ def _assess(candidate: _Candidate, ceilings: Ceilings) -> tuple[dict[str, Any], 
         "worthwhile": obstacle is None,
         "reason": obstacle
         or f"Limited by {ceilings.level_of(footprint)} bandwidth."
-        + " Batch statistics rule it out in training." * needs_batch,
+        + (" Batch statistics rule it out in training." if needs_batch else ""),
     }
     return described, {
         "measured_ms": sum(node.site.row.total_ms / node.site.row.calls for node in members),
@@ -184,7 +184,7 @@ def _tiling(candidate: _Candidate, ceilings: Ceilings) -> tuple[float, str | Non
     )
     between, kernel = first.outputs[0].spec, _tensors(second)[1].shape[-1]
     stride = max(1, round(between.shape[-1] / second.outputs[0].spec.shape[-1]))
-    width = isqrt(max(0, room) // (between.shape[1] * ITEM_BYTES[between.dtype]))
+    width = isqrt(int(max(0, room) / (between.shape[1] * between.item_bytes)))
     if width < kernel:
         return 1, f"The two sets of weights and one tile do not fit in {level.name}."
     if width >= max(between.shape[2:]):

@@ -11,7 +11,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from dlprof_jupyter.projection.replay.calls import Call, Output, TensorSpec
+from dlprof_jupyter.analysis.traffic import TensorSpec
+from dlprof_jupyter.projection.replay.calls import Call, Output
 
 _Kind = tuple[tuple[int, ...], str]
 

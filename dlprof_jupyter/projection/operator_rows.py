@@ -15,7 +15,6 @@ from dlprof_jupyter.projection.replay.bench import OUT_OF_TIME, Bench
 from dlprof_jupyter.projection.replay.calls import Call, Refusal, Replay
 from dlprof_jupyter.projection.replay.recorded import RecordedSite, call_at, is_composite, site_tree
 from dlprof_jupyter.projection.replay.stopwatch import outputs_of, time_call
-from dlprof_jupyter.projection.replay.traffic import bytes_moved
 
 # A composite operator picks its kernels by state that is not recorded, such as autocast or
 # whether gradients are needed. So its kernels are replayed, unless its own time matters.
@@ -128,7 +127,7 @@ def row_of(unit: Unit, replay_ms: float | None) -> dict[str, Any]:
     flops = [site.row.flops for site in inside if not math.isnan(site.row.flops)]
     moved = row.bytes
     if unit.call and replay:
-        moved = row.calls * bytes_moved(unit.call, replay.outputs)
+        moved = row.calls * unit.call.traffic(replay.outputs).total
     return {
         "name": row.name,
         "shapes": row.shapes,

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from dlprof_jupyter.analysis.library_calls import LibraryCall
+from dlprof_jupyter.base.dtypes import find_dtype
 from dlprof_jupyter.projection.primitives.replaying import (
     PrimitiveTiming,
     call_of,
@@ -18,8 +19,6 @@ from dlprof_jupyter.projection.replay.stopwatch import identity_of, most_bytes
 Timings = Mapping[LibraryCall, PrimitiveTiming | Refusal]
 
 _SECONDS_EACH = 0.01
-_DTYPES = {"f32": "float32", "f64": "float64", "bf16": "bfloat16", "f16": "float16"}
-_DTYPES |= dict.fromkeys(("s8", "u8"), "int8")
 
 
 def time_primitive(call: LibraryCall) -> PrimitiveTiming:
@@ -53,7 +52,7 @@ def primitive_rows(primitives: pd.DataFrame, own: Timings, asked: Timings) -> It
             "name": " ".join(filter(None, (row.kind, row.direction != "undef" and row.direction))),
             "problem": row.problem,
             "phase": row.phase or row.direction,
-            "dtype": _DTYPES.get(row.dtype, row.dtype),
+            "dtype": dtype.name if (dtype := find_dtype(str(row.dtype))) else row.dtype,
             "implementation": row.implementation,
             "calls": row.calls,
             "measured_ms": row.total_ms,

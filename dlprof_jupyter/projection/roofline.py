@@ -31,7 +31,9 @@ class Ceilings(Struct, frozen=True):
     """What the smallest operator takes."""
 
     def peak(self, dtype: str | None) -> float:
-        return self.flops_per_second.get(dtype or "", self.flops_per_second["float32"])
+        # Signed, unsigned and quantised bytes are multiplied by the same instructions.
+        name = "int8" if dtype and dtype.endswith("int8") else dtype
+        return self.flops_per_second.get(name or "", self.flops_per_second["float32"])
 
     def bandwidth(self, working_set: float) -> float:
         sizes, rates = zip(*self.bandwidth_curve, strict=True)

@@ -9,6 +9,7 @@ from statistics import median
 import numpy as np
 import pandas as pd
 from scipy.interpolate import PchipInterpolator
+from scipy.optimize import isotonic_regression
 
 from dlprof_jupyter.base.errors import ArgumentError
 from dlprof_jupyter.simulation.tasks import ALL_REDUCE, SPARSE_ALL_REDUCE
@@ -42,7 +43,7 @@ def fit_curve(samples: Iterable[tuple[float, float]]) -> Curve:
     for size, ms in samples:
         by_size[size].append(ms)
     sizes = np.array(sorted(by_size), float)
-    times = np.exp(_rising(np.log([median(by_size[size]) for size in sizes])))
+    times = np.exp(isotonic_regression(np.log([median(by_size[size]) for size in sizes])).x)
     first = int(np.flatnonzero(times <= times[0] * (1 + _TOLERANCE))[-1])
     times[: first + 1] = np.median(times[: first + 1])
     latency = times[0] if sizes[0] <= _SMALL_BYTES and times[-1] > 2 * times[0] else 0.0
@@ -57,13 +58,6 @@ def fit_curve(samples: Iterable[tuple[float, float]]) -> Curve:
     return Curve(
         tuple(sizes[knots].tolist()), tuple(times[knots].tolist()), float(latency), float(rate)
     )
-
-
-def _rising(values: np.ndarray) -> np.ndarray:
-    """The nearest sequence that never falls, by the min-max form of isotonic regression."""
-    sums, index = np.concatenate([[0], np.cumsum(values)]), np.arange(len(values))
-    means = (sums[index + 1] - sums[index, None]) / np.maximum(1, index + 1 - index[:, None])
-    return np.array([means[: n + 1, n:].min(axis=1).max() for n in index])
 
 
 def traffic(kind: str, ranks: int) -> float:

@@ -68,7 +68,6 @@ def tune(
     "throughput".
     """
     deadline = Deadline(checked_budget(budget))
-    objective = "p50" if objective == "latency" else objective
     if not isinstance(objective, str) or objective not in OBJECTIVES:
         raise ArgumentError(f"objective must be one of {', '.join(OBJECTIVES)}, not {objective!r}.")
     topology = read_topology()

@@ -6,14 +6,14 @@ import pandas as pd
 import pytest
 
 from dlprof_jupyter.analysis.lookups import indices_like, reuse_factors
+from dlprof_jupyter.analysis.traffic import dense
 from dlprof_jupyter.machine import store
 from dlprof_jupyter.projection.fusion import Work, fusion_times, recomputation
 from dlprof_jupyter.projection.operator_rows import Unit
 from dlprof_jupyter.projection.prediction.kernel_models import KernelModels
 from dlprof_jupyter.projection.prediction.kernel_times import _grows_in_proportion
 from dlprof_jupyter.projection.projecting import _step_ms
-from dlprof_jupyter.projection.replay.calls import Call, Replay, dense
-from dlprof_jupyter.projection.replay.traffic import bytes_moved
+from dlprof_jupyter.projection.replay.calls import Call, Replay
 from dlprof_jupyter.projection.roofline import Ceilings, Level
 
 PEAK, BANDWIDTH = 537.6e9, 34.7e9
@@ -113,10 +113,10 @@ def test_only_what_grows_in_proportion_is_carried_far_beyond_a_replay():
 
 def test_the_bytes_of_lists_and_out_arguments():
     tensors = (dense([1000]),) * 10
-    assert bytes_moved(Call("_foreach_mul_", "Scalar", (tensors, 2)), ()) == 80_000
-    assert bytes_moved(Call("_fused_sgd_", "default", (tensors,) * 3), ()) == 200_000
+    assert Call("_foreach_mul_", "Scalar", (tensors, 2)).traffic(()).total == 80_000
+    assert Call("_fused_sgd_", "default", (tensors,) * 3).traffic(()).total == 200_000
     summed = Call("sum", "IntList_out", (dense([1000, 10]), (0,), False, None, dense([10])))
-    assert bytes_moved(summed, ()) == 40_040
+    assert summed.traffic(()).total == 40_040
 
 
 @pytest.mark.parametrize(("recorded", "ms"), [(False, 1.5), (True, 1.3)])

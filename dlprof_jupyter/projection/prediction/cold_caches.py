@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from dlprof_jupyter.projection.prediction.dry_run import Trace, TracedCall
-from dlprof_jupyter.projection.replay.traffic import bytes_read, bytes_written
 from dlprof_jupyter.projection.roofline import Ceilings
 
 
@@ -44,8 +43,8 @@ def _accesses(traced: TracedCall) -> Iterator[tuple[int, int, bool]]:
     call = traced.call
     if call is None:
         return
-    read = dict(zip(traced.inputs, bytes_read(call, traced.made), strict=False))
-    written = bytes_written(call, traced.made)
+    sizes, written = call.traffic(traced.made)
+    read = dict(zip(traced.inputs, sizes, strict=False))
     if written and traced.outputs:
         target = traced.outputs[0]
         if target in traced.inputs:

@@ -7,7 +7,8 @@ import msgspec
 import torch
 
 from dlprof_jupyter.analysis.lookups import reuse_factors
-from dlprof_jupyter.projection.replay.calls import Call, Named, Reuse, TensorSpec, neutral
+from dlprof_jupyter.analysis.traffic import Reuse, TensorSpec
+from dlprof_jupyter.projection.replay.calls import Call, Named, neutral
 from dlprof_jupyter.projection.replay.operands import spec_of
 
 _NAMED = (torch.dtype, torch.layout, torch.memory_format)

@@ -18,9 +18,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from dlprof_jupyter.analysis.traffic import TensorSpec
 from dlprof_jupyter.base.errors import TrialError
 from dlprof_jupyter.projection.prediction.describing import described, tensors_in
-from dlprof_jupyter.projection.replay.calls import Call, TensorSpec
+from dlprof_jupyter.projection.replay.calls import Call
 from dlprof_jupyter.projection.replay.operands import spec_of
 
 _MOST_REAL_ELEMENTS, _SCALAR_ELEMENTS = 1 << 20, 64

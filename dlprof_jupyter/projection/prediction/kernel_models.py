@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping
 from math import isclose, log
 from typing import Any, NamedTuple
 
-from dlprof_jupyter.projection.replay.calls import Call, Replay, TensorSpec
+from dlprof_jupyter.analysis.traffic import TensorSpec
+from dlprof_jupyter.projection.replay.calls import Call, Replay
 
 _WIDEST_GAP, _FURTHEST_BEYOND = 4.0, 2.0
 # Below this, a larger size may still leave a cache or bring in more threads.

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import msgspec
 
+from dlprof_jupyter.analysis.traffic import TensorSpec
 from dlprof_jupyter.base.errors import TrialError
 from dlprof_jupyter.projection.prediction.dry_run import Trace, kernel_calls
 from dlprof_jupyter.projection.prediction.kernel_models import KernelModels, Modelled, Replayed
 from dlprof_jupyter.projection.replay.bench import OUT_OF_TIME, Bench
-from dlprof_jupyter.projection.replay.calls import Call, Replay, TensorSpec
+from dlprof_jupyter.projection.replay.calls import Call, Replay
 from dlprof_jupyter.projection.replay.stopwatch import time_call
-from dlprof_jupyter.projection.replay.traffic import bytes_moved
 from dlprof_jupyter.projection.roofline import Ceilings
 
 
@@ -44,7 +44,7 @@ def kernel_times(
             blocks = _rescaled(model.nearest, [*call.tensors(), *made[call]])
             kernels[call] = Kernel(model.typical_ms, "modelled", blocks)
         else:
-            floor = ceilings.floor(math.nan, bytes_moved(call, made[call]), None)
+            floor = ceilings.floor(math.nan, call.traffic(made[call]).total, None)
             kernels[call] = Kernel(floor.ms, "roofline", tuple(one.bytes for one in made[call]))
     return kernels
 

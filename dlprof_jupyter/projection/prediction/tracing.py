@@ -8,8 +8,9 @@ from functools import partial
 import psutil
 import torch
 
+from dlprof_jupyter.analysis.traffic import TensorSpec
 from dlprof_jupyter.projection.prediction.dry_run import DryRun, Trace, unwritten
-from dlprof_jupyter.projection.replay.calls import ITEM_BYTES, Call, TensorSpec
+from dlprof_jupyter.projection.replay.calls import Call
 from dlprof_jupyter.torch_compat.torch_internals import is_compiled
 from dlprof_jupyter.trials.copying import Snapshot
 from dlprof_jupyter.trials.serving import kept
@@ -87,7 +88,7 @@ def _allocated(
 
 
 def _taken_from(held: list[torch.Tensor], spec: TensorSpec) -> torch.Tensor:
-    needed = spec.span * ITEM_BYTES.get(spec.dtype, 1)
+    needed = spec.span_bytes
     fitting = [n for n, block in enumerate(held) if needed <= len(block) <= 1.2 * needed]
     if not fitting:
         return unwritten(spec)

@@ -8,13 +8,14 @@ from collections.abc import Hashable
 from math import prod
 from typing import NamedTuple
 
-from dlprof_jupyter.analysis.library_calls import DTYPE_BYTES, LibraryCall
+from dlprof_jupyter.analysis.library_calls import LibraryCall
 from dlprof_jupyter.analysis.library_costs import (
     base_kind,
     matmul_sizes,
     named_sizes,
     tensor_shapes,
 )
+from dlprof_jupyter.base.dtypes import item_bytes
 from dlprof_jupyter.projection.primitives import layouts
 
 WINDOWED = ("convolution", "deconvolution", "pooling")
@@ -120,8 +121,8 @@ def needed_bytes(call: LibraryCall) -> float:
     """A generous bound on the memory that a replay takes."""
     if call.library == "mkl":
         m, n, k = (named_sizes(call.problem).get(name, 1) for name in "mnk")
-        return 2 * DTYPE_BYTES.get(call.dtype or "", 16) * (m * k + k * n + m * n)
-    widest = max(DTYPE_BYTES[name] for name in ("f32", *types_by_role(call).values()))
+        return 2 * item_bytes(call.dtype or "c128") * (m * k + k * n + m * n)
+    widest = max(item_bytes(name) for name in ("f32", *types_by_role(call).values()))
     return _COPIES * widest * _elements_held(call, base_kind(call.kind))
 
 

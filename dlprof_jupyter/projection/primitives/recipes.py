@@ -13,7 +13,7 @@ from dlprof_jupyter.analysis.library_costs import named_sizes, tensor_shapes
 from dlprof_jupyter.projection.primitives import layouts, problems
 from dlprof_jupyter.projection.primitives.convolutions import convolution, reorder
 from dlprof_jupyter.projection.primitives.tensors import (
-    DTYPES,
+    TORCH_DTYPES,
     Attempts,
     Run,
     activation_of,
@@ -135,7 +135,7 @@ def _rnn(call: LibraryCall) -> Attempts:
 
 def _blas(call: LibraryCall) -> Attempts:
     """MKL is column-major, so torch's matrices are the transposes of those in the line."""
-    sizes, dtype = named_sizes(call.problem), DTYPES[call.dtype or ""]
+    sizes, dtype = named_sizes(call.problem), TORCH_DTYPES[call.dtype or ""]
     flipped = [letter != "N" for letter in problems.setting(call, "trans")]
 
     def prepare() -> Run:

@@ -8,21 +8,15 @@ import torch
 from torch import Tensor
 
 from dlprof_jupyter.analysis.library_calls import LibraryCall
+from dlprof_jupyter.base.dtypes import ORDINARY
 from dlprof_jupyter.projection.primitives import problems
 
 Run = Callable[[], object]
 Attempts = Iterator[Callable[[], Run]]
 """Each allocates its tensors when called, and may fail where torch has no such kernel."""
 
-DTYPES = {
-    "f32": torch.float32,
-    "f64": torch.float64,
-    "bf16": torch.bfloat16,
-    "f16": torch.float16,
-    "s8": torch.int8,
-    "u8": torch.uint8,
-    "c64": torch.complex64,
-    "c128": torch.complex128,
+TORCH_DTYPES: dict[str, torch.dtype] = {
+    dtype.short: getattr(torch, dtype.name) for dtype in ORDINARY if dtype.short
 }
 _ACTIVATIONS: dict[str, tuple[str, list[float], str]] = {
     "eltwise_relu": ("relu", [], ""),
@@ -39,7 +33,7 @@ _BLOCKED_CHANNELS = 16
 
 
 def dtype_of(call: LibraryCall, role: str = "src") -> torch.dtype:
-    return DTYPES[problems.types_by_role(call)[role]]
+    return TORCH_DTYPES[problems.types_by_role(call)[role]]
 
 
 def filled(shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False) -> Tensor:

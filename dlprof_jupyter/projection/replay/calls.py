@@ -2,57 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from math import prod
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-ITEM_BYTES = {
-    **dict.fromkeys(("complex128",), 16),
-    **dict.fromkeys(("float64", "int64", "complex64"), 8),
-    **dict.fromkeys(("float32", "int32"), 4),
-    **dict.fromkeys(("bfloat16", "float16", "int16"), 2),
-    **dict.fromkeys(("bool", "int8", "uint8"), 1),
-}
+from dlprof_jupyter.analysis.traffic import TensorSpec, Traffic, tensors_among, traffic
+
 _VALUES_DECIDE = (
     *("pow", "dropout", "bernoulli", "attention", "norm", "upsample", "arange", "loss"),
     *("uniform", "clamp", "hardtanh", "threshold", "hist", "quantile", "linspace"),
 )
-
-
-class Reuse(Struct, frozen=True, array_like=True):
-    """How a tensor of indices returns to the same rows."""
-
-    distinct: int
-    factors: tuple[float, ...]
-
-
-class TensorSpec(Struct, frozen=True, omit_defaults=True, tag="tensor"):
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: str = "float32"
-    sparse_rows: int | None = None
-    """For a sparse gradient, how many rows it holds."""
-    below: int | None = None
-    """For indices, a bound that the operator's other arguments do not give."""
-    reuse: Reuse | None = None
-    share: float | None = None
-    """For a mask, how much of it is set."""
-
-    @property
-    def span(self) -> int:
-        """Elements from the first to the last."""
-        if self.sparse_rows is not None:
-            return self.sparse_rows * prod(self.shape[1:])
-        if 0 in self.shape:
-            return 0
-        return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
-
-    @property
-    def bytes(self) -> int:
-        """What reading it moves: an expanded tensor is as large as what it was expanded from."""
-        return min(self.span, prod(self.shape)) * ITEM_BYTES.get(self.dtype, 1)
 
 
 class Named(Struct, frozen=True, tag="named"):
@@ -72,10 +32,10 @@ class Call(Struct, frozen=True, dict=True):
     """All of them, in the order of the schema."""
 
     def tensors(self) -> Iterator[TensorSpec]:
-        for argument in self.arguments:
-            for item in argument if isinstance(argument, tuple) else (argument,):
-                if isinstance(item, TensorSpec):
-                    yield item
+        return tensors_among(self.arguments)
+
+    def traffic(self, outputs: Sequence[TensorSpec]) -> Traffic:
+        return traffic(self.name, self.arguments, outputs, self.overload)
 
     @cached_property
     def _key(self) -> bytes:
@@ -112,11 +72,6 @@ class Output(Struct, frozen=True, omit_defaults=True):
 
 class Refusal(Struct, frozen=True):
     reason: str
-
-
-def dense(shape: Sequence[int], dtype: str = "float32", **hints: Any) -> TensorSpec:
-    strides = tuple(prod(max(1, n) for n in shape[axis + 1 :]) for axis in range(len(shape)))
-    return TensorSpec(tuple(shape), strides, dtype, **hints)
 
 
 def neutral(name: str, value: Any) -> Any:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from dlprof_jupyter.analysis.lookups import indices_like
-from dlprof_jupyter.projection.replay.calls import Call, Named, TensorSpec
+from dlprof_jupyter.analysis.traffic import TensorSpec
+from dlprof_jupyter.projection.replay.calls import Call, Named
 
 _PATTERN = 1 << 16
 # Fresh indices for each call, so that a large table is not read from the cache.

@@ -11,22 +11,10 @@ import pandas as pd
 import torch
 
 from dlprof_jupyter.analysis.events import NODE_PREFIX, OP, phase_of_name
-from dlprof_jupyter.projection.replay.calls import Call, Refusal, TensorSpec, dense, neutral
+from dlprof_jupyter.analysis.traffic import TensorSpec, dense
+from dlprof_jupyter.base.dtypes import ORDINARY, find_dtype
+from dlprof_jupyter.projection.replay.calls import Call, Refusal, neutral
 
-_DTYPES = {
-    "float": "float32",
-    "double": "float64",
-    "c10::BFloat16": "bfloat16",
-    "c10::Half": "float16",
-    "c10::complex<float>": "complex64",
-    "c10::complex<double>": "complex128",
-    **dict.fromkeys(("long int", "long", "long long"), "int64"),
-    "int": "int32",
-    "short int": "int16",
-    "signed char": "int8",
-    "unsigned char": "uint8",
-    "bool": "bool",
-}
 _NUMBERS = {"int": (int,), "float": (int, float), "bool": (bool,), "number": (bool, int, float)}
 
 
@@ -58,11 +46,11 @@ class RecordedSite:
         return _dtypes(self.row.dtypes)
 
     def tensor_arguments(self) -> tuple[TensorSpec | None, ...]:
-        given = zip(self.listed("shapes"), self.dtypes, strict=False)
-        return tuple(dense(shape, _DTYPES[of]) if of in _DTYPES else None for shape, of in given)
+        given = zip(self.listed("shapes"), map(_replayable, self.dtypes), strict=False)
+        return tuple(dense(shape, of) if of else None for shape, of in given)
 
     def tensor_dtype(self) -> str | None:
-        return next((_DTYPES[name] for name in self.dtypes if name in _DTYPES), None)
+        return next(filter(None, map(_replayable, self.dtypes)), None)
 
 
 def site_tree(call_sites: pd.DataFrame) -> dict[int, RecordedSite]:
@@ -114,6 +102,13 @@ _MISMATCH = object()
 
 
 @cache
+def _replayable(spelling: str) -> str | None:
+    """torch's name for a type that operands can be made of."""
+    dtype = find_dtype(spelling)
+    return dtype.name if dtype and dtype in ORDINARY else None
+
+
+@cache
 def _listed(text: Any) -> list[Any]:
     value = msgspec.json.decode(text) if isinstance(text, str) else []
     return value if isinstance(value, list) else []
@@ -145,8 +140,8 @@ def _argument(
     is_optional = kind.startswith("Optional[")
     kind = kind.removeprefix("Optional[").removesuffix("]") if is_optional else kind
     name = site.row.name
-    if dtype in _DTYPES:
-        return _tensor(site, shape, strides, _DTYPES[dtype]) if kind == "Tensor" else _MISMATCH
+    if element := _replayable(dtype):
+        return _tensor(site, shape, strides, element) if kind == "Tensor" else _MISMATCH
     if dtype == "TensorList":
         if kind != "List[Tensor]" or not shape:
             return _MISMATCH

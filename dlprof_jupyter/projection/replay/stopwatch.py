@@ -12,16 +12,10 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from dlprof_jupyter.analysis.library_calls import LibraryCall
+from dlprof_jupyter.analysis.traffic import TensorSpec
 from dlprof_jupyter.capture.library_log import LibraryLog, timed_lines
 from dlprof_jupyter.machine.memory import free_bytes
-from dlprof_jupyter.projection.replay.calls import (
-    ITEM_BYTES,
-    Call,
-    Output,
-    Refusal,
-    Replay,
-    TensorSpec,
-)
+from dlprof_jupyter.projection.replay.calls import Call, Output, Refusal, Replay
 from dlprof_jupyter.projection.replay.operands import (
     Operands,
     named_arguments,
@@ -91,7 +85,7 @@ def _on_meta(spec: TensorSpec) -> torch.Tensor:
 
 
 def _bytes_needed(call: Call) -> int:
-    needed = sum(spec.span * ITEM_BYTES.get(spec.dtype, 1) for spec in call.tensors())
+    needed = sum(spec.span_bytes for spec in call.tensors())
     # Small inputs can ask for a huge output, as an outer product or `zeros` does.
     if isinstance(outputs := outputs_of(call), list):
         needed += sum(one.spec.bytes for one in outputs if one.shares is None)
