@@ -14,6 +14,7 @@ from torch.utils.data import default_collate, default_convert
 
 from dlprof_jupyter.analysis.events import ModuleNode
 from dlprof_jupyter.capture.data_stacks import DataStacks
+from dlprof_jupyter.capture.expressions import Expressions
 from dlprof_jupyter.capture.module_paths import variable_holding
 from dlprof_jupyter.machine.meters import children_cpu_ms
 from dlprof_jupyter.profiles.facts import Layer, Loader, Mode, Optimizer, Setup
@@ -47,9 +48,12 @@ class Witness:
         self._parameters: dict[int, _Parameter] = {}
         self._loader_names: WeakKeyDictionary[Any, str | None] = WeakKeyDictionary()
         self._starts: Counter[Loader] = Counter()
+        self._expressions = Expressions()
         self._children_cpu_ms: float | None = None
 
     def module_called(self, node: ModuleNode, module: nn.Module) -> None:
+        if node.parent is None:
+            self._expressions.watch(node.path, module)
         if node.path in self._called or len(self._called) >= _MOST_LAYERS:
             return
         with suppress(Exception):
@@ -71,6 +75,7 @@ class Witness:
             kind = type(optimizer)
             package = kind.__module__.partition(".")[0]
             variable = variable_holding(optimizer)
+            self._expressions.watch(identity, optimizer)
             self.optimizers[identity] = _Stepper(kind.__name__, package, variable, tensors)
 
     def loader_starts(self) -> None:
@@ -87,7 +92,9 @@ class Witness:
             if loader not in self._loader_names:
                 is_few = self._starts.total() < _MOST_SEARCHES
                 self._loader_names[loader] = variable_holding(loader) if is_few else None
-            self._starts[replace(key, variable=self._loader_names[loader])] += 1
+            key = replace(key, variable=self._loader_names[loader])
+            self._starts[key] += 1
+            self._expressions.watch(key, loader)
             if key.workers and self._children_cpu_ms is None:
                 self._children_cpu_ms = children_cpu_ms()
 
@@ -96,20 +103,27 @@ class Witness:
         return None if before is None else max(0.0, children_cpu_ms() - before)
 
     def setup(self) -> Setup:
-        steppers = [one for one in self.optimizers.values() if one is not None]
+        steppers = {key: one for key, one in self.optimizers.items() if one is not None}
+        optimized = {tensor for one in steppers.values() for tensor in one.tensors}
+        found = self._expressions.found()
         return Setup(
-            layers=list(self._layers({tensor for one in steppers for tensor in one.tensors})),
+            layers=list(self._layers(optimized)),
+            models={path: found[path][0] for path in self._called if path in found},
             modes=[Mode(node.path, bool(training), grad) for node, training, grad in self.modes],
             optimizers=[
                 Optimizer(
                     type=one.type,
                     package=one.package,
                     variable=one.variable,
+                    expression=found.get(key, (None,))[0],
                     strays=len(one.tensors - self._parameters.keys()),
                 )
-                for one in steppers
+                for key, one in steppers.items()
             ],
-            loaders=[replace(one, starts=starts) for one, starts in self._starts.items()],
+            loaders=[
+                replace(one, starts=starts, expressions=found.get(one, ()))
+                for one, starts in self._starts.items()
+            ],
             data_samples=self.data.by_activity(),
             data_hotspot=self.data.hotspot(),
             onednn_enabled=bool(torch.backends.mkldnn.enabled),

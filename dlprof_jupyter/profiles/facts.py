@@ -50,6 +50,8 @@ class Optimizer(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     type: str
     package: str
     variable: str | None = None
+    expression: str | None = None
+    """Python that reaches it from a cell after the run. `variable` may be a function's own."""
     strays: int = 0
     """How many of its tensors belong to no module that was called."""
 
@@ -64,6 +66,8 @@ class Loader(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Whether it collates items, rather than passing on what the dataset gives."""
     own_collate: bool = False
     variable: str | None = None
+    expressions: tuple[str, ...] = ()
+    """Python that reaches each of them from a cell after the run."""
     starts: int = 1
 
 
@@ -72,6 +76,8 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     layers: list[Layer] = []
     """In the order of their first calls."""
+    models: dict[str, str] = {}
+    """By path, Python that reaches an outermost module from a cell after the run."""
     modes: list[Mode] = []
     optimizers: list[Optimizer] = []
     loaders: list[Loader] = []
