@@ -117,10 +117,13 @@ def _files_in(folder: Path) -> tuple[list[Path], list[Path]]:
     kinds = {}
     for path in files:
         try:
-            kinds[path] = _kind(next(iter(Content(path, lambda _: None))))
+            content = Content(path, lambda _: None)
+            kinds[path] = _kind(next(iter(content), b""))
+            if content.cut_short and kinds[path] == "unknown":
+                raise BadContent("its compressed data was cut short")
         except BadContent as cause:
-            # Damaged gzip data may well be a rank, and a missing rank would go unnoticed.
-            if path.suffix == ".gz":
+            # Damaged compressed data may well be a rank, and a missing rank would go unnoticed.
+            if path.suffix in (".gz", ".bz2", ".xz", ".zst"):
                 raise BadContent(f"in {path.name}, {cause}") from None
             kinds[path] = "unknown"
     for wanted in ("trace", "log", "saved"):
@@ -132,12 +135,12 @@ def _files_in(folder: Path) -> tuple[list[Path], list[Path]]:
 def _read(path: Path, on_progress: Callable[[int], object], alone: bool) -> list[_Part]:
     content = Content(path, on_progress)
     rest = iter(content)
-    start = next(rest)
+    start = next(rest, b"")
     blocks, kind, name = chain([start], rest), _kind(start), _printable(path.name)
     if kind in ("saved", "trace"):
         whole = joined(blocks, path)
         if content.cut_short:
-            raise BadContent("its gzip data was cut short")
+            raise BadContent("its compressed data was cut short")
         if kind == "trace":
             return [read_trace(kineto_json.decode(whole), name)]
         profile = from_saved(*saved.parse(whole))
@@ -156,7 +159,7 @@ def _read(path: Path, on_progress: Callable[[int], object], alone: bool) -> list
         parts = list(reader.profiles(name).items())
     except BadContent:
         if content.cut_short:
-            raise BadContent("its gzip data was cut short") from None
+            raise BadContent("its compressed data was cut short") from None
         if not start.strip():
             raise BadContent("it is empty") from None
         if kind == "unknown" and _JSON_START.match(start):

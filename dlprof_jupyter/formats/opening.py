@@ -1,13 +1,14 @@
-"""Reads a file as blocks of UTF-8, whatever its compression and encoding, within stated limits."""
+"""Reads a file, decompressed, as blocks of UTF-8, within stated limits."""
 
-import codecs
-import gzip
 import os
 import stat
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from io import BufferedReader
 from pathlib import Path
+from typing import Any
+
+import webencodings
+from xopen import xopen
 
 from dlprof_jupyter.base.errors import BadContent
 
@@ -17,16 +18,9 @@ MOST_BYTES_AT_ONCE = 4 << 30
 # Real logs compress up to about 300 to 1; deflate's ceiling is 1,032.
 MOST_EXPANSION, _EXPANSION_GRACE_BYTES = 600, 64 << 20
 
-_OTHER_FORMATS = {
-    b"PK\x03\x04": "a zip archive or a torch checkpoint",
-    b"BZh9": "compressed with bzip2, and only gzip is read",
-    b"\xfd7zXZ": "compressed with xz, and only gzip is read",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd, and only gzip is read",
-}
-
 
 class Content:
-    """Iterate once. Afterwards, `cut_short` says whether a gzip stream ended early."""
+    """Iterate once. Afterwards, `cut_short` says whether compressed data ended early."""
 
     def __init__(self, path: Path, on_progress: Callable[[int], object]) -> None:
         self.cut_short = False
@@ -36,15 +30,15 @@ class Content:
         mode = self._path.stat().st_mode
         if not (stat.S_ISREG(mode) or stat.S_ISFIFO(mode)):
             raise BadContent("it is not a regular file")
-        with self._path.open("rb") as file:
-            yield from _as_utf8(self._decompressed(file))
+        # With no name to go by, xopen goes by the content.
+        with open(os.open(self._path, os.O_RDONLY), "rb") as file:
+            texts, _ = webencodings.iter_decode(self._decompressed(file), "utf-8")
+            yield from (text.encode() for text in texts)
 
     def _decompressed(self, file: BufferedReader) -> Iterator[bytes]:
-        start = file.peek(8)
-        for signature, description in _OTHER_FORMATS.items():
-            if start.startswith(signature):
-                raise BadContent(f"it is {description}")
-        stream = gzip.GzipFile(fileobj=file) if start.startswith(b"\x1f\x8b") else file
+        if file.peek(4).startswith(b"PK\x03\x04"):
+            raise BadContent("it is a zip archive or a torch checkpoint")
+        stream = xopen(file, "rb", threads=0)
         produced = consumed = 0
         while block := self._next_block(stream):
             produced += len(block)
@@ -55,19 +49,24 @@ class Content:
                 raise BadContent(f"it expands more than {MOST_EXPANSION} times when decompressed")
             yield block
 
-    def _next_block(self, stream: BufferedReader | gzip.GzipFile) -> bytes:
+    def _next_block(self, stream: Any) -> bytes:
         # In small reads, because a large one loses what it had when the stream turns out cut.
         pieces, size = [], 0
         try:
             while (
-                size < BLOCK_BYTES and not self.cut_short and (piece := stream.read1(BLOCK_BYTES))
+                size < BLOCK_BYTES
+                and not self.cut_short
+                and (piece := stream.read1(min(BLOCK_BYTES, 1 << 16)))
             ):
                 pieces.append(piece)
                 size += len(piece)
         except EOFError:
             self.cut_short = True
-        except (gzip.BadGzipFile, zlib.error) as error:
-            raise BadContent(f"its gzip data is damaged ({error})") from error
+        except Exception as error:
+            # Each decompressor has its own exception, and none gives it an errno.
+            if isinstance(error, MemoryError) or getattr(error, "errno", None):
+                raise
+            raise BadContent(f"its compressed data is damaged ({error})") from error
         return b"".join(pieces)
 
 
@@ -81,27 +80,3 @@ def joined(blocks: Iterable[bytes], path: Path) -> bytearray:
         if len(whole) > MOST_BYTES_AT_ONCE:
             raise too_large
     return whole
-
-
-def _as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
-    first = next(blocks, b"")
-    encoding = _wide_encoding(first[:256])
-    if encoding is None:
-        yield first.removeprefix(codecs.BOM_UTF8)
-        yield from blocks
-        return
-    decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
-    yield decoder.decode(first).encode()
-    for block in blocks:
-        yield decoder.decode(block).encode()
-
-
-def _wide_encoding(start: bytes) -> str | None:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    for encoding, text, padding in (("utf-16-le", 0, 1), ("utf-16-be", 1, 0)):
-        if len(start) >= 16 and all(start[text::2]) and not any(start[padding::2]):
-            return encoding
-    return None

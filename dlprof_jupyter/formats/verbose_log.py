@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import pairwise
 from math import inf, nan
+from statistics import median_high
 from typing import Any, NamedTuple
 
 from dlprof_jupyter.analysis.breakdowns import NS_PER_MS, creation_totals, tables_from
@@ -28,8 +29,13 @@ _MOST_SHORTCUTS, _MOST_SHORTCUT_BYTES, _MOST_LINE_NUMBERS = 40_000, 1500, 1000
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _RANK = re.compile(
-    r"\[(?:default|rank|trainer|worker)[ _:=]?(\d{1,6})\]|\[\d+,(\d{1,6})\]<std", re.IGNORECASE
+    r"\[(?:default|rank|trainer|worker)[ _:=]?(\d{1,6})\]"
+    # Open MPI's [job,rank], which may have a [host:pid] after it, and Horovod's [rank].
+    r"|\[(?:[^\[\],]{1,300},)?(\d{1,6})\](?:\[[^\[\]]{1,300}\])?<std",
+    re.IGNORECASE,
 )
+_LAST_NUMBER = re.compile(rb",([0-9][0-9.]*+)(?:e[-+]?[0-9]*+)?\Z")
+_TAIL_BYTES = 16 << 10
 _TIMESTAMP = re.compile(rb"_verbose,(?:v\d+,)?(\d{6,}\.\d+),")
 _LEADING_TIME = re.compile(rb"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[.,\d]*")
 _NEXT_RECORD = re.compile(r"\r|\[(?:default|rank)\d+\]:$")
@@ -68,8 +74,9 @@ class LogReader:
         self._volatile = _Volatile()
 
     def read(self, blocks: Iterable[bytes]) -> None:
-        unfinished = b""
+        unfinished = tail = b""
         for block in blocks:
+            tail = (tail + block[-_TAIL_BYTES:])[-_TAIL_BYTES:]
             lines = block.split(b"\n")
             lines[0] = unfinished + lines[0]
             if len(lines[0]) > MOST_LINE_BYTES:
@@ -83,7 +90,8 @@ class LogReader:
             else:
                 self._read_lines(lines[:1])
                 self._lines_before += len(lines[1:])
-        self._read_lines([unfinished])
+        # Anything after its time makes a call a damaged one.
+        self._read_lines([unfinished + b" cut" if _ends_inside_a_time(tail) else unfinished])
 
     def profiles(self, name: str) -> dict[int | None, ProfileData]:
         """One for each rank."""
@@ -233,6 +241,18 @@ def _records(line: bytes) -> Iterator[tuple[int | None, str]]:
         record = text[start : min(end, start + _MOST_RECORD_CHARACTERS)]
         yield rank, _NEXT_RECORD.split(record, maxsplit=1)[0].rstrip()
         before = start
+
+
+def _ends_inside_a_time(tail: bytes) -> bool:
+    """With no line end to prove a time whole, it must have as many digits as those before it."""
+    if _LAST_NUMBER.search(tail) is None:
+        return False
+    *lines, last = tail.splitlines()
+    times = (
+        _LAST_NUMBER.search(line) for line in (*(one for one in lines if b"_verbose," in one), last)
+    )
+    *before, digits = (len(time[1].replace(b".", b"").lstrip(b"0")) for time in times if time)
+    return tail.endswith(b".") or digits < median_high(before or [0])
 
 
 def _find_volatile(lines: list[bytes]) -> _Volatile:

@@ -1,5 +1,7 @@
+import bz2
 import gzip
 import json
+import lzma
 import os
 
 import pytest
@@ -25,8 +27,10 @@ REFUSED = {
     "not a Kineto trace": b'{"traceEvents": 3}',
     "no PyTorch operators": b'{"traceEvents": []}',
     "trace that was cut short": trace().encode()[:900],
-    "gzip data was cut short": gzip.compress(trace().encode())[:-30],
-    "gzip data is damaged": gzip.compress(LOG.encode())[:-8] + bytes(8),
+    "compressed data was cut short": gzip.compress(trace().encode())[:-30],
+    "compressed data is damaged": gzip.compress(LOG.encode())[:-8] + bytes(8),
+    "compressed data is damaged .": lzma.compress(LOG.encode())[:40] + bytes(400),
+    "its compressed data was cut short": bz2.compress(LOG.encode())[:-30],
     "damaged trace": trace().replace('"pid":', '"pid"', 1).encode(),
     "nested deeper": b'{"traceEvents": [], "x": ' + b"[" * 200_000,
     "nest deeper than the limit": json.dumps(

@@ -1,7 +1,9 @@
+import codecs
 import gzip
 import math
 
 import pytest
+from xopen import xopen
 
 import dlprof_jupyter as dl
 from dlprof_jupyter.formats import opening
@@ -55,7 +57,7 @@ def each_line(pattern):
         LOG.rstrip().encode(),
         LOG.encode("utf-8-sig"),
         LOG.replace("\n", "\r\n").encode("utf-16"),
-        LOG.encode("utf-16-le"),
+        codecs.BOM_UTF16_BE + LOG.encode("utf-16-be"),
         gzip.compress(LOG.encode()),
         gzip.compress(LOG.encode("utf-16")),
         b"caf\xe9 \xff\n" + LOG.encode(),
@@ -177,7 +179,17 @@ def test_timestamps_give_the_wall_time(load):
     assert (profile.wall_ms, profile.primitives["calls"].tolist()) == (4992, [500])
 
 
-@pytest.mark.parametrize("prefix", ["[default{}]:", "[rank{}]: ", "[1,{}]<stdout>:"])
+@pytest.mark.parametrize(
+    "prefix",
+    [
+        "[default{}]:",
+        "[rank{}]: ",
+        "[1,{}]<stdout>:",
+        "[job@1,{}]<stdout>:",
+        "[prterun-a.b-77@1,{}][a:78]<stdout>: ",
+        "[{}]<stdout>:",
+    ],
+)
 def test_ranks_are_kept_apart(load, prefix):
     profile = load("".join(f"{prefix.format(r)}{line(CONV, 1 + r)}\n" for r in (0, 1, 1, 0, 1)))
     assert profile.primitives[["rank", "calls", "total_ms"]].values.tolist() == [
@@ -187,9 +199,27 @@ def test_ranks_are_kept_apart(load, prefix):
     assert profile.stats.slowest_rank == 1
 
 
-def test_a_gzip_file_cut_short_gives_what_it_holds(load):
-    text = "".join(line(CONV, index) + "\n" for index in range(5000))
-    packed = gzip.compress(text.encode())
+@pytest.mark.parametrize("suffix", ["gz", "bz2", "xz", "zst"])
+def test_compressed_files_whole_and_cut_short(load, tmp_path, suffix):
+    text = "".join(line(CONV, index) + "\n" for index in range(20_000))
+    with xopen(tmp_path / f"packed.{suffix}", "wt", compresslevel=1, threads=0) as file:
+        file.write(text)
+    packed = (tmp_path / f"packed.{suffix}").read_bytes()
+    assert load(packed) == load(text)
     profile = load(packed[: len(packed) // 2])
-    assert 1500 < profile.primitives["calls"].sum() < 3500
+    assert 6000 < profile.primitives["calls"].sum() < 14_000
     assert "cut short" in profile.notes[0]
+
+
+def test_a_suffix_does_not_decide_the_compression(tmp_path):
+    (tmp_path / "unpacked.gz").write_text(LOG)
+    assert dl.load(tmp_path / "unpacked.gz").stats.onednn_ms == 7.5
+
+
+@pytest.mark.parametrize("kept", range(1, 8))
+def test_a_log_cut_inside_its_last_number(load, kept):
+    whole = "".join(line(CONV, time) + "\n" for time in ("0.0229492", "1.0918", "12.3501"))
+    profile = load(whole + line(CONV, "123.456"[:kept]))
+    is_cut = kept < 7
+    assert profile.stats.onednn_ms == pytest.approx(13.4648492 if is_cut else 136.9208492)
+    assert [one.lines for one in profile.damaged] == ([[4]] if is_cut else [])
