@@ -16,7 +16,7 @@ SETUP = f"""%load_ext dlprof_jupyter
 import sys, time
 sys.path.insert(0, {str(PROJECT)!r})
 from benchmarks.workloads import build
-from dlprof_jupyter.capture import observers
+from dlprof_jupyter.api.observers import observers
 ready = []
 observers.append(lambda profile: ready.append(time.time() * 1000))"""
 CASES = {

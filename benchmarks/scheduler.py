@@ -17,9 +17,9 @@ from collections.abc import Callable
 import torch
 
 from benchmarks.scheduler_models import CASES
-from dlprof_jupyter import reports
 from dlprof_jupyter.machine.topology import read_topology
 from dlprof_jupyter.scheduler import backend, policy
+from dlprof_jupyter.scheduler.report import schedules
 from dlprof_jupyter.threads import openmp
 from dlprof_jupyter.trials.timing import block_ms, speedup_of, step_times
 
@@ -74,7 +74,7 @@ def contest(name: str, batch: int, training: bool, rounds: int) -> tuple[float, 
     )
     # What sharing one thread's work perfectly among the cores would give.
     ideal = cores * speedup_of(list(zip(times[best(None)], times[None, 1], strict=True))).ratio
-    plan = reports.latest["schedule"][-1].chosen or "Dynamo's own graph"
+    plan = schedules.latest[-1].chosen or "Dynamo's own graph"
     print(
         f"| {name} | {batch} | {'training' if training else 'inference'} "
         f"| {ours.baseline_ms:.2f} ({best(None)[1]}) | {aot.ratio:.2f} "

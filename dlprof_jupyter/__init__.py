@@ -6,19 +6,16 @@ from typing import TYPE_CHECKING, Any
 from dlprof_jupyter.base.errors import DlprofError
 
 if TYPE_CHECKING:
-    from dlprof_jupyter.analysis.comparison import compare
-    from dlprof_jupyter.capture.recording import record
-    from dlprof_jupyter.distributed.scaling import scale
-    from dlprof_jupyter.distributed.sharding import plan_sharding
-    from dlprof_jupyter.formats.loading import load
+    from dlprof_jupyter.api.distributed import plan_sharding, scale
+    from dlprof_jupyter.api.optimization import optimize
+    from dlprof_jupyter.api.prediction import predict
+    from dlprof_jupyter.api.profile import Profile, compare, load
+    from dlprof_jupyter.api.recording import record
+    from dlprof_jupyter.api.simulation import simulate
+    from dlprof_jupyter.api.tuning import tune
     from dlprof_jupyter.optimization.catalogue import apply_remedies
-    from dlprof_jupyter.optimization.optimizing import optimize
-    from dlprof_jupyter.profiles.profile import Profile
-    from dlprof_jupyter.projection.predicting import predict
-    from dlprof_jupyter.simulation.simulating import simulate
     from dlprof_jupyter.threads.graph_width import graph_width
     from dlprof_jupyter.threads.settings import set_threads
-    from dlprof_jupyter.threads.tuning import tune
 
 __all__ = [
     "DlprofError",
@@ -39,19 +36,19 @@ __all__ = [
 
 # Imported on first use, so that importing the package loads neither torch nor pandas.
 _HOMES = {
-    "Profile": "profiles.profile",
+    "Profile": "api.profile",
     "apply_remedies": "optimization.catalogue",
-    "compare": "analysis.comparison",
+    "compare": "api.profile",
     "graph_width": "threads.graph_width",
-    "load": "formats.loading",
-    "optimize": "optimization.optimizing",
-    "plan_sharding": "distributed.sharding",
-    "predict": "projection.predicting",
-    "record": "capture.recording",
-    "scale": "distributed.scaling",
+    "load": "api.profile",
+    "optimize": "api.optimization",
+    "plan_sharding": "api.distributed",
+    "predict": "api.prediction",
+    "record": "api.recording",
+    "scale": "api.distributed",
     "set_threads": "threads.settings",
-    "simulate": "simulation.simulating",
-    "tune": "threads.tuning",
+    "simulate": "api.simulation",
+    "tune": "api.tuning",
 }
 
 
@@ -69,7 +66,9 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: Any) -> None:
     """Called by `%load_ext dlprof_jupyter`."""
-    import_module(f"{__name__}.notebook.magics").register(shell)
+    from dlprof_jupyter.notebook.magics import register
+
+    register(shell)
 
 
 def _jupyter_labextension_paths() -> list[dict[str, str]]:

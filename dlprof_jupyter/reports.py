@@ -1,33 +1,33 @@
-"""How results reach the user: as cell output, and in the panel if they belong to no profile."""
+"""Results that belong to no profile, kept for the panel."""
 
+from collections import deque
 from collections.abc import Callable
-from importlib import import_module
-from typing import Any, ClassVar
+from itertools import count
+from typing import Generic, TypeVar
 
-latest: dict[str, Any] = {}
+T = TypeVar("T")
+
+revisions: dict[str, int] = {}
+"""For each kind that has been published, a number that rises whenever it is again."""
 observers: list[Callable[[str], None]] = []
 """Called with the kind, on the thread that published it."""
+next_revision = count(1).__next__
+"""Profiles take theirs from here too, as the panel tells views apart by it."""
 
 
-def publish(kind: str, report: Any) -> None:
-    latest[kind] = report
-    for observer in list(observers):
-        observer(kind)
+class Reports(Generic[T]):
+    """The recent results of one kind, oldest first. Each stands beside the type that it holds."""
 
+    def __init__(self, kind: str, keep: int = 1) -> None:
+        self.kind = kind
+        self.recent: deque[T] = deque(maxlen=keep)
 
-class Shown:
-    """A result that prints as text, and as HTML in a notebook."""
+    @property
+    def latest(self) -> T | None:
+        return self.recent[-1] if self.recent else None
 
-    _view: ClassVar[str]
-    """`module.function` in `views`, which turns it into blocks. Named, so it loads when needed."""
-
-    def __repr__(self) -> str:
-        return self._shown_by("blocks_as_text")
-
-    def _repr_html_(self) -> str:
-        return self._shown_by("blocks_as_html")
-
-    def _shown_by(self, writer: str) -> str:
-        module, function = self._view.split(".")
-        blocks = getattr(import_module(f"{__package__}.views.{module}"), function)(self)
-        return str(getattr(import_module(f"{__package__}.views.static_blocks"), writer)(blocks))
+    def publish(self, report: T) -> None:
+        self.recent.append(report)
+        revisions[self.kind] = next_revision()
+        for observer in list(observers):
+            observer(self.kind)

@@ -25,10 +25,10 @@ _SHARE_MOVED = 0.02
 
 
 @dataclass(eq=False, repr=False, frozen=True)
-class Comparison:
+class ComparisonData:
     """How `b` differs from `a`. In `table`, the rows of each level add up to `difference_ms`."""
 
-    _names: tuple[str, str]
+    names: tuple[str, str]
     basis: str
     """What the times are: `step` (wall time over steps), `run` or `library` time."""
     a_ms: float
@@ -43,18 +43,8 @@ class Comparison:
     def difference_ms(self) -> float:
         return self.b_ms - self.a_ms
 
-    def __repr__(self) -> str:
-        from dlprof_jupyter.views.summary import as_text
 
-        return as_text(self)
-
-    def _repr_html_(self) -> str:
-        from dlprof_jupyter.views.summary import as_html
-
-        return as_html(self)
-
-
-def compare(a: ProfileData, b: ProfileData) -> Comparison:
+def compare(a: ProfileData, b: ProfileData) -> ComparisonData:
     """Explain the time of `b` against the reference `a`: per step, if both have steps."""
     for given in (a, b):
         if not isinstance(given, ProfileData):
@@ -87,7 +77,7 @@ def compare(a: ProfileData, b: ProfileData) -> Comparison:
         "difference_ms", key=abs, ascending=False, kind="stable", ignore_index=True
     )
     medians = [profile.stats.step_p50_ms if basis == "step" else None for profile in (a, b)]
-    return Comparison(
+    return ComparisonData(
         names,
         basis,
         totals[0],

@@ -13,6 +13,8 @@ from typing import Any
 from torch.nn import Module
 
 from dlprof_jupyter.analysis.events import ModuleNode
+from dlprof_jupyter.capture.model_identity import identity_of
+from dlprof_jupyter.profiles.profile import ModelIdentity
 from dlprof_jupyter.torch_compat.torch_internals import is_compiled, type_name
 
 _LIBRARIES = {"torch", "dlprof_jupyter", "transformers", "accelerate", "threading", "concurrent"}
@@ -25,6 +27,7 @@ class ModulePaths:
     def __init__(self, on_first_call: Callable[[ModuleNode, Module], None]) -> None:
         self._on_first_call = on_first_call
         self.roots = ModuleNode("", "")
+        self.models: dict[str, ModelIdentity] = {}
         self._recording_thread = threading.get_ident()
         self._nodes: dict[
             tuple[ModuleNode | None, int], tuple[weakref.ref[Module], ModuleNode]
@@ -47,6 +50,10 @@ class ModulePaths:
                 compiled=is_compiled(module),
                 has_parameters=next(Module.parameters(module), None) is not None,
             )
+            if caller is None and (identity := identity_of(module)):
+                # A name that several models held in turn stands for none of them.
+                is_same = self.models.get(name, identity) == identity
+                self.models[name] = identity if is_same else frozenset()
             known = self._nodes[key] = self._latest[id(module)] = (weakref.ref(module), node)
             self._on_first_call(node, module)
         return known[1]

@@ -60,7 +60,7 @@ class Run:
             overhead = measure_overhead()
             self._witness = Witness()
             undo.callback(self._witness.data.stop)
-            paths = ModulePaths(self._witness.module_called)
+            self._paths = paths = ModulePaths(self._witness.module_called)
             self._ledger, self._steps, self._collector = Ledger(), StepFinder(), Collector(memory)
             limit = _TIMELINE_EVENTS_IN_FULL if full else _TIMELINE_EVENTS
             self._digest = Digest(paths.roots, overhead, limit)
@@ -153,6 +153,7 @@ class Run:
             notes=list(self._notes(failure, sampled)),
             phases=phase_table(phases),
             steps=steps,
+            models=self._paths.models,
             events=self._digest.timeline.table(),
             dataflow=self._digest.dataflow.table(numbered_sites(ledger.tally)),
             **tables,

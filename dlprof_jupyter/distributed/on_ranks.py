@@ -22,7 +22,7 @@ from torch.optim.optimizer import (
 from torch.utils._pytree import tree_leaves
 
 from dlprof_jupyter.base.errors import TrialError
-from dlprof_jupyter.capture.recording import record
+from dlprof_jupyter.capture.recording import Recording
 from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.trials.copying import Snapshot
 
@@ -129,7 +129,7 @@ def block_of(step: Step, steps: int) -> float:
 
 
 def profile_of(step: Step, steps: int) -> ProfileData:
-    with record("dl.scale", full=True) as recording:
+    with Recording("dl.scale", full=True, memory=False, deliver=lambda data: data) as recording:
         for _ in range(steps):
             step()
             recording.step()

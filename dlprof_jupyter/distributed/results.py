@@ -3,8 +3,8 @@
 import math
 import os
 import sys
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 
@@ -12,17 +12,14 @@ from dlprof_jupyter.base.checks import whole
 from dlprof_jupyter.base.errors import ArgumentError
 from dlprof_jupyter.distributed.layouts import Layout, torchrun_line
 from dlprof_jupyter.distributed.scaling_model import SMALL_TABLE, ScalingModel, fit_scaling
-from dlprof_jupyter.distributed.training_time import TrainingTime, training_time
+from dlprof_jupyter.distributed.training_time import TrainingTimeData, training_time
 from dlprof_jupyter.profiles.profile import ProfileData
-from dlprof_jupyter.reports import Shown
-from dlprof_jupyter.simulation.collectives import Network
+from dlprof_jupyter.reports import Reports
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Scaling(Shown):
+class ScalingData:
     """Ranks against threads. `ranks` and `threads` are those of the highest throughput."""
-
-    _view = "scale.summary"
 
     ranks: int
     threads: int
@@ -44,32 +41,6 @@ class Scaling(Shown):
         threads = self.threads if threads is None else whole("threads", threads)
         return self._model(whole("ranks", ranks), threads).step_ms(ranks, threads)
 
-    def measure_network(self, ranks: int = 2, *, budget: float = 20) -> Network:
-        """Time collectives on this machine over message sizes, for `dl.simulate(network=...)`."""
-        from dlprof_jupyter.distributed.network import measure_network
-
-        return measure_network(ranks, budget)
-
-    def time_to_train(
-        self,
-        points: Mapping[int, float] | Iterable[tuple[int, float]] | None = None,
-        *,
-        samples: int | None = None,
-        most_ranks: int = 64,
-    ) -> TrainingTime:
-        """From (global batch, epochs to converge) points and the size of the training set."""
-        batch, threads = self.batch, self.threads
-        if batch is None:
-            raise ArgumentError("The batch size is unknown. Pass batch= to dl.scale.")
-
-        def step_ms(ranks: int, local: int) -> float:
-            model = self._model(ranks, threads)
-            share = self._update_share + (1 - self._update_share) * local / batch
-            return model.compute_ms(ranks, threads) * share + model.exchange_ms(ranks)
-
-        ran = int(self.table["ranks"][self.table["step_ms"].notna()].max())
-        return training_time(step_ms, batch, Layout(ran, threads), points, samples, most_ranks)
-
     def _model(self, ranks: int, threads: int) -> ScalingModel:
         rows = self.table[["ranks", "threads", "step_ms"]].itertuples(index=False)
         times = {Layout(int(r), int(t)): ms for r, t, ms in rows if not math.isnan(ms)}
@@ -84,3 +55,22 @@ class Scaling(Shown):
         row = {layout: ms for layout, ms in times.items() if layout.threads == threads}
         is_enough = len(row) > 1 or Layout(ranks, threads) in row
         return fit_scaling(row if is_enough and len(times) <= SMALL_TABLE else times)
+
+
+scalings = Reports[ScalingData]("scale")
+
+
+def time_to_train(
+    scaling: ScalingData, points: Any, samples: int | None, most_ranks: int
+) -> TrainingTimeData:
+    batch, threads = scaling.batch, scaling.threads
+    if batch is None:
+        raise ArgumentError("The batch size is unknown. Pass batch= to dl.scale.")
+
+    def step_ms(ranks: int, local: int) -> float:
+        model = scaling._model(ranks, threads)
+        share = scaling._update_share + (1 - scaling._update_share) * local / batch
+        return model.compute_ms(ranks, threads) * share + model.exchange_ms(ranks)
+
+    ran = int(scaling.table["ranks"][scaling.table["step_ms"].notna()].max())
+    return training_time(step_ms, batch, Layout(ran, threads), points, samples, most_ranks)

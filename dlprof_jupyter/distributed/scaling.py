@@ -14,11 +14,10 @@ from dlprof_jupyter.base.progress import Deadline, announce, checked_budget, pro
 from dlprof_jupyter.distributed.job import run_on_ranks
 from dlprof_jupyter.distributed.layouts import Layout, cpus_of, layouts_for
 from dlprof_jupyter.distributed.on_ranks import Measured, measure
-from dlprof_jupyter.distributed.results import Scaling
+from dlprof_jupyter.distributed.results import ScalingData, scalings
 from dlprof_jupyter.formats.loading import merged
 from dlprof_jupyter.machine.memory import free_bytes
 from dlprof_jupyter.machine.topology import Topology, read_topology
-from dlprof_jupyter.reports import publish
 from dlprof_jupyter.trials.copying import names_used_by, snapshot_of
 
 _FEWEST_SECONDS, _MOST_SECONDS = 0.3, 6.0
@@ -34,7 +33,7 @@ def scale(
     resize: Callable[[int], object] | None = None,
     budget: float = 120,
     timeout: float = 180,
-) -> Scaling:
+) -> ScalingData:
     """Measure a training step for each (ranks, threads) layout, on copies under torchrun.
 
     Every rank runs the whole step. `resize(n)` sets the step's batch to n, so that strong scaling
@@ -73,13 +72,13 @@ def scale(
                     reasons[layout] = str(error)
                 bar.update()
     result = summarise(results, reasons, topology)
-    publish("scale", result)
+    scalings.publish(result)
     return result
 
 
 def summarise(
     results: dict[Layout, list[Measured]], reasons: dict[Layout, str], topology: Topology
-) -> Scaling:
+) -> ScalingData:
     times = {layout: median(ranks[0].blocks) for layout, ranks in results.items()}
     base = min(times)
     first = results[base][0]
@@ -121,7 +120,7 @@ def summarise(
             )
     several = next((results[layout] for layout in order if layout.ranks > 1), [])
     parts = [(rank, one.profile) for rank, one in enumerate(several) if one.profile is not None]
-    return Scaling(
+    return ScalingData(
         ranks=best.ranks,
         threads=best.threads,
         table=table[[*table.columns.drop("problem"), "problem"]],

@@ -5,14 +5,18 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from dlprof_jupyter.base.checks import positive, whole
-from dlprof_jupyter.base.errors import ArgumentError
+from dlprof_jupyter.base.errors import ArgumentError, DlprofError
 from dlprof_jupyter.base.progress import announce
-from dlprof_jupyter.distributed.lookups_on_ranks import calibrate
+from dlprof_jupyter.distributed.job import run_on_ranks
+from dlprof_jupyter.distributed.lookups_on_ranks import calibrate, time_placements
+from dlprof_jupyter.distributed.network import cpus_for
 from dlprof_jupyter.distributed.placements import Placer
-from dlprof_jupyter.distributed.sharding_plan import ShardingPlan, best_plan
+from dlprof_jupyter.distributed.sharding_plan import ShardingPlanData, best_plan
 from dlprof_jupyter.distributed.table_costs import Table
+from dlprof_jupyter.machine.memory import free_bytes
 from dlprof_jupyter.simulation.collectives import Network, network_of
 from dlprof_jupyter.trials.worker import Worker
 
@@ -26,7 +30,7 @@ def plan_sharding(
     *,
     memory: float | Sequence[float] | None = None,
     network: Network | float | None = None,
-) -> ShardingPlan:
+) -> ShardingPlanData:
     """Place whole tables on ranks, by the projected time of a step.
 
     A table is an Embedding, an EmbeddingBag or (rows, width). Its indices are one global batch:
@@ -49,6 +53,19 @@ def plan_sharding(
     notes = [] if network or ranks == 1 else ["The exchange is left out; pass network= to add it."]
     placer = Placer(described, model.times(described), limits, network)
     return best_plan(placer, described, ranks, notes)
+
+
+def measured_table(plan: ShardingPlanData, rounds: int, timeout: float) -> pd.DataFrame:
+    rounds, timeout = whole("rounds", rounds), positive("timeout", timeout)
+    cpus, size = cpus_for(plan.ranks), sum(table.bytes for table in plan.embeddings)
+    room = 0.7 * free_bytes()
+    if size > room:
+        raise DlprofError(f"The tables take {size / 1e9:.1f} GB, more than this machine has free.")
+    announce(f"Timing the placements on {plan.ranks} ranks under torchrun.")
+    fitting = plan.table["placement"][plan.table["fits"]]
+    arguments = plan.embeddings, list(fitting), rounds, size * plan.ranks < room
+    times = run_on_ranks(time_placements, arguments, cpus, timeout)[0]
+    return plan.table.assign(measured_ms=pd.Series(times, fitting.index))
 
 
 def tables_from(tables: Any, indices: Any) -> list[Table]:

@@ -11,7 +11,6 @@ import pandas as pd
 from dlprof_jupyter.base.checks import positive, whole
 from dlprof_jupyter.base.errors import ArgumentError
 from dlprof_jupyter.distributed.layouts import Layout
-from dlprof_jupyter.reports import Shown
 
 _WORTHWHILE = 1.1
 # Time is projected in proportion to the batch, which holds less well far from the measured one.
@@ -20,13 +19,11 @@ _COLUMNS = ["ranks", "local_batch", "global_batch", "samples_per_s", "epochs", "
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class TrainingTime(Shown):
+class TrainingTimeData:
     """Projected. `table` has the best local batch for each count of ranks."""
 
-    _view = "scale.training_time"
-
     table: pd.DataFrame
-    _largest: Layout
+    largest: Layout
     """The most ranks that really ran, and the threads of each."""
     ranks: int | None = None
     """The fewest ranks that come within 10% of the shortest time: more stop helping."""
@@ -41,7 +38,7 @@ def training_time(
     points: Any,
     samples: int | None,
     most_ranks: int,
-) -> TrainingTime:
+) -> TrainingTimeData:
     """`step_ms` takes the ranks and the local batch. `largest` is the last layout that ran."""
     most_ranks = whole("most_ranks", most_ranks)
     counts = sorted({most_ranks, *(1 << n for n in range(most_ranks.bit_length()))})
@@ -52,7 +49,7 @@ def training_time(
             (n, batch, n * batch, 1e3 * n * batch / step_ms(n, batch), unknown, unknown)
             for n in counts
         ]
-        return TrainingTime(pd.DataFrame(rows, columns=_COLUMNS), largest)
+        return TrainingTimeData(pd.DataFrame(rows, columns=_COLUMNS), largest)
     samples = whole("samples, the size of the training set,", samples)
     known = sorted(epochs)
     rows = []
@@ -77,7 +74,7 @@ def training_time(
     table = table.drop_duplicates("ranks").reset_index(drop=True)
     best = table[table["total_ms"] <= _WORTHWHILE * table["total_ms"].min()].iloc[0]
     chosen = int(best["ranks"]), int(best["local_batch"]), float(best["total_ms"])
-    return TrainingTime(table, largest, *chosen)
+    return TrainingTimeData(table, largest, *chosen)
 
 
 def _checked(points: Mapping[int, float] | Iterable[tuple[int, float]] | None) -> dict[int, float]:

@@ -11,14 +11,13 @@ import comm
 import msgspec
 from IPython.core.getipython import get_ipython
 
-import dlprof_jupyter as dl
 from dlprof_jupyter import reports
 from dlprof_jupyter.base.errors import DlprofError
 from dlprof_jupyter.notebook import messages
 from dlprof_jupyter.notebook.arming import Arming
 from dlprof_jupyter.notebook.history import Entry
 from dlprof_jupyter.notebook.listing import Listing, is_quiet
-from dlprof_jupyter.notebook.session import Session, session_of
+from dlprof_jupyter.notebook.session import NotebookSession, session_of
 
 # A page that is reloaded never closes its comm, so the oldest are forgotten.
 _MOST_PANELS = 8
@@ -41,7 +40,7 @@ def connect() -> int:
 
 
 class Bridge:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: NotebookSession) -> None:
         self._history, self._threads = session.history, session.threads
         self._arming = Arming(session.shell)
         self._panels: list[_Panel] = []
@@ -103,7 +102,7 @@ class Bridge:
             case messages.Report():
                 return _report(request.kind, request.dark, request.choice)
             case messages.Act():
-                from dlprof_jupyter.projection.projecting import project_with_curve
+                from dlprof_jupyter.api.profile import project_with_curve
 
                 try:
                     project_with_curve(history.get(request.profile).profile)
@@ -120,7 +119,9 @@ class Bridge:
                 profile.name = request.name.strip()[:200] or profile.name
                 self._broadcast()
             case messages.Open():
-                history.add(dl.load(request.path))
+                from dlprof_jupyter.api.profile import load
+
+                history.add(load(request.path))
                 self._broadcast()
             case messages.Threads(reset=True):
                 return self._threads.reset().inter
@@ -131,7 +132,6 @@ class Bridge:
         return None
 
     def _published(self, kind: str) -> None:
-        self._listing.note_report(kind)
         if threading.current_thread() is threading.main_thread() and not is_quiet(kind):
             self._broadcast(report=kind)
         elif not self._has_unsent_report:
@@ -160,7 +160,7 @@ class Bridge:
             revision = self._listing.revision_of(newest)
             _push(watcher, "overview", revision, partial(_view, newest, "overview"))
         if watcher and report:
-            revision = self._listing.report_revisions[report]
+            revision = reports.revisions[report]
             _push(watcher, report, revision, partial(_report, report))
         for panel in self._panels:
             panel.channel.send(state)
@@ -176,9 +176,9 @@ def _push(panel: _Panel, view: str, revision: int, build: Callable[[bool, None],
 def _bokeh(known_version: str | None, dark: bool) -> dict[str, Any]:
     import bokeh
 
-    from dlprof_jupyter.views import catalogue, charts, summary
+    from dlprof_jupyter.views import catalogue, charts, static_blocks
 
-    summary.templates().get_template("summary.html")
+    static_blocks.templates().get_template("blocks.html")
     return {
         "version": bokeh.__version__,
         "script": catalogue.bokeh_script() if bokeh.__version__ != known_version else None,
@@ -195,14 +195,16 @@ def _view(entry: Entry, view: str, dark: bool, choice: int | None) -> Any:
 
 def _report(kind: str, dark: bool, choice: int | None) -> Any:
     from dlprof_jupyter.views.blocks import ViewOptions
-    from dlprof_jupyter.views.catalogue import build_report, encoded
+    from dlprof_jupyter.views.catalogue import encoded
+    from dlprof_jupyter.views.report_tabs import build_report
 
     return encoded(build_report(kind, ViewOptions(dark, choice)))
 
 
 def _comparison(a: Entry, b: Entry, dark: bool) -> Any:
+    from dlprof_jupyter.analysis.comparison import compare
     from dlprof_jupyter.views.blocks import ViewOptions
     from dlprof_jupyter.views.catalogue import encoded
     from dlprof_jupyter.views.differences import differences
 
-    return encoded(differences(dl.compare(a.profile, b.profile), ViewOptions(dark)))
+    return encoded(differences(compare(a.profile, b.profile), ViewOptions(dark)))

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from dlprof_jupyter.profiles.profile import Profile
+from dlprof_jupyter.api.profile import Profile
 
 _SUFFIXES = {"profile": ".dlprof", "html": ".html", "chrome": ".json.gz"}
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from dlprof_jupyter.base.errors import DlprofError
 
 if TYPE_CHECKING:
-    from dlprof_jupyter.profiles.profile import Profile
+    from dlprof_jupyter.api.profile import Profile
 
 DEFAULT_SIZE = 20
 

@@ -1,7 +1,6 @@
 """The profiles and reports that the panel lists. A view is stale once its revision has risen."""
 
 from dataclasses import dataclass, field
-from itertools import count
 from typing import Any
 
 from dlprof_jupyter import reports
@@ -22,13 +21,7 @@ class _Listed:
 class Listing:
     def __init__(self, history: History) -> None:
         self._history = history
-        self._numbers = count(1)
         self._listed: dict[Entry, _Listed] = {}
-        self.report_revisions = {kind: next(self._numbers) for kind in list(reports.latest)}
-
-    def note_report(self, kind: str) -> None:
-        """Safe on any thread."""
-        self.report_revisions[kind] = next(self._numbers)
 
     def newcomer(self) -> Entry | None:
         """The newest profile, if it has not been listed yet."""
@@ -60,20 +53,9 @@ class Listing:
         ]
 
     def reports(self) -> list[dict[str, Any]]:
-        revisions = dict(self.report_revisions)
-        if not revisions:
-            return []
-        from dlprof_jupyter.views.catalogue import REPORT_VIEWS
-
         return [
-            {
-                "kind": kind,
-                "title": view.title,
-                "revision": revisions[kind],
-                "quiet": is_quiet(kind),
-            }
-            for kind, view in REPORT_VIEWS.items()
-            if kind in revisions and kind in reports.latest
+            {"kind": kind, "title": kind.capitalize(), "revision": number, "quiet": is_quiet(kind)}
+            for kind, number in dict(reports.revisions).items()
         ]
 
     def _is_current(self, entry: Entry) -> bool:
@@ -81,13 +63,13 @@ class Listing:
         return (
             listed is not None
             and listed.projection is entry.profile.projection
-            and listed.optimization == self.report_revisions.get("optimization", 0)
+            and listed.optimization == reports.revisions.get("optimization", 0)
         )
 
     def _list(self, entry: Entry) -> _Listed:
         facts = self._listed[entry].facts if entry in self._listed else _describe(entry)
-        optimization = self.report_revisions.get("optimization", 0)
-        return _Listed(facts, entry.profile.projection, optimization, next(self._numbers))
+        optimization = reports.revisions.get("optimization", 0)
+        return _Listed(facts, entry.profile.projection, optimization, reports.next_revision())
 
 
 def is_quiet(kind: str) -> bool:

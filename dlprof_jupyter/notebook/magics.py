@@ -1,11 +1,10 @@
 """`%%dlprof` and `%dldiff`. Each parses its arguments and calls the library."""
 
 import argparse
-import keyword
 import os
 import re
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import (
@@ -17,35 +16,30 @@ from IPython.core.magic import (
     no_var_expand,
     output_can_be_silenced,
 )
-from IPython.core.magic_arguments import MagicArgumentParser
 from IPython.display import display
 
-import dlprof_jupyter as dl
 from dlprof_jupyter.base.errors import DlprofError
-from dlprof_jupyter.notebook.arguments import UNSEEN_LINE, usage_errors, words_of
+from dlprof_jupyter.notebook.arguments import UNSEEN_LINE, MagicParser, usage_errors, words_of
 from dlprof_jupyter.notebook.cells import CompiledCell, current_cell
 from dlprof_jupyter.notebook.scale_magic import ScaleMagic
 from dlprof_jupyter.notebook.session import session_of
 from dlprof_jupyter.notebook.tune_magic import TuneMagic
+
+if TYPE_CHECKING:
+    from dlprof_jupyter.api.profile import Profile
 
 _WORD = r"""(?:"[^"]*"|'[^']*'|[^\s"'])+"""
 # In line form the options end where the statement begins, and the statement may start with "-".
 _LEADING_OPTIONS = re.compile(
     rf"(?:\s*(?:(?:-o|--output|--name|--save)\s+{_WORD}|(?:--[a-z]|-q\b)\S*)(?=\s|$))*"
 )
-
-
-def _profile_parser() -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = MagicArgumentParser("%%dlprof")
-    parser.allow_abbrev = False
-    parser.add_argument("-o", "--output", metavar="VAR", help="put the Profile in this variable")
-    parser.add_argument("--name", metavar="N", help="name the profile")
-    parser.add_argument("--full", action="store_true", help="record everything; do not sample")
-    parser.add_argument("--memory", action="store_true", help="add the peak and who allocated it")
-    parser.add_argument("--project", action="store_true", help="add how fast it could be here")
-    parser.add_argument("--save", metavar="PATH", help="save the profile to this file")
-    parser.add_argument("-q", "--quiet", action="store_true", help="show no summary")
-    return parser
+_PARSER = MagicParser("%%dlprof", "Profile", allow_abbrev=False)
+_PARSER.add_argument("--name", metavar="N", help="name the profile")
+_PARSER.add_argument("--full", action="store_true", help="record everything; do not sample")
+_PARSER.add_argument("--memory", action="store_true", help="add the peak and who allocated it")
+_PARSER.add_argument("--project", action="store_true", help="add how fast it could be here")
+_PARSER.add_argument("--save", metavar="PATH", help="save the profile to this file")
+_PARSER.add_argument("-q", "--quiet", action="store_true", help="show no summary")
 
 
 @magics_class
@@ -60,9 +54,12 @@ class DlprofMagics(Magics):
     @needs_local_scope
     @output_can_be_silenced
     @line_cell_magic
+    @_PARSER.documents
     def dlprof(self, line: str, cell: str | None = None, local_ns: Any = None) -> Any:
         """Run a cell (`%%dlprof`) or one statement (`%dlprof STATEMENT`) once, and profile it."""
         __tracebackhide__ = True
+        from dlprof_jupyter.api.recording import record
+
         if cell is None:
             leading = _LEADING_OPTIONS.match(line)
             split = leading.end() if leading else 0
@@ -76,7 +73,7 @@ class DlprofMagics(Magics):
             self.shell, source, first_line=1 if cell is None or line == UNSEEN_LINE else 2
         )
         name = options.name or options.output or f"In [{current_cell(self.shell)[0]}]"
-        recording = dl.record(name, options.full, options.memory)
+        recording = record(name, options.full, options.memory)
         has_begun, failing = False, True
         try:
             with recording:
@@ -93,33 +90,30 @@ class DlprofMagics(Magics):
         silenced = cell is None and self.shell.displayhook.semicolon_at_end_of_expression(source)
         return None if silenced else value
 
-    dlprof.__doc__ = f"{dlprof.__doc__}\n\n{_profile_parser().format_help()}"
-
     @line_magic
     def dldiff(self, line: str) -> Any:
         """`%dldiff A B` explains the time of B against the reference A.
 
         Each is a variable, the name of a recent profile, or a file.
         """
+        from dlprof_jupyter.api.profile import compare
+
         words = words_of(line)
         if len(words) != 2:
             raise UsageError("Usage: %dldiff A B, where each is a variable, a name or a file.")
         with usage_errors():
-            return dl.compare(*map(self._find_profile, words))
+            return compare(*map(self._find_profile, words))
 
     def _profile_options(self, line: str) -> argparse.Namespace:
         from dlprof_jupyter.profiles.writing import check_writable
 
-        options = _profile_parser().parse_args(words_of(line))
-        variable = options.output
-        if variable is not None and (not variable.isidentifier() or keyword.iskeyword(variable)):
-            raise UsageError(f"-o needs a variable name, not {variable!r}.")
+        options = _PARSER.read(line)
         if options.save is not None:
             with usage_errors():
                 options.save = check_writable(options.save)
         return options
 
-    def _deliver(self, profile: "dl.Profile", options: argparse.Namespace, failing: bool) -> None:
+    def _deliver(self, profile: "Profile", options: argparse.Namespace, failing: bool) -> None:
         if options.output:
             self.shell.user_ns[options.output] = profile
         self._session.announce()
@@ -136,8 +130,8 @@ class DlprofMagics(Magics):
         if options.project and not failing:
             self._project(profile, options.quiet)
 
-    def _project(self, profile: "dl.Profile", quiet: bool) -> None:
-        from dlprof_jupyter.projection.projecting import project_with_curve
+    def _project(self, profile: "Profile", quiet: bool) -> None:
+        from dlprof_jupyter.api.profile import project_with_curve
 
         try:
             projection = project_with_curve(profile)
@@ -149,14 +143,16 @@ class DlprofMagics(Magics):
         if not quiet:
             display(projection)
 
-    def _find_profile(self, word: str) -> "dl.Profile":
+    def _find_profile(self, word: str) -> "Profile":
+        from dlprof_jupyter.api.profile import Profile, load
+
         value = self.shell.user_ns.get(word)
-        if isinstance(value, dl.Profile):
+        if isinstance(value, Profile):
             return value
         if (named := self._session.history.named(word)) is not None:
             return named
         if os.path.exists(os.path.expanduser(word)):
-            return dl.load(word)
+            return load(word)
         if word in self.shell.user_ns:
             raise UsageError(f"{word} is a {type(value).__name__}, not a Profile.")
         raise UsageError(f"{word!r} is not a variable, the name of a recent profile, or a file.")

@@ -5,10 +5,9 @@ from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, magics_class
-from IPython.core.magic_arguments import MagicArgumentParser
 from IPython.display import display
 
-from dlprof_jupyter.notebook.arguments import usage_errors, words_of
+from dlprof_jupyter.notebook.arguments import MagicParser, usage_errors
 from dlprof_jupyter.notebook.cells import CompiledCell
 
 
@@ -17,13 +16,13 @@ def layout(text: str) -> tuple[int, int]:
     return int(ranks), int(threads)
 
 
-_PARSER = MagicArgumentParser(prog="%dlscale")
-_PARSER.add_argument("-o", "--output", metavar="VAR")
-_PARSER.add_argument("--model", metavar="VAR")
-_PARSER.add_argument("--batch", metavar="VAR")
-_PARSER.add_argument("--layouts", metavar="RxT", nargs="+", type=layout)
-_PARSER.add_argument("--budget", metavar="SECONDS", type=float, default=120)
-_PARSER.add_argument("--timeout", metavar="SECONDS", type=float, default=180)
+_PARSER = MagicParser("%%dlscale", "result")
+_option = _PARSER.add_argument
+_option("--model", metavar="VAR", help="the model to train, if the cell uses several")
+_option("--batch", metavar="VAR", help="the variable from which the cell takes its batch size")
+_option("--layouts", metavar="RxT", nargs="+", type=layout, help="ranks by threads, as in 1x4 2x2")
+_option("--budget", metavar="SECONDS", type=float, default=120, help="in all (%(default)s)")
+_option("--timeout", metavar="SECONDS", type=float, default=180, help="for a layout (%(default)s)")
 
 
 @magics_class
@@ -31,20 +30,14 @@ class ScaleMagic(Magics):
     shell: Any
 
     @cell_magic
+    @_PARSER.documents
     def dlscale(self, line: str, cell: str) -> None:
-        """Run a copy of the cell, one training step, under DDP for each ranks × threads layout.
-
-        `%%dlscale [-o VAR] [--model VAR] [--batch VAR] [--layouts 1x4 2x2] [--budget SECONDS]
-        [--timeout SECONDS]`. `--batch` names the variable from which the cell takes its batch
-        size, and `--timeout` limits one layout.
-        """
+        """Run a copy of the cell, one training step, under DDP for each ranks × threads layout."""
         __tracebackhide__ = True
-        from dlprof_jupyter.distributed.scaling import scale
+        from dlprof_jupyter.api.distributed import scale
 
-        options = _PARSER.parse_args(words_of(line))
+        options = _PARSER.read(line)
         names = self.shell.user_ns
-        if options.output and not options.output.isidentifier():
-            raise UsageError(f"-o needs the name of a variable, not {options.output!r}.")
         for name in (options.model, options.batch):
             if name and (name not in names or not name.isidentifier()):
                 raise UsageError(f"There is no variable called {name!r}.")

@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from dlprof_jupyter.capture import observers
+from dlprof_jupyter.api.observers import observers
 from dlprof_jupyter.notebook.cells import current_cell
 from dlprof_jupyter.notebook.history import History
 from dlprof_jupyter.notebook.thread_control import ThreadControl
 
 if TYPE_CHECKING:
-    from dlprof_jupyter.profiles.profile import Profile
+    from dlprof_jupyter.api.profile import Profile
 
 
-class Session:
+class NotebookSession:
     def __init__(self, shell: Any) -> None:
         self.shell = shell
         self.history = History()
@@ -34,8 +34,8 @@ class Session:
         self.threads.refresh()
 
 
-def session_of(shell: Any) -> Session:
+def session_of(shell: Any) -> NotebookSession:
     if not hasattr(shell, "_dlprof_session"):
-        shell._dlprof_session = Session(shell)
-    session: Session = shell._dlprof_session
+        shell._dlprof_session = NotebookSession(shell)
+    session: NotebookSession = shell._dlprof_session
     return session

@@ -1,16 +1,14 @@
 """`%dltune` and `%%dltune`."""
 
-import keyword
 import re
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, magics_class
-from IPython.core.magic_arguments import MagicArgumentParser
 from IPython.display import display
 
 from dlprof_jupyter.machine.cores import count_cores, processor_name
-from dlprof_jupyter.notebook.arguments import UNSEEN_LINE, usage_errors, words_of
+from dlprof_jupyter.notebook.arguments import UNSEEN_LINE, MagicParser, usage_errors, words_of
 from dlprof_jupyter.notebook.cells import CompiledCell
 from dlprof_jupyter.notebook.session import session_of
 from dlprof_jupyter.notebook.thread_control import describe
@@ -19,7 +17,9 @@ if TYPE_CHECKING:
     from dlprof_jupyter.notebook.sliders import ThreadSliders
 
 _TUNE_USAGE = "Usage: %dltune [intra=N] [inter=N], or %dltune reset"
-_SEARCH_USAGE = "Usage: %%dltune [--budget SECONDS] [--objective time|p50|p99|throughput] [-o VAR]"
+_PARSER = MagicParser("%%dltune", "result")
+_PARSER.add_argument("--budget", metavar="SECONDS", type=float, help="how long to search")
+_PARSER.add_argument("--objective", metavar="time|p50|p99|throughput", help="what to improve")
 
 
 @magics_class
@@ -32,12 +32,12 @@ class TuneMagic(Magics):
         self._sliders: ThreadSliders | None = None
 
     @line_cell_magic
+    @_PARSER.documents
     def dltune(self, line: str, cell: str | None = None) -> None:
         """Set threads (`%dltune intra=14 inter=2`), put them back (`%dltune reset`), or with no
         arguments show the machine, the settings and sliders.
 
-        `%%dltune [--budget SECONDS] [--objective time|p50|p99|throughput] [-o VAR]` times a copy
-        of the cell under several settings, and applies the best if it clearly wins.
+        `%%dltune` times a copy of the cell under several settings, and applies a clear winner.
         """
         __tracebackhide__ = True
         if cell is None:
@@ -47,9 +47,9 @@ class TuneMagic(Magics):
 
     def _search(self, line: str, source: str) -> None:
         __tracebackhide__ = True
-        from dlprof_jupyter.threads.tuning import tune
+        from dlprof_jupyter.api.tuning import tune
 
-        options = _search_options(line)
+        options = {key: one for key, one in vars(_PARSER.read(line)).items() if one is not None}
         variable = options.pop("output", None)
         cell = CompiledCell(self.shell, source, first_line=1 if UNSEEN_LINE in line else 2)
         with usage_errors():
@@ -89,21 +89,6 @@ class TuneMagic(Magics):
 
             self._sliders = self._sliders or ThreadSliders(control)
             display(self._sliders.widget)
-
-
-def _search_options(line: str) -> dict[str, Any]:
-    parser = MagicArgumentParser(prog="%%dltune")
-    parser.add_argument("--budget", type=float)
-    parser.add_argument("--objective")
-    parser.add_argument("-o", "--output")
-    try:
-        options = vars(parser.parse_args(words_of(line)))
-    except UsageError as error:
-        raise UsageError(f"{error}. {_SEARCH_USAGE}") from None
-    name = options["output"]
-    if name is not None and (not name.isidentifier() or keyword.iskeyword(name)):
-        raise UsageError(f"-o needs a variable name, not {name!r}.")
-    return {key: value for key, value in options.items() if value is not None}
 
 
 def _thread_counts(words: list[str]) -> dict[str, Any]:

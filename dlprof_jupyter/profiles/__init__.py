@@ -1,1 +1,1 @@
-"""The Profile, its tables and its saved form."""
+"""The plain record of a run, its tables and its saved form."""

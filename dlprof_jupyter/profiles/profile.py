@@ -1,10 +1,10 @@
-"""The Profile: plain data, whether it was recorded here or read from a file."""
+"""The plain record of a run, whether it was recorded here or read from a file."""
 
 import math
 import os
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, TypeVar
 
 import pandas as pd
 
@@ -12,11 +12,9 @@ from dlprof_jupyter.profiles import saved
 from dlprof_jupyter.profiles.facts import Damage, Environment, Stats
 from dlprof_jupyter.profiles.tables import SCHEMAS, from_rows
 
-if TYPE_CHECKING:
-    from bokeh.plotting import figure
-
-    from dlprof_jupyter.analysis.findings.finding import Finding
-    from dlprof_jupyter.projection.results import Projection
+ModelIdentity = frozenset[int]
+"""A number for each module of a model that owns parameters."""
+P = TypeVar("P", bound="ProfileData")
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -42,43 +40,12 @@ class ProfileData:
     events: pd.DataFrame = field(default_factory=partial(from_rows, "events"))
     call_sites: pd.DataFrame = field(default_factory=partial(from_rows, "call_sites"))
     dataflow: pd.DataFrame = field(default_factory=partial(from_rows, "dataflow"))
-    projection: "Projection | None" = None
-    """What `project` last gave. It belongs to this machine, so it is not saved."""
-
-    @property
-    def findings(self) -> "list[Finding]":
-        """What to change, with the largest estimated saving first."""
-        from dlprof_jupyter.analysis.findings.ranking import findings_of
-
-        return findings_of(self)
-
-    def project(self, threads: int | None = None, *, budget: float = 60) -> "Projection":
-        """Replay each distinct operator alone in a worker process, for at most `budget` seconds.
-
-        With `threads`, also predict the step time at that count.
-        """
-        from dlprof_jupyter.projection.projecting import project
-
-        return project(self, threads, budget)
-
-    def plot(self, kind: str = "phases") -> "figure":
-        """A Bokeh figure: phases, steps, ops, primitives, kernels, modules, timeline or memory."""
-        from dlprof_jupyter.views.plots import plot
-
-        return plot(self, kind)
+    models: dict[str, ModelIdentity] = field(default_factory=dict)
+    """By the path of each outermost module. They stand for live objects, so are not saved."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole profile to one file, which `load` reads back equal."""
         saved.write(path, _header(self), tables_of(self))
-
-    def export(self, path: str | os.PathLike[str], format: str | None = None) -> list[str]:
-        """Write `html`, `csv`, `chrome` or `benchdnn` (by default from the suffix of `path`).
-
-        Returns the files written.
-        """
-        from dlprof_jupyter.views.exporting import export
-
-        return export(self, path, format)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, ProfileData):
@@ -88,25 +55,12 @@ class ProfileData:
             table.equals(theirs[name]) for name, table in tables_of(self).items()
         )
 
-    def __repr__(self) -> str:
-        from dlprof_jupyter.views.summary import as_text
-
-        return as_text(self)
-
-    def _repr_html_(self) -> str:
-        from dlprof_jupyter.views.summary import as_html
-
-        return as_html(self)
-
-
-Profile = ProfileData
-
 
 def tables_of(profile: ProfileData) -> dict[str, pd.DataFrame]:
     return {name: getattr(profile, name) for name in SCHEMAS}
 
 
-def slowest_rank_of(profile: ProfileData) -> ProfileData:
+def slowest_rank_of(profile: P) -> P:
     """The part of a profile that its wall time describes: ranks overlap, so they never add up."""
     rank = profile.stats.slowest_rank
     if rank is None:

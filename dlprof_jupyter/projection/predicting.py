@@ -23,7 +23,7 @@ from dlprof_jupyter.projection.prediction.overheads import calibrate, measure_fa
 from dlprof_jupyter.projection.prediction.tracing import PAGE, count_page_faults, trace_copy
 from dlprof_jupyter.projection.replay.bench import OUT_OF_TIME, Bench, cpus_in_use
 from dlprof_jupyter.projection.replay.calls import Call, Refusal
-from dlprof_jupyter.projection.results import Prediction, table_of
+from dlprof_jupyter.projection.results import PredictionData, table_of
 from dlprof_jupyter.trials.copying import snapshot_of
 from dlprof_jupyter.trials.worker import Worker
 
@@ -37,7 +37,7 @@ _ALWAYS_MAPPED = 32 << 20
 
 def predict(
     step: Callable[..., object], *inputs: Any, threads: int | None = None, budget: float = 300
-) -> Prediction:
+) -> PredictionData:
     """Predict the time of `step(*inputs)` once it is warmed up, without doing its arithmetic.
 
     A copy of the step is traced in a worker process, and its distinct operators are timed alone.
@@ -74,7 +74,7 @@ def predict(
     estimated = (parts["cold caches"], parts["page faults"], overheads.gross_ms(trace))
     doubts += [_DOUBT["overhead"] * ms for ms in estimated]
     total = sum(parts.values())
-    return Prediction(
+    return PredictionData(
         threads=threads,
         parts=parts,
         _margin=math.hypot(_DOUBT["replayed"] * total, *doubts) / total if total else 0,

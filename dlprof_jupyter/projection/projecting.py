@@ -21,19 +21,24 @@ from dlprof_jupyter.projection.primitive_rows import primitive_rows, rebuilt, se
 from dlprof_jupyter.projection.replay.bench import OUT_OF_TIME, Bench
 from dlprof_jupyter.projection.replay.calls import Replay
 from dlprof_jupyter.projection.replay.stopwatch import time_call
-from dlprof_jupyter.projection.results import COLUMNS, Projection, table_of
+from dlprof_jupyter.projection.results import (
+    COLUMNS,
+    ProfileWithProjection,
+    ProjectionData,
+    table_of,
+)
 from dlprof_jupyter.projection.roofline import Ceilings
 
 _ENOUGH_REPLAYED = 0.9
 _MUCH_SLOWED = 1.1
 
 
-def project(profile: ProfileData, threads: int | None, budget: float) -> Projection:
+def project(profile: ProfileWithProjection, threads: int | None, budget: float) -> ProjectionData:
     threads = checked_count("threads", threads)
     return _projected(profile, threads, [], Deadline(checked_budget(budget)))
 
 
-def project_with_curve(profile: ProfileData, budget: float = 60) -> Projection:
+def project_with_curve(profile: ProfileWithProjection, budget: float = 60) -> ProjectionData:
     """Also predicts the step time at enough thread counts to interpolate between them."""
     usable = count_cores().usable
     counts = {usable, *(1 << power for power in range(usable.bit_length()))}
@@ -41,8 +46,8 @@ def project_with_curve(profile: ProfileData, budget: float = 60) -> Projection:
 
 
 def _projected(
-    whole: ProfileData, threads: int | None, others: list[int], deadline: Deadline
-) -> Projection:
+    whole: ProfileWithProjection, threads: int | None, others: list[int], deadline: Deadline
+) -> ProjectionData:
     profile = slowest_rank_of(whole)
     _check(profile)
     stated = profile.environment.intra_threads
@@ -58,7 +63,6 @@ def _projected(
     if whole.projection is not None:
         projection.step_curve = whole.projection.step_curve | projection.step_curve
     projection.step_ms = projection.step_curve.get(threads, math.nan)
-    whole.projection = projection
     return projection
 
 
@@ -77,7 +81,7 @@ def _check(profile: ProfileData) -> None:
 
 def _of_operators(
     profile: ProfileData, bench: Bench, own: int, threads: int, others: list[int]
-) -> Projection:
+) -> ProjectionData:
     operators = RecordedOperators(profile)
     units = operators.replayed(bench, own)
     calls = [unit.call for unit in sorted(units, key=lambda u: -u.measured_ms) if unit.call]
@@ -102,7 +106,7 @@ def _of_operators(
     }
     timings = (seen_inside(profile.primitives, inside[count]) for count in (own, threads))
     steps = {count: _step_ms(profile, units, each) for count, each in replays.items()}
-    return Projection(
+    return ProjectionData(
         threads=threads,
         table=_ranked("operators", rows, ceilings),
         primitives=_ranked("primitives", primitive_rows(profile.primitives, *timings), ceilings),
@@ -112,12 +116,14 @@ def _of_operators(
     )
 
 
-def _of_log(profile: ProfileData, bench: Bench, own: int, threads: int, _: list[int]) -> Projection:
+def _of_log(
+    profile: ProfileData, bench: Bench, own: int, threads: int, _: list[int]
+) -> ProjectionData:
     timings = {count: rebuilt(profile.primitives, bench, count) for count in {own, threads}}
     ceilings = _ceilings(bench, threads)
     rows = primitive_rows(profile.primitives, timings[own], timings[threads])
     table = _ranked("primitives", rows, ceilings)
-    return Projection(threads=threads, table=table, primitives=table, ceilings=ceilings)
+    return ProjectionData(threads=threads, table=table, primitives=table, ceilings=ceilings)
 
 
 def _ceilings(bench: Bench, threads: int) -> Ceilings | None:
@@ -189,7 +195,9 @@ def _role(unit: Unit) -> tuple[str, ...]:
     return row.name, str(row.module), str(row.phase)
 
 
-def _notes(profile: ProfileData, projection: Projection, bench: Bench, own: int) -> Iterator[str]:
+def _notes(
+    profile: ProfileData, projection: ProjectionData, bench: Bench, own: int
+) -> Iterator[str]:
     table, there = projection.table, profile.environment
     if (table["note"] == OUT_OF_TIME.reason).any() or not bench.deadline.left:
         yield (

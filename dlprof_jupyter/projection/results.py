@@ -8,9 +8,9 @@ from typing import Any
 
 import pandas as pd
 
+from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.profiles.tables import FLAG, NUMBER, TEXT
 from dlprof_jupyter.projection.roofline import Ceilings
-from dlprof_jupyter.reports import Shown
 
 _REPLAYED = {
     **dict.fromkeys(("calls", "measured_ms", "projected_ms", "gain_ms"), NUMBER),
@@ -48,10 +48,8 @@ def table_of(kind: str, rows: Iterable[Mapping[str, Any]] = ()) -> pd.DataFrame:
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Projection(Shown):
+class ProjectionData:
     """The best case: each operator alone, with warm caches and no page faults."""
-
-    _view = "projection.summary"
 
     threads: int
     table: pd.DataFrame
@@ -89,10 +87,14 @@ class Projection(Shown):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Prediction(Shown):
-    """The time of one warmed-up step that was not run."""
+class ProfileWithProjection(ProfileData):
+    projection: ProjectionData | None = None
+    """The latest. It belongs to this machine, so it is not saved."""
 
-    _view = "prediction.prediction"
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class PredictionData:
+    """The time of one warmed-up step that was not run."""
 
     threads: int
     parts: dict[str, float]

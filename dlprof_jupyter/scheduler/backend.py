@@ -14,14 +14,13 @@ from torch import fx
 from torch.autograd import profiler
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
-from dlprof_jupyter import reports
 from dlprof_jupyter.base.errors import ArgumentError, DlprofWarning
 from dlprof_jupyter.scheduler import policy
 from dlprof_jupyter.scheduler.effects import operator_nodes
 from dlprof_jupyter.scheduler.learner import Learner
 from dlprof_jupyter.scheduler.lowering import lower
 from dlprof_jupyter.scheduler.pools import Pools
-from dlprof_jupyter.scheduler.report import GraphReport
+from dlprof_jupyter.scheduler.report import GraphReport, schedules
 from dlprof_jupyter.threads import openmp
 from dlprof_jupyter.threads import settings as threads
 
@@ -192,4 +191,4 @@ def _must_stay_on_this_thread() -> bool:
 def _publish(report: GraphReport) -> None:
     _process.reports.pop(report.name, None)
     _process.reports = dict([*_process.reports.items(), (report.name, report)][-_SHOWN_GRAPHS:])
-    reports.publish("schedule", list(_process.reports.values()))
+    schedules.publish(list(_process.reports.values()))

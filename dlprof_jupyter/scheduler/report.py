@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from dlprof_jupyter.reports import Reports
 from dlprof_jupyter.scheduler.planning import Operator, Schedule
 from dlprof_jupyter.scheduler.policy import Variant
 
@@ -31,3 +32,6 @@ class GraphReport:
     """Dynamo's own graph comes first."""
     passes: list[PassReport] = field(default_factory=list)
     note: str = ""
+
+
+schedules = Reports[list[GraphReport]]("schedule")

@@ -4,19 +4,17 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from dlprof_jupyter.reports import Shown
+from dlprof_jupyter.reports import Reports
 from dlprof_jupyter.simulation.collectives import Network
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Simulation(Shown):
+class SimulationData:
     """One simulated step of a steady run."""
 
-    _view = "simulation.summary"
-
-    _name: str
-    _step: int
-    _on_gpu: bool
+    name: str
+    step: int
+    on_gpu: bool
     step_ms: float
     active_ms: float
     """The time in which the device, or on a CPU an operator, computes; on the busiest rank."""
@@ -33,10 +31,13 @@ class Simulation(Shown):
     kernel_sum_ms: float
     overheads: dict[str, float]
     network: Network | None
-    _changes: list[str]
+    changes: list[str]
     notes: list[str]
 
     @property
     def speedup(self) -> float:
         """Of one step, from the what-ifs."""
         return self.unchanged_ms / self.step_ms
+
+
+simulations = Reports[SimulationData]("simulation")

@@ -11,9 +11,9 @@ import pandas as pd
 
 from dlprof_jupyter.base.checks import positive, whole
 from dlprof_jupyter.base.errors import ArgumentError
+from dlprof_jupyter.base.units import counted
 from dlprof_jupyter.formats.loading import PathLike, load
 from dlprof_jupyter.profiles.profile import ProfileData
-from dlprof_jupyter.reports import publish
 from dlprof_jupyter.simulation import what_ifs
 from dlprof_jupyter.simulation.balance import balance_of
 from dlprof_jupyter.simulation.collectives import Network, network_of
@@ -27,7 +27,7 @@ from dlprof_jupyter.simulation.overheads import (
     pooled,
 )
 from dlprof_jupyter.simulation.recorded import RecordedSteps, collectives_of
-from dlprof_jupyter.simulation.results import Simulation
+from dlprof_jupyter.simulation.results import SimulationData, simulations
 from dlprof_jupyter.simulation.tasks import Program
 
 _UNEVEN = 1.1
@@ -48,7 +48,7 @@ def simulate(
     bandwidth_scale: float = 1,
     faster: Mapping[str, float] | None = None,
     fuse: Sequence[Sequence[str]] = (),
-) -> Simulation:
+) -> SimulationData:
     """Predict one step of a profile or trace from its operator order, kernels and overheads.
 
     `overheads` is "auto" (the other steps, if there are any), "shared", or other profiles.
@@ -114,17 +114,17 @@ def simulate(
         ranks = ranks or (recorded.world_size if own_network or not network else network.ranks)
         programs = _on_ranks(programs, own_network, network, ranks, batch_scale)
         notes += _network_notes(network or own_network, ranks)
-        changes.append(f"{ranks} rank{'s' * (ranks > 1)}, each with its own batch")
+        changes.append(f"{counted(ranks, 'rank')}, each with its own batch")
     if bandwidth_scale != 1:
         programs = _with_bandwidth(programs, network or own_network, bandwidth_scale)
         changes.append(f"{bandwidth_scale:g}× the bandwidth")
     playback = play(programs) if changes else unchanged
 
     idle = min(map(playback.idle, range(len(programs))), key=lambda causes: sum(causes.values()))
-    result = Simulation(
-        _name=profile.name,
-        _step=recorded.chosen,
-        _on_gpu=recorded.on_gpu,
+    result = SimulationData(
+        name=profile.name,
+        step=recorded.chosen,
+        on_gpu=recorded.on_gpu,
         step_ms=playback.step_ms,
         active_ms=playback.step_ms - sum(idle.values()),
         idle=pd.DataFrame(list(idle.items()), columns=["cause", "total_ms"]),
@@ -136,10 +136,10 @@ def simulate(
         kernel_sum_ms=max(map(kernel_sum, programs)),
         overheads=_mean_overheads(programs[0]),
         network=network or own_network,
-        _changes=changes,
+        changes=changes,
         notes=notes,
     )
-    publish("simulation", result)
+    simulations.publish(result)
     return result
 
 
@@ -165,7 +165,7 @@ def _shared(given: Any, recorded: RecordedSteps, notes: list[str]) -> Overheads 
     if given == "shared" and not recorded.on_gpu:
         raise ArgumentError("The shared overheads are those of GPU traces; this ran on a CPU.")
     if given == "auto" and others:
-        notes.append(f"Host overheads come from {others} other step{'s' * (others > 1)}.")
+        notes.append(f"Host overheads come from {counted(others, 'other step')}.")
     elif not recorded.on_gpu:
         notes.append("Only one step was recorded, so the gaps between operators are its own.")
     else:

@@ -10,12 +10,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from dlprof_jupyter import reports
 from dlprof_jupyter.base.errors import ArgumentError
 from dlprof_jupyter.base.progress import announce
 from dlprof_jupyter.machine.topology import read_topology
 from dlprof_jupyter.threads.guideline import recommendations
-from dlprof_jupyter.threads.report import TuningReport
+from dlprof_jupyter.threads.report import TuningReport, tunings
 from dlprof_jupyter.trials.copying import Snapshot, snapshot_of
 from dlprof_jupyter.trials.worker import Worker
 
@@ -40,7 +39,9 @@ def graph_width(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> 
     advice = recommendations(width, read_topology())
     for one in advice:
         announce(f"{one.source + ':':<20}{one.pools} × {one.threads} (pools × threads)")
-    reports.publish("tuning", TuningReport(width, advice))
+    # Advice by rule of thumb must not push a measured search off the panel.
+    if not (tunings.latest and tunings.latest.trials):
+        tunings.publish(TuningReport(width, advice))
     return width
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from dlprof_jupyter.reports import Reports
 from dlprof_jupyter.threads.guideline import Recommendation
 from dlprof_jupyter.trials.timing import Speedup
 
@@ -26,7 +27,7 @@ class Setting(NamedTuple):
         return self.intra * (self.inter or 1)
 
 
-class Trial(NamedTuple):
+class TimedSetting(NamedTuple):
     intra: int
     inter: int | None
     replicas: int
@@ -64,15 +65,18 @@ class TuningReport:
     width: float
     recommendations: list[Recommendation]
     objective: str = "time"
-    trials: list[Trial] = field(default_factory=list)
+    trials: list[TimedSetting] = field(default_factory=list)
     """Empty when only the guideline was asked for."""
-    current: Trial | None = None
-    challenger: Trial | None = None
+    current: TimedSetting | None = None
+    challenger: TimedSetting | None = None
     speedup: Speedup | None = None
     """The challenger against the current setting, from measurements that did not pick it."""
     process: ProcessFindings = field(default_factory=ProcessFindings)
     notes: list[str] = field(default_factory=list)
 
     @property
-    def winner(self) -> Trial | None:
+    def winner(self) -> TimedSetting | None:
         return self.challenger if self.speedup and self.speedup.wins else None
+
+
+tunings = Reports[TuningReport]("tuning")

@@ -6,14 +6,11 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import pandas as pd
 import torch
 
-from dlprof_jupyter import reports
 from dlprof_jupyter.base.errors import ArgumentError, TrialError
 from dlprof_jupyter.base.progress import Deadline, announce, checked_budget, progress_bar
 from dlprof_jupyter.machine.topology import Topology, read_topology
-from dlprof_jupyter.reports import Shown
 from dlprof_jupyter.threads import process_options, replica
 from dlprof_jupyter.threads import settings as threads
 from dlprof_jupyter.threads.bench import Bench
@@ -24,8 +21,9 @@ from dlprof_jupyter.threads.report import (
     ProcessFindings,
     ProcessOption,
     Setting,
-    Trial,
+    TimedSetting,
     TuningReport,
+    tunings,
 )
 from dlprof_jupyter.trials.copying import snapshot_of
 from dlprof_jupyter.trials.timing import Timer
@@ -37,31 +35,9 @@ _BLOCKS_FOR_AN_INTERVAL = 4
 _FEWEST_RUNS, _ENOUGH_RUNS = 13, 40
 
 
-class Tuning(Shown):
-    """The best setting that `tune` could confirm, which may be the one already in force."""
-
-    _view = "tuning.summary"
-
-    def __init__(self, report: TuningReport) -> None:
-        best = report.winner or report.current
-        assert best is not None
-        self._report, self._pools = report, best.inter
-        self.intra = best.intra
-        self.inter = best.inter or torch.get_num_interop_threads()
-        self.replicas = best.replicas
-        self.speedup = report.speedup.ratio if report.winner and report.speedup else 1.0
-        self.trials = pd.DataFrame(report.trials).astype({"inter": "Int64"})
-
-    def apply(self) -> threads.ThreadSettings:
-        """Puts the setting in force in this process."""
-        # Only the scheduler's pools were searched, so torch's one change is not used up.
-        threads.requested.pools = self._pools
-        return threads.set_threads(self.intra)
-
-
 def tune(
     step: Callable[[], Any], *, budget: float = DEFAULT_BUDGET, objective: str = "time"
-) -> Tuning:
+) -> TuningReport:
     """Finds the best thread setting for `step` by timing a copy of it. Changes nothing.
 
     `objective` is "time" for one process, or for serving with replicas "p50", "p99" or
@@ -84,8 +60,8 @@ def tune(
             new_bench = partial(Bench, snapshot, objective, topology, deadline, show_progress)
             with new_bench() as bench:
                 report = _search(bench, new_bench, objective, topology, deadline)
-    reports.publish("tuning", report)
-    return Tuning(report)
+    tunings.publish(report)
+    return report
 
 
 def _search(
@@ -111,7 +87,9 @@ def _search(
     if bench.was_learning:
         speedup = None
     trials = {
-        one: Trial(*one, bench.replicas(one), *search.estimate(one), len(search.samples[one]))
+        one: TimedSetting(
+            *one, bench.replicas(one), *search.estimate(one), len(search.samples[one])
+        )
         for one in sorted(search.samples, key=lambda one: (one.inter or 0, one.intra))
     }
 

@@ -1,49 +1,55 @@
-"""The views of profiles and of reports. One entry here adds a tab."""
+"""The views of a profile. One entry here adds a tab."""
 
 from collections.abc import Callable, Iterable
 from functools import cache
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import msgspec
 
-from dlprof_jupyter import reports
 from dlprof_jupyter.base.errors import ArgumentError
 from dlprof_jupyter.profiles.profile import ProfileData, slowest_rank_of, tables_of
+from dlprof_jupyter.projection.results import ProfileWithProjection
+from dlprof_jupyter.views import (
+    drilldowns,
+    findings,
+    memory,
+    modules,
+    overview,
+    projection,
+    timeline,
+)
 from dlprof_jupyter.views.blocks import Block, Chart, Text, ViewOptions
 from dlprof_jupyter.views.headlines import caveats
 
 
 class View(NamedTuple):
     title: str
-    builder: str
-    """`module.function` in this package; named, so that listing the tabs imports no Bokeh."""
+    builder: Callable[[ProfileWithProjection, ViewOptions], Iterable[Block]]
     needs: tuple[str, ...] = ()
     """Tables, one of which must have rows."""
     all_ranks: bool = False
     """Whether the builder gets the whole profile, rather than its slowest rank."""
 
 
+def _ranks(profile: ProfileData, options: ViewOptions) -> Iterable[Block]:
+    # Imported here, so that a profile of one rank does not wait for SciPy.
+    from dlprof_jupyter.views.ranks import ranks
+
+    return ranks(profile, options)
+
+
 VIEWS = {
-    "overview": View("Overview", "overview.overview"),
-    "findings": View("Findings", "findings.findings", all_ranks=True),
-    "operators": View("Operators", "drilldowns.operators", ("ops",)),
-    "primitives": View("Primitives", "drilldowns.primitives", ("primitives",)),
-    "kernels": View("Kernels", "drilldowns.kernels", ("kernels",)),
-    "modules": View("Modules", "modules.modules", ("modules",)),
-    "timeline": View("Timeline", "timeline.timeline", ("events",)),
-    "memory": View("Memory", "memory.memory", ("memory",)),
-    "ranks": View("Ranks", "ranks.ranks", all_ranks=True),
-    "projection": View("Projection", "projection.projection", ("ops", "primitives"), True),
+    "overview": View("Overview", overview.overview),
+    "findings": View("Findings", findings.findings, all_ranks=True),
+    "operators": View("Operators", drilldowns.operators, ("ops",)),
+    "primitives": View("Primitives", drilldowns.primitives, ("primitives",)),
+    "kernels": View("Kernels", drilldowns.kernels, ("kernels",)),
+    "modules": View("Modules", modules.modules, ("modules",)),
+    "timeline": View("Timeline", timeline.timeline, ("events",)),
+    "memory": View("Memory", memory.memory, ("memory",)),
+    "ranks": View("Ranks", _ranks, all_ranks=True),
+    "projection": View("Projection", projection.projection, ("ops", "primitives"), True),
 }
-REPORT_VIEWS = {
-    "tuning": View("Tuning", "tuning.tuning"),
-    "schedule": View("Schedule", "schedule.schedule"),
-    "optimization": View("Optimization", "optimization.optimization"),
-    "scale": View("Scale", "scale.scale"),
-    "simulation": View("Simulation", "simulation.simulation"),
-}
-"""By the kind of report that each shows."""
 
 
 def views_of(profile: ProfileData) -> list[tuple[str, str]]:
@@ -57,28 +63,14 @@ def views_of(profile: ProfileData) -> list[tuple[str, str]]:
     ]
 
 
-def build(profile: ProfileData, name: str, options: ViewOptions) -> list[Block]:
+def build(profile: ProfileWithProjection, name: str, options: ViewOptions) -> list[Block]:
     if name not in dict(views_of(profile)):
         raise ArgumentError(f"This profile has no {name} view.")
     view = VIEWS[name]
-    blocks = _built(view, profile if view.all_ranks else slowest_rank_of(profile), options)
+    blocks = list(view.builder(profile if view.all_ranks else slowest_rank_of(profile), options))
     if name == "overview":
         blocks[1:1] = [Text(caveat, "warning") for caveat in caveats(profile)]
     return blocks
-
-
-def build_report(kind: str, options: ViewOptions) -> list[Block]:
-    """The view of the newest report of that kind."""
-    if kind not in REPORT_VIEWS or kind not in reports.latest:
-        raise ArgumentError(f"There is no {kind} report.")
-    return _built(REPORT_VIEWS[kind], reports.latest[kind], options)
-
-
-def _built(view: View, subject: Any, options: ViewOptions) -> list[Block]:
-    module, _, function = view.builder.partition(".")
-    builder: Callable[[Any, ViewOptions], Iterable[Block]]
-    builder = getattr(import_module(f"{__package__}.{module}"), function)
-    return list(builder(subject, options))
 
 
 def _has_several_ranks(profile: ProfileData) -> bool:

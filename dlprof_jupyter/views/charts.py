@@ -1,10 +1,12 @@
-"""The kinds of chart: bars, boxes, points, lines, an area and a heat map. Each fills in a frame."""
+"""The kinds of chart: bars, boxes, points, lines, an area and a heat map. Each fills in a frame.
+
+Frames need Bokeh, which takes a second to import, so they are loaded when a chart is made.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from dlprof_jupyter.base.units import is_known
-from dlprof_jupyter.views import frames
 from dlprof_jupyter.views.drawing import Drawing, Frame
 
 _BAR_PIXELS, _BOX_PIXELS, _AXIS_PIXELS, _XY_PIXELS = 35, 22, 72, 170
@@ -73,6 +75,8 @@ def bar_chart(bars: Sequence[Bar], dark: bool) -> Drawing:
         "marks": _source(Box._fields, parts),
         "names": _source(("left", "right", "y", "name", "value", "value_y"), names),
     }
+    from dlprof_jupyter.views import frames
+
     return Drawing(frames.bars_frame, dark, content)
 
 
@@ -86,16 +90,22 @@ def box_chart(boxes: Sequence[Box], length_ms: float, dark: bool) -> Drawing:
         "x axis": {"axis_label": "Time (ms)"},
         "marks": _source(Box._fields, [b._replace(name=b.name[:_LONGEST_NAME]) for b in boxes]),
     }
+    from dlprof_jupyter.views import frames
+
     return Drawing(frames.boxes_frame, dark, content)
 
 
 def point_chart(points: Sequence[Point], labels: tuple[str, str], dark: bool) -> Drawing:
+    from dlprof_jupyter.views import frames
+
     return _xy_chart(frames.points_frame, _source(Point._fields, points), labels, dark)
 
 
 def area_chart(
     levels: Sequence[tuple[float, float]], labels: tuple[str, str], dark: bool
 ) -> Drawing:
+    from dlprof_jupyter.views import frames
+
     return _xy_chart(frames.area_frame, _source(("x", "y"), levels), labels, dark)
 
 
@@ -137,6 +147,8 @@ def line_chart(
     if not log[0]:
         # There is no such thing as one and a half threads.
         content["x ticks"] = {"min_interval": int(all(x == round(x) for x in xs))}
+    from dlprof_jupyter.views import frames
+
     return Drawing(frames.lines_frame(*log), dark, content)
 
 
@@ -161,6 +173,8 @@ def heat_map(cells: Sequence[HeatCell], labels: tuple[str, str], dark: bool) -> 
         "y axis": {"axis_label": labels[1]},
         "marks": _source(("column", "row", "text", "detail", "title", "strength"), marks),
     }
+    from dlprof_jupyter.views import frames
+
     return Drawing(frames.heat_frame, dark, content)
 
 

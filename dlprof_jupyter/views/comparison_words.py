@@ -4,7 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-from dlprof_jupyter.analysis.comparison import Comparison
+from dlprof_jupyter.analysis.comparison import ComparisonData
 from dlprof_jupyter.base.units import count, duration, percent
 from dlprof_jupyter.views.blocks import Figure
 from dlprof_jupyter.views.headlines import shortened
@@ -20,7 +20,7 @@ LEVEL_TITLES = {
 _AGREEING = 1.1
 
 
-def verdict(comparison: Comparison) -> str:
+def verdict(comparison: ComparisonData) -> str:
     """The totals include warm-up, so the median step is named too where it tells another story."""
     a, b = comparison.a_median_ms, comparison.b_median_ms
     if not (a and b and comparison.a_ms and comparison.b_ms):
@@ -36,9 +36,9 @@ def verdict(comparison: Comparison) -> str:
     )
 
 
-def _of_totals(comparison: Comparison) -> str:
+def _of_totals(comparison: ComparisonData) -> str:
     a, b, difference = comparison.a_ms, comparison.b_ms, comparison.difference_ms
-    names = [shortened(name) for name in reversed(comparison._names)]
+    names = [shortened(name) for name in reversed(comparison.names)]
     if difference == 0:
         return f"{names[0]} and {names[1]} both take {duration(a)} {BASES[comparison.basis]}."
     sentence = (
@@ -55,10 +55,10 @@ def _of_totals(comparison: Comparison) -> str:
     return f"{sentence}; the largest part is {shortened(row_name(top))}, {change}."
 
 
-def key_figures(comparison: Comparison) -> list[Figure]:
+def key_figures(comparison: ComparisonData) -> list[Figure]:
     sides = (
-        ("Reference", comparison._names[0], comparison.a_ms, comparison.a_median_ms),
-        ("Compared", comparison._names[1], comparison.b_ms, comparison.b_median_ms),
+        ("Reference", comparison.names[0], comparison.a_ms, comparison.a_median_ms),
+        ("Compared", comparison.names[1], comparison.b_ms, comparison.b_median_ms),
     )
     return [
         Figure(
@@ -70,7 +70,7 @@ def key_figures(comparison: Comparison) -> list[Figure]:
     ]
 
 
-def changed_settings(comparison: Comparison) -> list[str]:
+def changed_settings(comparison: ComparisonData) -> list[str]:
     return [
         f"{str(row.setting).replace('_threads', '-op threads')}: "
         f"{shortened(row.a)} → {shortened(row.b)}"
@@ -78,7 +78,7 @@ def changed_settings(comparison: Comparison) -> list[str]:
     ]
 
 
-def levels(comparison: Comparison) -> list[tuple[str, pd.DataFrame]]:
+def levels(comparison: ComparisonData) -> list[tuple[str, pd.DataFrame]]:
     table = comparison.table
     found = [(title, table[table["level"] == level]) for level, title in LEVEL_TITLES.items()]
     return [(title, rows) for title, rows in found if len(rows)]

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from dlprof_jupyter.analysis.comparison import Comparison
+from dlprof_jupyter.analysis.comparison import ComparisonData
 from dlprof_jupyter.base.units import duration
 from dlprof_jupyter.views import comparison_words as words
 from dlprof_jupyter.views.blocks import (
@@ -23,12 +23,14 @@ from dlprof_jupyter.views.blocks import (
 from dlprof_jupyter.views.charts import Bar, bar_chart
 from dlprof_jupyter.views.headlines import shortened
 from dlprof_jupyter.views.rankings import plain_name
+from dlprof_jupyter.views.static_blocks import Footnotes, StaticBlock
+from dlprof_jupyter.views.summary import BRIEF_ROWS, MOST_NOTES, brief_table
 from dlprof_jupyter.views.theme import colour_of
 
 _BARS, _MOST_ROWS = 6, 200
 
 
-def differences(comparison: Comparison, options: ViewOptions) -> Iterator[Block]:
+def differences(comparison: ComparisonData, options: ViewOptions) -> Iterator[Block]:
     yield Text(words.verdict(comparison), "verdict")
     for setting in words.changed_settings(comparison):
         yield Text(f"Changed {setting}", "warning")
@@ -51,6 +53,22 @@ def differences(comparison: Comparison, options: ViewOptions) -> Iterator[Block]
     ]
     yield Table("All changes", f"Each group adds up to the difference {basis}.", columns, table)
     yield from map(Text, comparison.notes)
+
+
+def summary(comparison: ComparisonData) -> Iterator[StaticBlock]:
+    yield Text(words.verdict(comparison), "verdict")
+    yield Figures("", words.key_figures(comparison))
+    row: Any
+    for title, rows in words.levels(comparison):
+        texts = []
+        for row in rows[(rows["a_ms"] != 0) | (rows["b_ms"] != 0)].head(BRIEF_ROWS).itertuples():
+            times = _signed(row.difference_ms), duration(row.a_ms), duration(row.b_ms)
+            texts.append((words.row_name(row), *times, words.row_change(row)))
+        table = brief_table((title, "Difference", "Reference", "Compared", "Change"), texts)
+        table.columns[-1].numeric = False
+        yield table
+    settings = words.changed_settings(comparison)[:MOST_NOTES]
+    yield Footnotes([*(f"Changed {setting}." for setting in settings), *comparison.notes])
 
 
 def _bars(rows: pd.DataFrame) -> list[Bar]:

@@ -7,13 +7,12 @@ figure is serialised once, and a chart for the panel is that JSON with the conte
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import bokeh
-from bokeh.core.serialization import Serializer
-from bokeh.plotting import figure
+if TYPE_CHECKING:
+    from bokeh.plotting import figure
 
-Frame = Callable[[bool], figure]
+Frame = Callable[[bool], "figure"]
 """Makes an empty figure, for the dark theme or the light one."""
 
 
@@ -24,7 +23,7 @@ class Drawing:
     content: dict[str, dict[str, Any]]
     """Property values, by the `name` of the model in the frame that takes them."""
 
-    def as_figure(self) -> figure:
+    def as_figure(self) -> "figure":
         plot = self.frame(self.dark)
         for model in plot.references():
             model.update(**self.content.get(model.name or "", {}))
@@ -32,6 +31,8 @@ class Drawing:
 
     def as_item(self) -> dict[str, Any]:
         """What `bokeh.embed.json_item` would give for `as_figure()`."""
+        import bokeh
+
         root = self._filled(_serialised(self.frame, self.dark))
         document = {"version": bokeh.__version__, "title": "", "roots": [root]}
         return {"root_id": root["id"], "doc": document, "version": bokeh.__version__}
@@ -50,6 +51,8 @@ class Drawing:
 
 @cache
 def _serialised(frame: Frame, dark: bool) -> Any:
+    from bokeh.core.serialization import Serializer
+
     return Serializer(deferred=False).encode(frame(dark))
 
 

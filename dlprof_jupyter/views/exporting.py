@@ -8,11 +8,12 @@ from dlprof_jupyter.base.errors import ArgumentError, DlprofError
 from dlprof_jupyter.formats.benchdnn import write_benchdnn
 from dlprof_jupyter.formats.chrome_trace import write_chrome_trace
 from dlprof_jupyter.formats.csv_tables import write_csv
-from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.profiles.writing import check_writable, write_files
+from dlprof_jupyter.projection.results import ProfileWithProjection
 from dlprof_jupyter.views import catalogue
 from dlprof_jupyter.views.blocks import Action, Choice, ViewOptions
-from dlprof_jupyter.views.summary import as_html, templates
+from dlprof_jupyter.views.static_blocks import blocks_as_html, templates
+from dlprof_jupyter.views.summary import summary
 
 _SUFFIXES = {
     ".html": "html",
@@ -23,7 +24,9 @@ _SUFFIXES = {
 }
 
 
-def export(profile: ProfileData, path: str | os.PathLike[str], format: str | None) -> list[str]:
+def export(
+    profile: ProfileWithProjection, path: str | os.PathLike[str], format: str | None
+) -> list[str]:
     target = Path(os.path.expanduser(path))
     if format is None:
         name = target.name.lower()
@@ -38,7 +41,7 @@ def export(profile: ProfileData, path: str | os.PathLike[str], format: str | Non
     return [str(written) for written in _WRITERS[format](profile, target)]
 
 
-def _write_report(profile: ProfileData, path: Path) -> list[Path]:
+def _write_report(profile: ProfileWithProjection, path: Path) -> list[Path]:
     check_writable(path)
     static = Path(__file__).with_name("static")
     if not (static / "report.js").exists():
@@ -54,7 +57,7 @@ def _write_report(profile: ProfileData, path: Path) -> list[Path]:
     page = templates().get_template("report.html")
     text = page.render(
         name=profile.name,
-        summary=as_html(profile),
+        summary=blocks_as_html(summary(profile)),
         views=views,
         bokeh=catalogue.bokeh_script(),
         script=(static / "report.js").read_text(encoding="utf-8"),
@@ -64,7 +67,7 @@ def _write_report(profile: ProfileData, path: Path) -> list[Path]:
     return [path]
 
 
-_WRITERS: dict[str, Callable[[ProfileData, Path], list[Path]]] = {
+_WRITERS: dict[str, Callable[[ProfileWithProjection, Path], list[Path]]] = {
     "html": _write_report,
     "csv": write_csv,
     "chrome": write_chrome_trace,

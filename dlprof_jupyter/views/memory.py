@@ -16,7 +16,6 @@ from dlprof_jupyter.views.blocks import (
     text_cell,
 )
 from dlprof_jupyter.views.charts import area_chart
-from dlprof_jupyter.views.summary import holder_name
 
 _MOST_ROWS = 500
 
@@ -61,3 +60,8 @@ def memory_chart(profile: ProfileData, options: ViewOptions) -> Chart:
     levels = [(0.0, 0.0), *zip(curve["time_ms"], curve["bytes"] / divisor, strict=True)]
     plot = area_chart(levels, ("Time (ms)", f"Tensors ({unit})"), options.dark)
     return Chart("Memory over time", "Measured.", plot, full_width=True)
+
+
+def holder_name(op: object, module: object) -> str:
+    name = op if isinstance(op, str) else "(no operator)"
+    return f"{name} in {module}" if isinstance(module, str) else name

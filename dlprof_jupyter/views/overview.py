@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from dlprof_jupyter.analysis.findings.ranking import findings_of
 from dlprof_jupyter.base.units import counted, duration
 from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.views import headlines, rankings
@@ -18,7 +19,7 @@ _BARS, _MOST_POINTS = 5, 600
 
 def overview(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
     yield Text(headlines.verdict(profile), "verdict")
-    if found := profile.findings:
+    if found := findings_of(profile):
         top = [
             Figure(headlines.saving_text(one).capitalize(), one.title)
             for one in found[: headlines.TOP_FINDINGS]

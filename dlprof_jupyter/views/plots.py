@@ -1,13 +1,15 @@
 """`Profile.plot`."""
 
 from collections.abc import Callable
-
-from bokeh.plotting import figure
+from typing import TYPE_CHECKING
 
 from dlprof_jupyter.base.errors import ArgumentError
 from dlprof_jupyter.profiles.profile import ProfileData, slowest_rank_of
 from dlprof_jupyter.views import memory, modules, overview, rankings, timeline
 from dlprof_jupyter.views.blocks import Chart, ViewOptions
+
+if TYPE_CHECKING:
+    from bokeh.plotting import figure
 
 # Each kind's chart, and the table that it draws.
 _KINDS: dict[str, tuple[Callable[[ProfileData, ViewOptions], Chart], str]] = {
@@ -22,7 +24,7 @@ _KINDS: dict[str, tuple[Callable[[ProfileData, ViewOptions], Chart], str]] = {
 }
 
 
-def plot(profile: ProfileData, kind: str) -> figure:
+def plot(profile: ProfileData, kind: str) -> "figure":
     if not isinstance(kind, str) or kind not in _KINDS:
         raise ArgumentError(f"There is no {kind!r} plot. Choose from {', '.join(_KINDS)}.")
     shown = slowest_rank_of(profile)

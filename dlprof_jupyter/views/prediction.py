@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dlprof_jupyter.base.units import count, counted, duration, percent, scaled
-from dlprof_jupyter.projection.results import Prediction
+from dlprof_jupyter.projection.results import PredictionData
 from dlprof_jupyter.views.blocks import (
     Block,
     Column,
@@ -19,7 +19,7 @@ from dlprof_jupyter.views.blocks import (
 _ROWS = 6
 
 
-def prediction(result: Prediction) -> Iterator[Block]:
+def summary(result: PredictionData) -> Iterator[Block]:
     low, high = result.interval_ms
     yield Text(
         f"Predicted: {duration(result.step_ms)} a step on {counted(result.threads, 'thread')} "

@@ -7,8 +7,7 @@ import numpy as np
 import pandas as pd
 
 from dlprof_jupyter.base.units import count, counted, duration, percent, rate, scaled
-from dlprof_jupyter.profiles.profile import ProfileData
-from dlprof_jupyter.projection.results import Projection
+from dlprof_jupyter.projection.results import ProfileWithProjection, ProjectionData
 from dlprof_jupyter.projection.roofline import Ceilings
 from dlprof_jupyter.views.blocks import (
     Action,
@@ -33,7 +32,7 @@ _TO_WIN = PHASE_COLOURS["data"]
 _BEST_CASE = "A best case: each call replayed alone, with warm caches and no page faults."
 
 
-def projection(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
+def projection(profile: ProfileWithProjection, options: ViewOptions) -> Iterator[Block]:
     result = profile.projection
     if len(profile.kernels):
         yield Text("This work ran on a GPU, which replay does not cover. Use dl.simulate.")
@@ -61,14 +60,14 @@ def projection(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
         yield Figures("Measured ceilings", list(_ceiling_figures(result.ceilings)))
 
 
-def summary(result: Projection) -> Iterator[Block]:
+def summary(result: ProjectionData) -> Iterator[Block]:
     yield from _headline(result)
     yield _replays_table("By time to be won", result.table, _SUMMARY_ROWS, brief=True)
     if len(worthwhile := result.fusions[result.fusions["worthwhile"]]):
         yield _fusions_table(worthwhile, _SUMMARY_ROWS // 2, brief=True)
 
 
-def previews(profile: ProfileData, most_threads: int) -> list[str]:
+def previews(profile: ProfileWithProjection, most_threads: int) -> list[str]:
     """A sentence for each position of the thread slider."""
     curve = profile.projection.step_curve if profile.projection else {}
     if len(curve) < 2:
@@ -90,7 +89,7 @@ def previews(profile: ProfileData, most_threads: int) -> list[str]:
     return [sentence(threads) for threads in range(1, most_threads + 1)]
 
 
-def _headline(result: Projection) -> Iterator[Block]:
+def _headline(result: ProjectionData) -> Iterator[Block]:
     table, threads = result.table, counted(result.threads, "thread")
     what = "Library calls" if table is result.primitives else "Operators"
     if result.coverage > 0:
@@ -122,7 +121,7 @@ def _by_name(table: pd.DataFrame) -> pd.DataFrame:
     return table.groupby("name")[sums].sum().sort_values("gain_ms", ascending=False)
 
 
-def _gains_chart(result: Projection, options: ViewOptions) -> Chart:
+def _gains_chart(result: ProjectionData, options: ViewOptions) -> Chart:
     bars = []
     for name, _, measured, projected, gain in _by_name(result.table).head(_BARS).itertuples():
         won = max(0.0, gain)
@@ -139,7 +138,7 @@ def _gains_chart(result: Projection, options: ViewOptions) -> Chart:
     )
 
 
-def _roofline_chart(result: Projection, ceilings: Ceilings, options: ViewOptions) -> Chart:
+def _roofline_chart(result: ProjectionData, ceilings: Ceilings, options: ViewOptions) -> Chart:
     table = result.table
     placed = table[(table["flops"] > 0) & (table["bytes"] > 0)]
     # The least of them lie orders of magnitude lower, and would squash the rest.
@@ -174,7 +173,7 @@ def _roofline_chart(result: Projection, ceilings: Ceilings, options: ViewOptions
     )
 
 
-def _curve_chart(result: Projection, options: ViewOptions) -> Chart:
+def _curve_chart(result: ProjectionData, options: ViewOptions) -> Chart:
     counts, times = zip(*sorted(result.step_curve.items()), strict=True)
     points = [
         Point(threads, ms, ACCENT, "circle", 7, counted(threads, "thread"), duration(ms))
@@ -225,10 +224,11 @@ def _replays_table(title: str, table: pd.DataFrame, most: int, brief: bool = Fal
     columns = [
         Column("Name", numeric=False, essential=True),
         Column("To win", essential=True),
-        *map(Column, ("Measured", "Projected", *["Calls"] * (not brief), "Efficiency", "Coverage")),
-        Column("Bound", numeric=False),
-        *[Column("Note", numeric=False)] * (not brief),
+        *map(Column, ("Measured", "Projected", "Calls", "Efficiency", "Coverage")),
+        *(Column(name, numeric=False) for name in ("Bound", "Note")),
     ]
+    if brief:
+        columns = [column for column in columns if column.title not in ("Calls", "Note")]
     return Table(title, "" if brief else _BEST_CASE, columns, rows)
 
 

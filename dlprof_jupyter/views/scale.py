@@ -8,9 +8,9 @@ import pandas as pd
 
 from dlprof_jupyter.base.errors import DlprofError
 from dlprof_jupyter.base.units import UNKNOWN, count, counted, duration, is_known, percent, scaled
-from dlprof_jupyter.distributed.results import Scaling
-from dlprof_jupyter.distributed.sharding_plan import ShardingPlan
-from dlprof_jupyter.distributed.training_time import TrainingTime
+from dlprof_jupyter.distributed.results import ScalingData
+from dlprof_jupyter.distributed.sharding_plan import ShardingPlanData
+from dlprof_jupyter.distributed.training_time import TrainingTimeData
 from dlprof_jupyter.simulation.simulating import critical_path_of
 from dlprof_jupyter.views.blocks import (
     Block,
@@ -33,7 +33,7 @@ _Columns = dict[str, tuple[str, Callable[[Any], str] | None]]
 _ESSENTIAL = ("Ranks × threads", "Throughput")
 
 
-def scale(result: Scaling, options: ViewOptions) -> Iterator[Block]:
+def scale(result: ScalingData, options: ViewOptions) -> Iterator[Block]:
     yield from _verdict(result)
     cells = [
         HeatCell(
@@ -58,11 +58,11 @@ def scale(result: Scaling, options: ViewOptions) -> Iterator[Block]:
             yield lanes_chart("Critical path", caption, critical_path_of(result.profile), options)
 
 
-def summary(result: Scaling) -> list[Block]:
+def summary(result: ScalingData) -> list[Block]:
     return [*_verdict(result), *_details(result)]
 
 
-def training_time(result: TrainingTime) -> list[Block]:
+def training_time(result: TrainingTimeData) -> list[Block]:
     columns: _Columns = {
         "ranks": ("Ranks", count),
         "local_batch": ("Local batch", count),
@@ -86,14 +86,14 @@ def training_time(result: TrainingTime) -> list[Block]:
             else "More ranks stop helping here: they gain less than 10%."
         )
     caption = (
-        f"Projected at {counted(result._largest.threads, 'thread')} a rank, from runs on up to "
-        f"{counted(result._largest.ranks, 'rank')}, with the links between machines as fast as "
+        f"Projected at {counted(result.largest.threads, 'thread')} a rank, from runs on up to "
+        f"{counted(result.largest.ranks, 'rank')}, with the links between machines as fast as "
         "those within this one."
     )
     return [Text(verdict, "verdict"), _table("", caption, result.table, columns)]
 
 
-def sharding(plan: ShardingPlan) -> list[Block]:
+def sharding(plan: ShardingPlanData) -> list[Block]:
     columns: _Columns = {
         "name": ("Candidate", None),
         "projected_ms": ("Projected", duration),
@@ -101,7 +101,7 @@ def sharding(plan: ShardingPlan) -> list[Block]:
         "most_bytes": ("Fullest rank", lambda size: scaled(size, "B")),
         "fits": ("Fits", lambda fits: "yes" if fits else "no"),
     }
-    held = [[n for n, place in enumerate(plan.placement) if place == r] for r in range(plan._ranks)]
+    held = [[n for n, place in enumerate(plan.placement) if place == r] for r in range(plan.ranks)]
     return [
         Text(f"{plan.name} is projected fastest: {duration(plan.step_ms)} a step.", "verdict"),
         Text("\n".join(f"Rank {rank}: tables {own}" for rank, own in enumerate(held))),
@@ -110,7 +110,7 @@ def sharding(plan: ShardingPlan) -> list[Block]:
     ]
 
 
-def _verdict(result: Scaling) -> Iterator[Block]:
+def _verdict(result: ScalingData) -> Iterator[Block]:
     ran = result.table.dropna(subset="step_ms")
     best: Any
     runner_up: Any
@@ -129,7 +129,7 @@ def _verdict(result: Scaling) -> Iterator[Block]:
         yield Text(f"{row['ranks']} × {row['threads']} did not run. {row['problem']}", "warning")
 
 
-def _details(result: Scaling) -> Iterator[Block]:
+def _details(result: ScalingData) -> Iterator[Block]:
     columns: _Columns = {
         "layout": ("Ranks × threads", None),
         "throughput": ("Throughput", _times),

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from dlprof_jupyter.base.units import duration, percent
-from dlprof_jupyter.simulation.results import Simulation
+from dlprof_jupyter.simulation.results import SimulationData
 from dlprof_jupyter.views.balance import balance_blocks
 from dlprof_jupyter.views.blocks import (
     Block,
@@ -24,7 +24,7 @@ from dlprof_jupyter.views.lanes import lanes_chart
 _MOST_RANKS, _MOST_ROWS = 8, 10
 
 
-def simulation(result: Simulation, options: ViewOptions) -> Iterator[Block]:
+def simulation(result: SimulationData, options: ViewOptions) -> Iterator[Block]:
     yield from _words(result)
     shown = result.timeline[result.timeline["rank"].rank(method="dense") <= _MOST_RANKS]
     spans = pd.concat([result.critical_path.assign(rank=-1, lane="Critical path"), shown])
@@ -32,24 +32,24 @@ def simulation(result: Simulation, options: ViewOptions) -> Iterator[Block]:
     yield from _tables(result)
 
 
-def summary(result: Simulation) -> list[Block]:
+def summary(result: SimulationData) -> list[Block]:
     return [*_words(result), *_tables(result)]
 
 
-def _words(result: Simulation) -> Iterator[Block]:
-    subject = f"Step {result._step} ({result._name})"
+def _words(result: SimulationData) -> Iterator[Block]:
+    subject = f"Step {result.step} ({result.name})"
     verdict = f"{subject} simulates to {duration(result.step_ms)}."
-    if result._changes:
+    if result.changes:
         verdict = (
             f"{subject} would take {duration(result.step_ms)} instead of "
-            f"{duration(result.unchanged_ms)} (simulated) with: {'; '.join(result._changes)}."
+            f"{duration(result.unchanged_ms)} (simulated) with: {'; '.join(result.changes)}."
         )
     yield Text(verdict, "verdict")
     miss = result.unchanged_ms / result.measured_ms - 1 if result.measured_ms else 0
     # A CPU step that was scaled to the run, or kept its own gaps, agrees by construction.
-    is_tested = result._on_gpu or abs(miss) > 1e-6
+    is_tested = result.on_gpu or abs(miss) > 1e-6
     basis = f"measured; simulation {round(miss, 3) + 0:+.1%}" if is_tested else "measured"
-    active = "Device active" if result._on_gpu else "In operators"
+    active = "Device active" if result.on_gpu else "In operators"
     share = percent(result.active_ms, result.step_ms)
     yield Figures(
         "",
@@ -62,7 +62,7 @@ def _words(result: Simulation) -> Iterator[Block]:
     yield from map(Text, result.notes)
 
 
-def _tables(result: Simulation) -> Iterator[Block]:
+def _tables(result: SimulationData) -> Iterator[Block]:
     def table(title: str, caption: str, times: "pd.Series[float]") -> Table:
         rows = [
             Row(

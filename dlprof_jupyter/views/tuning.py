@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 from itertools import cycle, groupby
-from typing import Any
 
 from dlprof_jupyter.base.units import count, duration, is_known
-from dlprof_jupyter.threads.report import OBJECTIVES, ProcessFindings, Trial, TuningReport
+from dlprof_jupyter.threads.report import OBJECTIVES, ProcessFindings, TimedSetting, TuningReport
 from dlprof_jupyter.views.blocks import (
     Block,
     Chart,
@@ -19,18 +18,15 @@ from dlprof_jupyter.views.blocks import (
     number_cell,
     text_cell,
 )
+from dlprof_jupyter.views.charts import Line, Point, line_chart
 from dlprof_jupyter.views.theme import PHASE_COLOURS
 
 
-def tuning(report: TuningReport, options: ViewOptions) -> Iterator[Block]:
-    return _blocks(report, options)
+def summary(report: TuningReport) -> Iterator[Block]:
+    return tuning(report, None)
 
 
-def summary(result: Any) -> Iterator[Block]:
-    return _blocks(result._report, None)
-
-
-def _blocks(report: TuningReport, options: ViewOptions | None) -> Iterator[Block]:
+def tuning(report: TuningReport, options: ViewOptions | None) -> Iterator[Block]:
     if report.current is not None:
         yield Text(_verdict(report, report.current), "verdict")
         yield from (Text(note, "warning") for note in report.notes)
@@ -54,12 +50,12 @@ def _blocks(report: TuningReport, options: ViewOptions | None) -> Iterator[Block
     )
 
 
-def _name(trial: Trial, report: TuningReport) -> str:
+def _name(trial: TimedSetting, report: TuningReport) -> str:
     name = f"intra={trial.intra}" + (f" inter={trial.inter}" if trial.inter else "")
     return name if report.objective == "time" else f"{trial.replicas} × {name}"
 
 
-def _verdict(report: TuningReport, current: Trial) -> str:
+def _verdict(report: TuningReport, current: TimedSetting) -> str:
     now, speedup = _name(current, report), report.speedup
     if report.challenger is None:
         return f"Keep {now}: these cores allow no other setting."
@@ -73,15 +69,12 @@ def _verdict(report: TuningReport, current: Trial) -> str:
     return f"Keep {now}. Against {other} there is {speedup}."
 
 
-def _interval(trial: Trial) -> str:
+def _interval(trial: TimedSetting) -> str:
     known = is_known(trial.low_ms)
     return f"{duration(trial.low_ms)} to {duration(trial.high_ms)}" if known else "too few blocks"
 
 
 def _curve(report: TuningReport, dark: bool) -> Chart:
-    # Imported here, so that a result can be printed without loading Bokeh.
-    from dlprof_jupyter.views.charts import Line, Point, line_chart
-
     lines, points, legend = [], [], []
     colours = cycle(PHASE_COLOURS[name] for name in ("forward", "backward", "optimizer", "loss"))
     for inter, group in groupby(report.trials, key=lambda trial: trial.inter):
@@ -106,7 +99,6 @@ def _curve(report: TuningReport, dark: bool) -> Chart:
 def _trials(report: TuningReport) -> Table:
     columns = [Column("Setting", False, True), Column("Time", True, True)]
     columns += [Column("95% interval"), Column("Blocks")]
-    is_rate = report.objective == "throughput"
     rows = [
         Row(
             [
@@ -114,15 +106,18 @@ def _trials(report: TuningReport) -> Table:
                 number_cell(trial.ms, duration),
                 (trial.low_ms if is_known(trial.low_ms) else None, _interval(trial)),
                 number_cell(trial.blocks, count),
-                *[number_cell(1000 / trial.ms, count)] * is_rate,
             ]
         )
         for trial in report.trials
     ]
+    if report.objective == "throughput":
+        columns.append(Column("Steps a second"))
+        for row, trial in zip(rows, report.trials, strict=True):
+            row.cells.append(number_cell(1000 / trial.ms, count))
     caption = f"{OBJECTIVES[report.objective]}, measured on a copy."
     if report.objective != "time":
         caption += " A setting is replicas × threads, with all replicas busy."
-    return Table("Settings tried", caption, columns + [Column("Steps a second")] * is_rate, rows)
+    return Table("Settings tried", caption, columns, rows)
 
 
 def _process(findings: ProcessFindings) -> Iterator[Block]:

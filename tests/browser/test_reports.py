@@ -3,20 +3,21 @@ from playwright.sync_api import expect
 from support.lab import PROFILE, SETUP
 
 # Each report is its own list of blocks, so that no search has to run.
-PLANT = """import sys, threading, types
-from dlprof_jupyter import reports
+PLANT = """import threading
+from dlprof_jupyter.reports import Reports
 from dlprof_jupyter.views.blocks import *
 from dlprof_jupyter.views.charts import *
-for kind in ('tuning', 'schedule', 'optimization'):
-    module = sys.modules[f'dlprof_jupyter.views.{kind}'] = types.ModuleType(kind)
-    setattr(module, kind, lambda report, options: report)
+from dlprof_jupyter.views.report_tabs import TABS
+def publish(kind, blocks):
+    TABS[kind] = lambda options: blocks
+    Reports(kind).publish(blocks)
 line = Line([1, 2, 4], [9, 5, 4], 'red', [8, 4, 3], [10, 6, 5], dashed=True)
-reports.publish('tuning', [
+publish('tuning', [
     Heading('First'), Code('x = 1'), Link('To the schedule', 'schedule'),
     Chart('Line', '', line_chart([line], [], ('x', 'y'), False, (True, False))),
     Chart('Heat', '', heat_map([HeatCell('1', '2', 3, '3 ms', '')], ('x', 'y'), False)),
 ])"""
-FROM_A_THREAD = "threading.Timer(0.2, reports.publish, ('schedule', [Text(f'Plan {n}')])).start()"
+FROM_A_THREAD = "threading.Timer(0.2, publish, ('schedule', [Text(f'Plan {n}')])).start()"
 NOTE_MAGIC = """def note(line, cell): print('tuning', repr(line), repr(cell.strip()))
 get_ipython().register_magic_function(note, 'cell', 'dltune')"""
 
@@ -26,9 +27,9 @@ def selected_tab(lab):
 
 
 def test_reports_get_tabs_with_or_without_a_profile(lab):
-    optimized = """import dlprof_jupyter.views.findings as view
-view.findings = lambda *_: [Text('Tried already')]
-reports.publish('optimization', [Link('Back', 'findings')])"""
+    optimized = """from dlprof_jupyter.views.catalogue import VIEWS, View
+VIEWS['findings'] = View('Findings', lambda *_: [Text('Tried already')])
+publish('optimization', [Link('Back', 'findings')])"""
     schedules = [f"n = {n}; {FROM_A_THREAD}" for n in (1, 2)]
     lab.open([PLANT, *schedules, SETUP, PROFILE, optimized])
     lab.run(0)

@@ -15,7 +15,7 @@ from torch import distributed, nn
 import dlprof_jupyter as dl
 from dlprof_jupyter.distributed import scaling
 from dlprof_jupyter.views.blocks import Chart, ViewOptions
-from dlprof_jupyter.views.catalogue import build_report
+from dlprof_jupyter.views.report_tabs import build_report
 
 pytestmark = [
     pytest.mark.usefixtures("two_cores"),

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 import dlprof_jupyter as dl
-from dlprof_jupyter import reports
 from dlprof_jupyter.optimization import search
 from dlprof_jupyter.views.blocks import ViewOptions
-from dlprof_jupyter.views.catalogue import build_report, encoded
+from dlprof_jupyter.views.catalogue import encoded
+from dlprof_jupyter.views.report_tabs import build_report
 
 
 def only(patch, *names):
@@ -92,7 +92,6 @@ def test_nothing_changes_before_apply_and_undo_reverses_it(searched):
 def test_the_result_is_shown(searched):
     _, result = searched
     assert "faster" in repr(result) and "different results" in result._repr_html_()
-    assert reports.latest["optimization"] is result
     blocks = encoded(build_report("optimization", ViewOptions()))
     assert {"chart", "table", "code"} <= {block["type"] for block in blocks}
 

@@ -13,8 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import dlprof_jupyter as dl
 from dlprof_jupyter.analysis.traffic import dense
+from dlprof_jupyter.api.profile import project_with_curve
 from dlprof_jupyter.base.progress import Deadline
-from dlprof_jupyter.projection.projecting import project_with_curve
 from dlprof_jupyter.projection.replay import bench
 from dlprof_jupyter.projection.replay.calls import Call, Refusal, Replay
 from dlprof_jupyter.projection.replay.stopwatch import time_call

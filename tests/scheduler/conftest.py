@@ -1,21 +1,19 @@
 import pytest
 import torch
 
-from dlprof_jupyter import reports
 from dlprof_jupyter.machine.topology import Topology
 from dlprof_jupyter.scheduler import backend, learner, policy
 from dlprof_jupyter.scheduler.policy import Variant
 from dlprof_jupyter.scheduler.race import Race
+from dlprof_jupyter.scheduler.report import schedules
 from dlprof_jupyter.threads import settings as threads
 
 
 @pytest.fixture(autouse=True)
 def forgets_reports(monkeypatch):
-    before = dict(reports.latest)
     monkeypatch.setattr(threads.requested, "pools", None)
     yield
-    reports.latest.clear()
-    reports.latest.update(before)
+    schedules.recent.clear()
 
 
 class LastPlanWins(Race):

@@ -16,13 +16,14 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import dlprof_jupyter as dl
-from dlprof_jupyter import reports
 from dlprof_jupyter.scheduler import backend, learner, policy, pools
 from dlprof_jupyter.scheduler.policy import Variant
 from dlprof_jupyter.scheduler.race import Race
+from dlprof_jupyter.scheduler.report import schedules
 from dlprof_jupyter.threads import settings as threads
 from dlprof_jupyter.views.blocks import Chart, ViewOptions
-from dlprof_jupyter.views.catalogue import build_report, encoded
+from dlprof_jupyter.views.catalogue import encoded
+from dlprof_jupyter.views.report_tabs import build_report
 
 ON_THE_TEAM, ON_WORKERS = Variant(4, 1, False), Variant(2, 2, False)
 PLANS = [ON_THE_TEAM, ON_WORKERS, Variant(3, 1, True), Variant(2, 2, True, sibling=True)]
@@ -86,7 +87,7 @@ def compiled(model, **options):
 
 
 def latest():
-    return reports.latest["schedule"][-1]
+    return schedules.latest[-1]
 
 
 def co_runs(report):

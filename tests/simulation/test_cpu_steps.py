@@ -12,7 +12,7 @@ def sent_ms(result, name):
 
 def test_the_parts_of_a_step_add_up(profile):
     result = dl.simulate(profile)
-    assert not result._on_gpu
+    assert not result.on_gpu
     assert result.critical_path["total_ms"].sum() == approx(result.step_ms)
     assert 0 < result.active_ms <= result.kernel_sum_ms * (1 + 1e-9)
     assert result.kernel_sum_ms < result.step_ms

@@ -6,7 +6,8 @@ from pytest import approx
 
 import dlprof_jupyter as dl
 from dlprof_jupyter.views.blocks import ViewOptions
-from dlprof_jupyter.views.catalogue import build, build_report, encoded
+from dlprof_jupyter.views.catalogue import build, encoded
+from dlprof_jupyter.views.report_tabs import build_report
 
 from support.gpu_steps import (
     BEFORE,

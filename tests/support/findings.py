@@ -2,8 +2,8 @@
 
 import math
 
+from dlprof_jupyter.api.profile import Profile
 from dlprof_jupyter.profiles.facts import Environment, Stats
-from dlprof_jupyter.profiles.profile import Profile
 from dlprof_jupyter.profiles.tables import from_rows
 
 MACHINE = {

@@ -1,13 +1,11 @@
 import pytest
 
-from dlprof_jupyter import reports
 from dlprof_jupyter.threads import settings as threads
+from dlprof_jupyter.threads.report import tunings
 
 
 @pytest.fixture(autouse=True)
 def forgets_reports(monkeypatch):
-    before = dict(reports.latest)
     monkeypatch.setattr(threads.requested, "pools", None)
     yield
-    reports.latest.clear()
-    reports.latest.update(before)
+    tunings.recent.clear()

@@ -11,16 +11,16 @@ import torch
 
 import dlprof_jupyter as dl
 from benchmarks.simulated_machines import MACHINES, SHAPES, claims_among_equals, outcomes
-from dlprof_jupyter import reports
 from dlprof_jupyter.base.errors import TrialError
 from dlprof_jupyter.base.progress import Deadline
 from dlprof_jupyter.machine.topology import Topology
 from dlprof_jupyter.threads import process_options
 from dlprof_jupyter.threads.bench import cost_of
 from dlprof_jupyter.threads.climbing import seeds
-from dlprof_jupyter.threads.report import ProcessOption, Setting
+from dlprof_jupyter.threads.report import ProcessOption, Setting, tunings
 from dlprof_jupyter.views.blocks import ViewOptions
-from dlprof_jupyter.views.catalogue import build_report, encoded
+from dlprof_jupyter.views.catalogue import encoded
+from dlprof_jupyter.views.report_tabs import build_report
 
 
 @pytest.mark.parametrize("machine", MACHINES)
@@ -105,7 +105,8 @@ def test_serving_fills_the_cores_with_replicas(monkeypatch):
     assert result.trials.set_index("intra").replicas[1] == 2
     assert (result.speedup, result.intra) == (1, torch.get_num_threads())
     assert "budget ended" in repr(result) and "Steps a second" in result._repr_html_()
-    assert encoded(build_report("tuning", ViewOptions()))
+    dl.graph_width(torch.nn.Linear(8, 8), x)
+    assert "Settings tried" in str(encoded(build_report("tuning", ViewOptions())))
 
 
 @pytest.mark.parametrize(
@@ -113,7 +114,7 @@ def test_serving_fills_the_cores_with_replicas(monkeypatch):
     [({"budget": 0}, "budget"), ({"objective": "fast"}, "p99"), ({"step": 3}, "function")],
 )
 def test_bad_arguments(arguments, message):
-    before = reports.latest.get("tuning")
+    before = tunings.latest
     with pytest.raises(dl.DlprofError, match=message):
         dl.tune(**({"step": print} | arguments))
-    assert reports.latest.get("tuning") is before
+    assert tunings.latest is before

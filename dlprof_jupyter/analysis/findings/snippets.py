@@ -52,7 +52,7 @@ def optimize_call(run: PreparedProfile, remedy: str | None) -> str:
         arguments.append(name := optimizer_of(run))
         if name not in {one.variable for one in run.setup.optimizers}:
             note = _STEPS_OPTIMIZER
-    if remedy in ("bf16", "int8"):
+    if remedy in ("bf16", "int8", "cut_backward"):
         arguments.append(f'allow=("{remedy}",)')
     return f"{note}dl.optimize({', '.join(arguments)})"
 

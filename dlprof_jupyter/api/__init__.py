@@ -1,0 +1,1 @@
+"""What users call and get: the plain records, with their printing and their conveniences."""

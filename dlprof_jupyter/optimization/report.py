@@ -1,0 +1,16 @@
+"""A finished search for remedies, and the model that it was about."""
+
+from typing import NamedTuple
+
+from dlprof_jupyter.optimization.outcomes import SearchResult
+from dlprof_jupyter.profiles.profile import ModelIdentity
+from dlprof_jupyter.reports import Reports
+
+
+class OptimizationReport(NamedTuple):
+    found: SearchResult
+    code: str
+    model: ModelIdentity
+
+
+optimizations = Reports[OptimizationReport]("optimization", keep=20)
