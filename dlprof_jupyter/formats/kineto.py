@@ -36,15 +36,19 @@ from dlprof_jupyter.profiles.facts import Environment, Stats
 from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.profiles.tables import from_rows
 
-_LAUNCH, _KERNEL, _COPY = "launch", "kernel", "copy"
+_LAUNCH, _KERNEL, _COPY, _UNKNOWN = "launch", "kernel", "copy", "unknown"
 _ROLES = {
     **dict.fromkeys(("cpu_op", "Operator"), OP),
     "user_annotation": LABEL,
     "python_function": MODULE,
-    **dict.fromkeys(("cuda_runtime", "cuda_driver", "Runtime", "xpu_runtime"), _LAUNCH),
+    **dict.fromkeys(("cuda_runtime", "Runtime"), _LAUNCH),
     **dict.fromkeys(("kernel", "Kernel"), _KERNEL),
     **dict.fromkeys(("gpu_memcpy", "gpu_memset", "Memcpy", "Memset"), _COPY),
 }
+# Spans around work that has events of its own, and the profiler's notes.
+_NO_WORK = re.compile(r"^trace$|overhead|annotation|_sync$|_event$|_range$|_insight$|counter", re.I)
+_COPYING = re.compile(r"memcpy|memset|\bdma", re.I)
+_WAITING = re.compile(r"(event|stream|context|device)[ _]?(wait|record|sync)", re.I)
 _STEP, _MODULE_PREFIX = "ProfilerStep*", "nn.Module: "
 _LABEL_PREFIXES = (_STEP, "Optimizer.", "enumerate(DataLoader)")
 _MOST_MICROSECONDS = 4e15
@@ -86,6 +90,9 @@ def read_trace(trace: Trace, name: str) -> tuple[int | None, ProfileData]:
     notes = []
     if reader.unusable:
         notes.append(f"{reader.unusable:,} events without a usable time were left out.")
+    if reader.unknown:
+        kinds = ", ".join(kind[:40] for kind, _ in reader.unknown.most_common(5))
+        notes.append(f"{reader.unknown.total():,} events of unknown kinds were left out: {kinds}.")
     if tree.events and not reader.has_shapes:
         notes.append(
             "The trace has no shapes, so FLOPs and bytes are unknown (record_shapes=True)."
@@ -122,6 +129,7 @@ class _Reader:
         self.allocations: list[Allocation] = []
         self.steps: list[tuple[int | None, int, int]] = []
         self.unusable = 0
+        self.unknown: Counter[str] = Counter()
         self.has_shapes = False
         self._launches: dict[Hashable, tuple[Hashable, int, int, Hashable, str]] = {}
         self._by_external_id: dict[Hashable, Event] = {}
@@ -131,7 +139,10 @@ class _Reader:
 
     def add(self, record: Record) -> None:
         name, args = record.name or "", record.args or _NO_ARGUMENTS
-        role = _ROLES.get(record.cat or "") if record.ph == "X" else None
+        role = (_ROLES.get(record.cat or "") or _other_role(record)) if record.ph == "X" else None
+        if role == _UNKNOWN:
+            self.unknown[record.cat or "no category"] += 1
+            return
         if role is None and name != "[memory]":
             return
         if role == MODULE and not name.startswith(_MODULE_PREFIX):
@@ -212,6 +223,22 @@ class _Reader:
         if kind == OP and (external := _external_id(args)):
             self._by_external_id[external] = event
         self.events.append(event)
+
+
+def _other_role(record: Record) -> str | None:
+    """Each maker of devices adds its own categories, which follow CUDA's pattern."""
+    category, name, args = record.cat or "", record.name or "", record.args or _NO_ARGUMENTS
+    if _NO_WORK.search(category):
+        return None
+    if category.lower().endswith(("_runtime", "_driver")):
+        return _LAUNCH
+    if _COPYING.search(category):
+        return _COPY
+    if not (args.stream or args.device or category == "mtia_ccp_events"):
+        return _UNKNOWN
+    if _WAITING.match(name):
+        return None
+    return _COPY if _COPYING.search(name) else _KERNEL
 
 
 def _external_id(args: Arguments) -> Hashable:

@@ -10,6 +10,18 @@ from dlprof_jupyter.base.errors import BadContent
 
 # Kineto prints C's spelling of numbers that JSON lacks, and some releases leave a comma dangling.
 _NOT_JSON = re.compile(rb'("(?:[^"\\]++|\\.)*+")|(-?(?:inf(?:inity)?|nan))\b|,(?=\s*+[\]}])', re.I)
+# Kineto escapes no quotes, so only what follows one shows that it ends a string. An event's name
+# is followed by known keys, and any other value by some key or by the end of its object. In
+# metadata, an escaped quote has become /".
+_STRAY_QUOTES = [
+    re.compile(
+        rb'(%s")(?!(?:[^"\\]++|\\.)*+%s)((?:(?!%s).){0,32768}?)(?=%s)' % (key, end, never, end)
+    )
+    for key, never, end in (
+        (rb'"X",\s*+"cat": ?"\w*+",\s*+"name": ?', rb'"ph":', rb'",\s*+"(?:pid|tid|ts|dur|args)":'),
+        (rb'\w": ?', rb'(?<!/)":', rb'(?:"\s*+,\s*+(?:"[^"\n]*+":|\})|"\s++\}|(?<!/)"\})'),
+    )
+]
 _CONTROL_TO_SPACE = bytes.maketrans(bytes(range(32)), b" " * 32)
 
 
@@ -25,6 +37,8 @@ class Arguments(Struct, gc=False):
     correlation: int | str | None = None
     message_elements: int | None = field(default=None, name="In msg nelems")
     dtype: Any = None
+    device: Raw = Raw()
+    stream: Raw = Raw()
     size: int | None = field(default=None, name="Bytes")
     address: int | None = field(default=None, name="Addr")
     device_type: int | None = field(default=None, name="Device Type")
@@ -83,5 +97,8 @@ def decode(content: bytes | bytearray) -> Trace:
 
 
 def _repaired(content: bytes | bytearray) -> bytes:
-    text = content.decode(errors="replace").encode().translate(_CONTROL_TO_SPACE)
+    text = content.decode(errors="replace").encode()
+    for pattern in _STRAY_QUOTES:
+        text = pattern.sub(lambda match: match[1] + re.sub(rb'(?<!\\)"', rb'\\"', match[2]), text)
+    text = text.translate(_CONTROL_TO_SPACE)
     return _NOT_JSON.sub(lambda match: match[1] or (b"null" if match[2] else b""), text)

@@ -112,3 +112,37 @@ repr(dl.load(sys.argv[1]))
 assert not {"torch", "bokeh"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script, tmp_path / "trace.json"], check=True)
+
+
+def test_quotes_that_torch_leaves_unescaped(tmp_path):
+    names = ['split "train"', '5"', '"', json.dumps({"a": "b", "name": ["c", "d"]}), 'a", "b": c']
+    with torch.profiler.profile() as profiler:
+        profiler.add_metadata("settings", json.dumps({"a": "b", "c": "d"}))
+        for name in names:
+            with torch.profiler.record_function(name):
+                torch.ones(2, 2).mm(torch.ones(2, 2))
+    profiler.export_chrome_trace(str(tmp_path / 'a"b.json'))
+    profile = dl.load(tmp_path / 'a"b.json')
+    assert calls(profile, "aten::mm") == len(names)
+    assert set(names) <= set(profile.events["name"])
+
+
+@pytest.mark.parametrize(
+    ("runtime", "device"), [("mtia_runtime", "mtia_ccp_events"), ("npu_driver", "npu_task")]
+)
+def test_devices_of_other_makers(tmp_path, runtime, device):
+    place = {"tid": 102, "pid": 0, "stream": 102}
+    events = [
+        event("aten::mm", 0, 10),
+        event("runFunction", 2, 2, runtime, correlation=1),
+        event("pe_exec", 5, 20, device, **place, correlation=1),
+        event("dma_request", 25, 5, device, **place, correlation=2),
+        event("event_wait", 30, 50, device, **place, correlation=3),
+        event("mystery", 1, 2, "plugin"),
+    ]
+    profile = load(tmp_path, json.dumps(events))
+    assert profile.kernels[["name", "op", "total_ms"]].values.tolist() == [
+        ["pe_exec", "aten::mm", 0.02]
+    ]
+    assert profile.stats.device_busy_ms == 0.025
+    assert "1 events of unknown kinds were left out: plugin." in profile.notes
