@@ -30,7 +30,11 @@ class FrozenBatchNorm2d(torch.nn.Module):
         scale = self.weight * (self.running_var + self.eps).rsqrt()
         shift = self.bias - self.running_mean * scale
         # One full-size tensor is made, and unlike batch_norm this keeps none for backward.
-        return (x * scale[:, None, None]).add_(shift[:, None, None])
+        result = (x * scale[:, None, None]).add_(shift[:, None, None])
+        if isinstance(x, Tensor) and not x.is_floating_point():
+            return result
+        # As in BatchNorm2d, a narrow input is worked on in the statistics' type and rounded once.
+        return result.to(x.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.num_features}, eps={self.eps}"

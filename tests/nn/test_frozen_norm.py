@@ -26,3 +26,12 @@ def test_it_loads_and_equals_a_batch_norm_in_eval_mode(layout):
 def test_a_wrong_shape_is_not_broadcast():
     with pytest.raises(DlprofError, match=r"\[N, 3, H, W\]"):
         FrozenBatchNorm2d(3)(torch.ones(2, 1, 4, 4))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_narrow_input_keeps_its_type(dtype):
+    trained, frozen = torch.nn.BatchNorm2d(3).eval(), FrozenBatchNorm2d(3)
+    trained.running_mean.fill_(100.3)
+    frozen.load_state_dict(trained.state_dict())
+    x = (100 + torch.randn(2, 3, 4, 5)).to(dtype)
+    assert_close(frozen(x), trained(x))
