@@ -8,7 +8,7 @@ import msgspec
 from dlprof_jupyter.base.dtypes import DTYPES, find_dtype
 
 _TYPES = "|".join([*(dtype.short for dtype in DTYPES if dtype.short), "undef"])
-_MODERN = re.compile(rf"(\w+?)[_:]({_TYPES}):[^:]*:[^:]*:([^:]*)")
+_MODERN = re.compile(rf"(\w+?)[_:]({_TYPES}):[^:]*:[^:]*:([^:]*)(?::([\dx]*)(?=:))?(?::f(\d+))?")
 _EARLY_TYPED = re.compile(rf"(in|out):({_TYPES})_(\w+)$")
 _EARLY_UNTYPED = re.compile(r"f(\w+):(\w+)$")
 _POST_OPS = re.compile(r"attr-post-ops:(\S+)|post_ops:'([^']*)'")
@@ -18,6 +18,10 @@ class Operand(NamedTuple):
     name: str
     dtype: str | None
     layout: str
+    strides: str = ""
+    """Given only where the tensor is not dense."""
+    is_compensated: bool = False
+    """Whether int8 weights carry correction terms, which their layout does not show."""
 
 
 class LibraryCall(msgspec.Struct, frozen=True, cache_hash=True):
@@ -41,9 +45,11 @@ class LibraryCall(msgspec.Struct, frozen=True, cache_hash=True):
     def operands(self) -> list[Operand]:
         found = []
         for text in self.descriptors.split():
-            if match := _MODERN.match(text) or _EARLY_TYPED.match(text):
-                name = {"in": "src", "out": "dst"}.get(match[1], match[1])
-                found.append(Operand(name, match[2], match[3]))
+            if match := _MODERN.match(text):
+                name, dtype, layout, strides, flags = match.groups("")
+                found.append(Operand(name, dtype, layout, strides, flags not in ("", "0")))
+            elif match := _EARLY_TYPED.match(text):
+                found.append(Operand("src" if match[1] == "in" else "dst", match[2], match[3]))
             elif match := _EARLY_UNTYPED.match(text):
                 found.append(Operand(match[1], None, match[2]))
         return [one for one in found if "undef" not in (one.dtype, one.layout)]
