@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from dlprof_jupyter.base.errors import ArgumentError
-from dlprof_jupyter.nn.eager import is_plain_cpu, is_traced
 from dlprof_jupyter.nn.focal_chunks import FocalChunks
 from dlprof_jupyter.nn.huge_pages import empty_like
+from dlprof_jupyter.torch_compat.eager import is_batched_gradient, is_plain_cpu, is_traced
 
 # Up to here, calls cost more than arithmetic, and ordinary operators need the fewest.
 _SMALL_ELEMENTS = 32_768
@@ -93,7 +93,7 @@ class _FocalLoss(torch.autograd.Function):
         # Handed over rather than copied, so a second backward pass works it out again.
         gradient, ctx.gradient = ctx.gradient, None
         differentiable = torch.is_grad_enabled()
-        if differentiable or is_traced() or torch._C._functorch.is_legacy_batchedtensor(upstream):
+        if differentiable or is_traced() or is_batched_gradient(upstream):
             with torch.enable_grad():
                 settings = (chunks.alpha, chunks.gamma, chunks.reduction, chunks.wide)
                 loss = _composed(inputs, targets, *settings).to(upstream.dtype)

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from dlprof_jupyter.base.errors import ArgumentError
-from dlprof_jupyter.nn.eager import is_plain_cpu, is_traced
+from dlprof_jupyter.torch_compat.eager import is_plain_cpu, is_traced
+from dlprof_jupyter.torch_compat.kernels import foreach_add_, foreach_mul, foreach_norm, fused_adam_
 
 # Below this, a call costs more than its work, so tensors are updated many to a call.
 _SMALL_ELEMENTS = 32_768
@@ -54,7 +55,7 @@ class Lamb(torch.optim.Optimizer):
         is_eager = not is_traced()
         for group, slots in groups:
             if slots:
-                torch._foreach_add_([slot.step for slot in slots], 1)
+                foreach_add_([slot.step for slot in slots], 1)
             small: dict[torch.dtype, list[_Slot]] = defaultdict(list)
             for slot in slots:
                 if not (is_eager and _can_fuse(slot)):
@@ -105,7 +106,7 @@ def _add_adam_direction(slots: list[_Slot], group: dict[str, Any]) -> None:
     """Advances the moments in one pass. At a rate of -1, Adam adds its direction to `weight`."""
     updates, gradients, means, squares, steps = map(list, zip(*slots, strict=True))
     beta1, beta2 = group["betas"]
-    torch._fused_adam_(
+    fused_adam_(
         updates, gradients, means, squares, [], steps,
         lr=-1.0, beta1=beta1, beta2=beta2, eps=group["eps"],
         weight_decay=0.0, amsgrad=False, maximize=False,
@@ -114,9 +115,9 @@ def _add_adam_direction(slots: list[_Slot], group: dict[str, Any]) -> None:
 
 def _update_small(slots: list[_Slot], group: dict[str, Any]) -> None:
     weights = [slot.weight for slot in slots]
-    updates = torch._foreach_mul(weights, group["weight_decay"])
+    updates = foreach_mul(weights, group["weight_decay"])
     _add_adam_direction([_Slot(u, *s[1:]) for u, s in zip(updates, slots, strict=True)], group)
-    norms = torch.stack(torch._foreach_norm([*weights, *updates])).tolist()
+    norms = torch.stack(foreach_norm([*weights, *updates])).tolist()
     for weight, update, *pair in zip(weights, updates, norms, norms[len(slots) :], strict=False):
         weight.add_(update, alpha=_rate(group, *pair))
 

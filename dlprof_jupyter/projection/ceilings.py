@@ -10,6 +10,7 @@ from torch.nn import functional
 from dlprof_jupyter.machine.caches import read_caches
 from dlprof_jupyter.machine.memory import free_bytes
 from dlprof_jupyter.projection.roofline import Ceilings, Level
+from dlprof_jupyter.torch_compat.kernels import int8_product
 
 _PROBE_SECONDS = 0.02
 _MOST_BYTES = 1 << 30
@@ -60,7 +61,7 @@ def _peak(name: str) -> float:
 
     def product(size: int) -> tuple[Callable[[], object], float]:
         square = torch.rand(size, size).mul(4).to(dtype)
-        multiply = torch._int_mm if name == "int8" else torch.mm
+        multiply = int8_product if name == "int8" else torch.mm
         return partial(multiply, square, square), 2 * size**3
 
     def convolution(size: int) -> tuple[Callable[[], object], float]:

@@ -63,7 +63,8 @@ def link(uses: Iterable[tuple[Node, list[Any], list[int]]]) -> list[Node]:
     for node, place, value, maker in linker.reads:
         if maker is not None and value.is_certain:
             node.sources[place] = maker
-            maker.readers += [node] * (node not in maker.readers)
+            if node not in maker.readers:
+                maker.readers.append(node)
         elif maker is not None:
             maker.has_unknown_readers = True
     return linker.nodes

@@ -10,7 +10,7 @@ from dlprof_jupyter.analysis.traffic import dense
 from dlprof_jupyter.machine import store
 from dlprof_jupyter.projection.fusion import Work, fusion_times, recomputation
 from dlprof_jupyter.projection.operator_rows import Unit
-from dlprof_jupyter.projection.prediction.kernel_models import KernelModels
+from dlprof_jupyter.projection.prediction.interpolation import ReplayInterpolator
 from dlprof_jupyter.projection.prediction.kernel_times import _grows_in_proportion
 from dlprof_jupyter.projection.projecting import _step_ms
 from dlprof_jupyter.projection.replay.calls import Call, Replay
@@ -59,7 +59,7 @@ def product(rows, inner=64):
 
 
 def test_a_batch_between_two_replays_is_modelled_and_another_layer_is_not():
-    models = KernelModels({product(n): Replay(0, 1 + n / 10) for n in (16, 48)})
+    models = ReplayInterpolator({product(n): Replay(0, 1 + n / 10) for n in (16, 48)})
     assert models.estimate(product(24)).typical_ms == pytest.approx(3.4)
     assert models.estimate(product(24, inner=100)) is None
     assert models.estimate(product(2)) is models.estimate(product(4800)) is None
@@ -99,13 +99,13 @@ def square(n):
 
 
 def test_a_width_between_two_replays_follows_their_power():
-    models = KernelModels({square(n): Replay(0, n**3) for n in (8, 32)})
+    models = ReplayInterpolator({square(n): Replay(0, n**3) for n in (8, 32)})
     assert models.estimate(square(16)).typical_ms == pytest.approx(16**3)
 
 
 def test_only_what_grows_in_proportion_is_carried_far_beyond_a_replay():
     def far(known, wanted):
-        models = KernelModels({known: Replay(0, 1)})
+        models = ReplayInterpolator({known: Replay(0, 1)})
         return _grows_in_proportion(models.estimate(wanted, True), list(wanted.tensors()))
 
     assert far(product(16), product(1600)) and not far(square(16), square(1600))

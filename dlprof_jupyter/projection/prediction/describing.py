@@ -10,6 +10,7 @@ from dlprof_jupyter.analysis.lookups import reuse_factors
 from dlprof_jupyter.analysis.traffic import Reuse, TensorSpec
 from dlprof_jupyter.projection.replay.calls import Call, Named, neutral
 from dlprof_jupyter.projection.replay.operands import spec_of
+from dlprof_jupyter.torch_compat.operators import name_of, overload_of, schema_of
 
 _NAMED = (torch.dtype, torch.layout, torch.memory_format)
 
@@ -34,7 +35,7 @@ def described(
     """None for an operator from outside ATen, or with arguments that are not plain data."""
     if func.namespace != "aten":
         return None
-    name, wanted = func._opname, func._schema.arguments
+    name, wanted = name_of(func), schema_of(func).arguments
     values = [*args, *(kwargs.get(one.name, one.default_value) for one in wanted[len(args) :])]
     try:
         items = [_item(name, value) for value in values]
@@ -45,7 +46,7 @@ def described(
             items[place] = _advanced_indices(values[0], value, is_true)
         elif argument.name == "indices" and "embedding" in name and is_true(value):
             items[place] = msgspec.structs.replace(items[place], reuse=_reuse_of(value))
-    return Call(name, func._overloadname, tuple(items))
+    return Call(name, overload_of(func), tuple(items))
 
 
 def _item(name: str, value: Any) -> Any:

@@ -14,8 +14,6 @@ from itertools import count
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from dlprof_jupyter.analysis.traffic import TensorSpec
@@ -23,6 +21,14 @@ from dlprof_jupyter.base.errors import TrialError
 from dlprof_jupyter.projection.prediction.describing import described, tensors_in
 from dlprof_jupyter.projection.replay.calls import Call
 from dlprof_jupyter.projection.replay.operands import spec_of
+from dlprof_jupyter.torch_compat.operators import (
+    LightDispatchMode,
+    is_in_backward,
+    name_of,
+    schema_of,
+    shapes_only_mode,
+    sparse_values,
+)
 
 _MOST_REAL_ELEMENTS, _SCALAR_ELEMENTS = 1 << 20, 64
 _MOST_OPERATORS = 500_000
@@ -79,10 +85,10 @@ def kernel_calls(trace: Trace) -> Iterator[Call]:
     return (one.call for one in trace.calls if one.call and one.call.name != "detach")
 
 
-class DryRun(TorchDispatchMode):
+class DryRun(LightDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._fake = FakeTensorMode(allow_fallback_kernels=False)
+        self._fake = shapes_only_mode()
         self._layouts: dict[Any, Any] = {}
         self._numbers = count()
         self._live_bytes = 0
@@ -121,11 +127,6 @@ class DryRun(TorchDispatchMode):
         self.run(counted, counts_memory=False)
         return calls
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # The wrapper that this adds costs more than the Python that is being timed.
-        return False
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         counter = sys.getprofile()
         sys.setprofile(None)
@@ -163,8 +164,7 @@ class DryRun(TorchDispatchMode):
             for tensor, number in zip(outputs, written, strict=True)
             if number not in read and tensor.layout == torch.strided
         )
-        in_backward = torch._C._current_graph_task_id() >= 0
-        traced = TracedCall(func.name(), call, read, written, made, live, in_backward)
+        traced = TracedCall(func.name(), call, read, written, made, live, is_in_backward())
         self._trace.calls.append(traced)
         if not is_true:
             for tensor in _written_by(func, args, kwargs):
@@ -178,7 +178,7 @@ class DryRun(TorchDispatchMode):
             for tensor in inputs:
                 self._make_plausible(tensor)
         result = func(*args, **kwargs)
-        name = func._opname
+        name = name_of(func)
         if torch.Tag.dynamic_output_shape in func.tags and _shape_needs_values(name, inputs):
             masks = [one for one in inputs if one.dtype == torch.bool or name != "index"]
             known = all(self._memory_of(one, True).is_true for one in masks)
@@ -201,13 +201,13 @@ class DryRun(TorchDispatchMode):
                 self._make_plausible(tensor)
             return tensor
 
-        return tree_map_only(_Output, output, layouts) if func._schema.returns else None
+        return tree_map_only(_Output, output, layouts) if schema_of(func).returns else None
 
     def _layouts_of(self, func: Any, call: Call | None, args: Any, kwargs: Any, inputs: Any) -> Any:
         """The outputs as fake tensors give them, or None if only running it can tell."""
         if _only_relabels(func) or any(tensor.is_mkldnn for tensor in inputs):
             return None
-        if func._opname == "_embedding_bag_backward" and args[9]:
+        if name_of(func) == "_embedding_bag_backward" and args[9]:
             # Fake tensors give it a dense gradient even where a sparse one is asked for.
             return None
         if any(tensor.is_sparse for tensor in inputs):
@@ -233,7 +233,7 @@ class DryRun(TorchDispatchMode):
 
     def _memory_of(self, tensor: torch.Tensor, is_true: bool) -> Memory:
         if tensor.is_sparse:
-            tensor = tensor._values()
+            tensor = sparse_values(tensor)
         elif tensor.layout != torch.strided:
             return Memory(-1, 0, False)
         storage: Any = tensor.untyped_storage()
@@ -282,17 +282,17 @@ def _is_done_for_real(func: Any, layouts: Any, inputs: list[Any], is_true: bool)
     outputs = [leaf.spec for leaf in _leaves(layouts)]
     if outputs and not any("float" in spec.dtype or "complex" in spec.dtype for spec in outputs):
         return True
-    if func._opname in _CHOOSING:
+    if name_of(func) in _CHOOSING:
         return True
     sizes = [*(tensor.numel() for tensor in inputs), *(spec.span for spec in outputs)]
-    return is_true and max(sizes, default=0) <= _MOST_REAL_ELEMENTS and func._opname not in _HEAVY
+    return is_true and max(sizes, default=0) <= _MOST_REAL_ELEMENTS and name_of(func) not in _HEAVY
 
 
 _HEAVY = ("mm", "bmm", "addmm", "convolution")
 
 
 def _only_relabels(func: Any) -> bool:
-    name = func._opname
+    name = name_of(func)
     return bool(
         func.is_view
         or torch.Tag.inplace_view in func.tags
@@ -303,7 +303,7 @@ def _only_relabels(func: Any) -> bool:
 
 
 def _updates_dense(func: Any, inputs: list[Any]) -> bool:
-    return bool(func._opname.endswith("_") and not inputs[0].is_sparse)
+    return bool(name_of(func).endswith("_") and not inputs[0].is_sparse)
 
 
 def _shape_needs_values(name: str, inputs: list[Any]) -> bool:
@@ -313,10 +313,12 @@ def _shape_needs_values(name: str, inputs: list[Any]) -> bool:
 
 
 def _written_by(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
-    if not func._schema.is_mutable:
+    if not schema_of(func).is_mutable:
         return []
-    given = dict(zip((one.name for one in func._schema.arguments), args, strict=False)) | kwargs
-    written = [one for one in func._schema.arguments if one.alias_info and one.alias_info.is_write]
+    given = dict(zip((one.name for one in schema_of(func).arguments), args, strict=False)) | kwargs
+    written = [
+        one for one in schema_of(func).arguments if one.alias_info and one.alias_info.is_write
+    ]
     return tensors_in([given.get(one.name) for one in written])
 
 

@@ -9,7 +9,11 @@ import msgspec
 from dlprof_jupyter.analysis.traffic import TensorSpec
 from dlprof_jupyter.base.errors import TrialError
 from dlprof_jupyter.projection.prediction.dry_run import Trace, kernel_calls
-from dlprof_jupyter.projection.prediction.kernel_models import KernelModels, Modelled, Replayed
+from dlprof_jupyter.projection.prediction.interpolation import (
+    Modelled,
+    Replayed,
+    ReplayInterpolator,
+)
 from dlprof_jupyter.projection.replay.bench import OUT_OF_TIME, Bench
 from dlprof_jupyter.projection.replay.calls import Call, Replay
 from dlprof_jupyter.projection.replay.stopwatch import time_call
@@ -26,7 +30,7 @@ def kernel_times(
     trace: Trace, bench: Bench, threads: int, ceilings: Ceilings
 ) -> dict[Call, Kernel]:
     known = bench.known(time_call, threads)
-    models, calls = KernelModels(known), dict.fromkeys(kernel_calls(trace))
+    models, calls = ReplayInterpolator(known), dict.fromkeys(kernel_calls(trace))
     made = {one.call: one.made for one in trace.calls}
     modelled = {call: models.estimate(call) for call in calls if call not in known}
     unmodelled = (call for call in calls if not modelled.get(call))
@@ -50,7 +54,7 @@ def kernel_times(
 
 
 def _from_a_part(
-    call: Call, made: Sequence[TensorSpec], models: KernelModels, bench: Bench, threads: int
+    call: Call, made: Sequence[TensorSpec], models: ReplayInterpolator, bench: Bench, threads: int
 ) -> Modelled | None:
     """For a call too large to replay: the same call on a part of its batch."""
     model = models.estimate(call, at_any_distance=True)

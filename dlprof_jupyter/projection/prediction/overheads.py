@@ -27,7 +27,7 @@ _FAULTED_BYTES = 48 << 20
 _PRIVATE: dict[str, Any] = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
 
 
-class Overheads(Struct, frozen=True):
+class EagerOverheads(Struct, frozen=True):
     weights: tuple[float, ...]
     """Milliseconds for each Python call, each forward operator and each backward one."""
     cold_call_ms: float
@@ -47,7 +47,7 @@ def _counts(trace: Trace) -> list[int]:
     return [trace.python_calls, len(trace.calls) - backward, backward]
 
 
-def calibrate(_: str) -> Overheads:
+def calibrate(_: str) -> EagerOverheads:
     """Fits real time = kernels + weighted counts, over programs that stress different paths."""
     traces = [steady_trace(DryRun(), build()) for build in _PROGRAMS]
     steps = [build() for build in _PROGRAMS]
@@ -64,7 +64,7 @@ def calibrate(_: str) -> Overheads:
     # A replay goes through slower bindings than a real call, so a call may weigh less than nothing.
     lowest = [0, -np.inf, -np.inf]
     weights = lsq_linear(counts / real_ms[:, None], rests / real_ms, (lowest, np.inf)).x
-    return Overheads(tuple(map(float, weights)), _cold_call_ms())
+    return EagerOverheads(tuple(map(float, weights)), _cold_call_ms())
 
 
 def measure_fault_ms(_: str) -> float:

@@ -17,6 +17,7 @@ from dlprof_jupyter.projection.primitives.tensors import (
     filled,
     opaque,
 )
+from dlprof_jupyter.torch_compat.kernels import library_operator
 
 _FEW_CHANNELS = 16
 
@@ -76,9 +77,9 @@ def _convolution(
         tensors = (gradient, source, weight, [sizes["oc"]])
         return partial(torch.ops.aten.convolution_backward, *tensors, *geometry, wanted)
     operands, window = (source, weight, bias), (stride, dilation, groups)
-    activation, operators = activation_of(call), torch.ops.mkldnn
+    activation = activation_of(call)
     if transposed and (fused or owned):
-        deconvolve = operators._convolution_transpose_pointwise
+        deconvolve = library_operator("deconvolution")
         dense = (source.to_dense(), weight, bias)
         return partial(deconvolve, *dense, padding, extra, *window, *activation)
     if transposed:
@@ -87,10 +88,10 @@ def _convolution(
         return partial(torch.mkldnn_convolution, *operands, padding, *window)
     addition = (weight, bias, padding, *window, "add", None, *_optional(activation))
     if "sum" in problems.post_op_names(call):
-        return partial(operators._convolution_pointwise_.binary, result(), source, *addition)
+        return partial(library_operator("convolution_add_"), result(), source, *addition)
     if "binary_add" in problems.post_op_names(call):
-        return partial(operators._convolution_pointwise.binary, source, result(), *addition)
-    return partial(operators._convolution_pointwise, *operands, padding, *window, *activation)
+        return partial(library_operator("convolution_add"), source, result(), *addition)
+    return partial(library_operator("convolution"), *operands, padding, *window, *activation)
 
 
 def _optional(activation: tuple[str, list[float], str]) -> tuple[str | None, list[float], None]:
@@ -118,7 +119,7 @@ def _weight_reorder(shape: Sequence[int], groups: int, dtype: torch.dtype, style
     weight = filled(shape, dtype, style == "channels last")
     ones, zeros = [1] * len(shape[2:]), [0] * len(shape[2:])
     if style == "plain weights":
-        pack = torch.ops.mkldnn._reorder_convolution_weight
+        pack = library_operator("pack_filters")
         return partial(pack, weight, zeros, ones, ones, groups, list(source.shape))
     if style != "backward":
         return partial(convolve, source, weight, groups)

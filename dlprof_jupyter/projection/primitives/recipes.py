@@ -22,6 +22,7 @@ from dlprof_jupyter.projection.primitives.tensors import (
     opaque,
     pass_of,
 )
+from dlprof_jupyter.torch_compat.kernels import int8_product, library_operator
 
 _ELEMENTWISE: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
@@ -94,7 +95,7 @@ def _inner_product(call: LibraryCall) -> Attempts:
         source, weight = filled([batch, inputs], dtype), filled([outputs, inputs], dtype)
         if call.direction == "forward":
             bias = filled([outputs], dtype) if has_bias else None
-            linear = torch.ops.mkldnn._linear_pointwise
+            linear = library_operator("linear")
             return partial(linear, source, weight, bias, *activation_of(call))
         gradient, weight = opaque([batch, outputs], dtype), weight.float()
         if call.direction == "backward_data":
@@ -114,7 +115,7 @@ def _matmul(call: LibraryCall) -> Attempts:
             _matrix(shape, dtype_of(call, role), tags[role][-1:] < tags[role][-2:-1])
             for role, shape in zip(("src", "wei"), problems.matmul_shapes(call), strict=True)
         )
-        return partial(torch.matmul if left.is_floating_point() else torch._int_mm, left, right)
+        return partial(torch.matmul if left.is_floating_point() else int8_product, left, right)
 
     yield prepare
 
@@ -149,9 +150,9 @@ def _blas(call: LibraryCall) -> Attempts:
         k = sizes["k"]
         if call.kind == "gemm_compute":
             weight = filled([m, k], dtype)
-            packed = torch.ops.mkl._mkl_reorder_linear_weight(weight, n)
+            packed = library_operator("mkl_pack_matrix")(weight, n)
             return partial(
-                torch.ops.mkl._mkl_linear, filled([n, k], dtype), packed, weight, None, n
+                library_operator("mkl_linear"), filled([n, k], dtype), packed, weight, None, n
             )
         left, right = _matrix([n, k], dtype, flipped[1]), _matrix([k, m], dtype, flipped[0])
         return partial(torch.mm, left, right, out=filled([n, m], dtype))

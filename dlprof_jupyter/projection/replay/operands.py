@@ -10,6 +10,7 @@ import torch
 from dlprof_jupyter.analysis.lookups import indices_like
 from dlprof_jupyter.analysis.traffic import TensorSpec
 from dlprof_jupyter.projection.replay.calls import Call, Named
+from dlprof_jupyter.torch_compat.operators import schema_of, sparse_rows
 
 _PATTERN = 1 << 16
 # Fresh indices for each call, so that a large table is not read from the cache.
@@ -29,13 +30,13 @@ def named_arguments(call: Call, make: Callable[[TensorSpec], Any]) -> dict[str, 
             return getattr(torch, item.name)
         return make(item) if isinstance(item, TensorSpec) else item
 
-    names = (argument.name for argument in operator_of(call)._schema.arguments)
+    names = (argument.name for argument in schema_of(operator_of(call)).arguments)
     return dict(zip(names, map(built, call.arguments), strict=True))
 
 
 def split(call: Call, named: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     """Positional and keyword arguments."""
-    keywords = {one.name for one in operator_of(call)._schema.arguments if one.kwarg_only}
+    keywords = {one.name for one in schema_of(operator_of(call)).arguments if one.kwarg_only}
     positional = [value for name, value in named.items() if name not in keywords]
     return positional, {name: named[name] for name in keywords}
 
@@ -44,7 +45,7 @@ def spec_of(tensor: torch.Tensor) -> TensorSpec:
     dtype = str(tensor.dtype).removeprefix("torch.")
     if tensor.is_sparse:
         strides = (0,) * tensor.dim()
-        return TensorSpec(tuple(tensor.shape), strides, dtype, sparse_rows=tensor._nnz())
+        return TensorSpec(tuple(tensor.shape), strides, dtype, sparse_rows=sparse_rows(tensor))
     return TensorSpec(tuple(tensor.shape), tuple(tensor.stride()), dtype)
 
 
@@ -67,7 +68,7 @@ class Operands:
         # Repeated in place, some functions would run off to infinity or to subnormal numbers.
         self._overwritten = [
             named[one.name]
-            for one in operator_of(call)._schema.arguments
+            for one in schema_of(operator_of(call)).arguments
             if one.alias_info and one.alias_info.is_write and _is_small_and_real(named[one.name])
         ]
 

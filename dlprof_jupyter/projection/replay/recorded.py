@@ -14,6 +14,7 @@ from dlprof_jupyter.analysis.events import NODE_PREFIX, OP, phase_of_name
 from dlprof_jupyter.analysis.traffic import TensorSpec, dense
 from dlprof_jupyter.base.dtypes import ORDINARY, find_dtype
 from dlprof_jupyter.projection.replay.calls import Call, Refusal, neutral
+from dlprof_jupyter.torch_compat.operators import aten_schemas
 
 _NUMBERS = {"int": (int,), "float": (int, float), "bool": (bool,), "number": (bool, int, float)}
 
@@ -67,7 +68,7 @@ def site_tree(call_sites: pd.DataFrame) -> dict[int, RecordedSite]:
 
 def call_at(site: RecordedSite, uses_onednn: bool | None = None) -> Call | Refusal:
     namespace, _, name = site.row.name.partition("::")
-    if namespace != "aten" or not _overloads(name):
+    if namespace != "aten" or not _schemas(name):
         return Refusal("not an ATen operator")
     try:
         shapes, dtypes = site.listed("shapes"), site.dtypes
@@ -76,7 +77,7 @@ def call_at(site: RecordedSite, uses_onednn: bool | None = None) -> Call | Refus
         strides = site.listed("strides") or [None] * len(shapes)
         values = site.listed("arguments") or [None] * len(shapes)
         recorded = list(zip(shapes, strides, dtypes, values, strict=True))
-        for overload, schema in _overloads(name):
+        for overload, schema in _schemas(name).items():
             if len(schema.arguments) == len(recorded):
                 arguments = [
                     _argument(site, wanted, *given)
@@ -99,6 +100,7 @@ def is_composite(name: str, overload: str) -> bool:
 
 
 _MISMATCH = object()
+_schemas = cache(aten_schemas)
 
 
 @cache
@@ -117,20 +119,6 @@ def _listed(text: Any) -> list[Any]:
 @cache
 def _dtypes(text: Any) -> list[str]:
     return text.split(", ") if isinstance(text, str) else [""]
-
-
-@cache
-def _overloads(name: str) -> list[tuple[str, Any]]:
-    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
-    if not isinstance(packet, torch._ops.OpOverloadPacket):
-        return []
-    overloads = [(overload, getattr(packet, overload)) for overload in packet.overloads()]
-    # The rest belong to TorchScript's interpreter.
-    return [
-        (overload, operator._schema)
-        for overload, operator in overloads
-        if torch._C._dispatch_has_kernel(operator.name())
-    ]
 
 
 def _argument(

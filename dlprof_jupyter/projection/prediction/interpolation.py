@@ -33,7 +33,7 @@ class Modelled(NamedTuple):
     """The call's size over the nearest one's."""
 
 
-class KernelModels:
+class ReplayInterpolator:
     def __init__(self, replays: Mapping[Call, Any]) -> None:
         self._families: dict[str, list[tuple[list[int], Replayed]]] = defaultdict(list)
         for call, replay in replays.items():

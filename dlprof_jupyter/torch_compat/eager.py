@@ -16,5 +16,10 @@ def is_traced() -> bool:
     )
 
 
+def is_batched_gradient(tensor: Tensor) -> bool:
+    """As `autograd.grad(is_grads_batched=True)` passes to a backward function."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
 def is_plain_cpu(tensor: Tensor) -> bool:
     return type(tensor) in _PLAIN_TYPES and tensor.is_cpu and tensor.layout == torch.strided

@@ -1,0 +1,61 @@
+"""What the dispatcher knows about an operator, and the means to see each call to it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class LightDispatchMode(TorchDispatchMode):
+    """Without the wrapper that hides a mode from Dynamo, which costs more than most operators."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def shapes_only_mode() -> Any:
+    """Inside it, new tensors have no memory, and an operator with no rule for shapes raises."""
+    return FakeTensorMode(allow_fallback_kernels=False)
+
+
+def name_of(operator: Any) -> str:
+    """Without its namespace or overload."""
+    return str(operator._opname)
+
+
+def overload_of(operator: Any) -> str:
+    return str(operator._overloadname)
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def aten_schemas(name: str) -> dict[str, Any]:
+    """By overload. Empty if ATen has no such operator."""
+    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return {}
+    operators = {overload: getattr(packet, overload) for overload in packet.overloads()}
+    # The rest belong to TorchScript's interpreter.
+    return {
+        overload: operator._schema
+        for overload, operator in operators.items()
+        if torch._C._dispatch_has_kernel(operator.name())
+    }
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """Unlike `values()`, this also takes a tensor that is not coalesced."""
+    return tensor._values()
+
+
+def sparse_rows(tensor: Tensor) -> int:
+    return tensor._nnz()
