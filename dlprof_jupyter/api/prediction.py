@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from dlprof_jupyter.api.result import Result, returning
-from dlprof_jupyter.projection import predicting
+from dlprof_jupyter.projection.prediction import step_time
 from dlprof_jupyter.projection.results import PredictionData
 from dlprof_jupyter.views.blocks import Block
 from dlprof_jupyter.views.prediction import summary
@@ -16,4 +16,4 @@ class Prediction(Result, PredictionData):
         return summary(self)
 
 
-predict = returning(Prediction, predicting.predict)
+predict = returning(Prediction, step_time.predict)

@@ -29,7 +29,7 @@ class RecordedSteps:
         if not common:
             several = len(self.ranks) > 1
             raise DlprofError(
-                f"{profile.name} holds no recorded step{' that all ranks share' * several}. Mark "
+                f"{profile.name} holds no recorded step{(' that all ranks share' if several else '')}. Mark "
                 "steps with the profiler's step(), or record with full=True."
             )
         if wanted is not None and wanted not in common:

@@ -1,4 +1,4 @@
-"""`dl.predict`."""
+"""`dl.predict`: adds kernels, Python, cold caches and page faults up to a step's time."""
 
 import math
 import statistics
@@ -88,7 +88,7 @@ def predict(
 def _needed(bench: Bench, function: Callable[[Any], T], job: str, threads: int) -> T:
     result = bench.measure(function, [job], threads, "Calibrating")[job]
     if isinstance(result, Refusal):
-        advice = " Raise budget; what was measured is kept." * (result is OUT_OF_TIME)
+        advice = " Raise budget; what was measured is kept." if result is OUT_OF_TIME else ""
         raise TrialError(f"This machine could not be calibrated: {result.reason}.{advice}")
     return result
 
