@@ -7,6 +7,7 @@ from torch import nn
 
 import dlprof_jupyter as dl
 from benchmarks.scale_out import cells_left_out
+from dlprof_jupyter.api.distributed import Scaling
 from dlprof_jupyter.distributed import scaling
 from dlprof_jupyter.distributed.layouts import Layout, cpus_of, layouts_for
 from dlprof_jupyter.distributed.on_ranks import Measured
@@ -21,7 +22,7 @@ def summary(times, reasons=(), spread=0.0):
         Layout(*layout): [Measured([ms - spread, ms, ms + spread], 32, 0.0, 10, 1)] * layout[0]
         for layout, ms in times.items()
     }
-    return scaling.summarise(results, dict(reasons), MACHINE)
+    return Scaling._from(scaling.summarise(results, dict(reasons), MACHINE))
 
 
 def test_no_layout_crosses_a_socket_or_shares_a_core():
