@@ -71,9 +71,8 @@ def _around_convolutions(nodes: list[Node]) -> Iterator[_Candidate]:
             tail.append(reader)
         if len(tail) > 1:
             has_norm = any(one.call.name in _NORMS or len(_tensors(one)) > 1 for one in tail[1:])
-            yield _Candidate(
-                f"convolution{(' + norm' if has_norm else '')}{_activation(tail[-1])}", tail
-            )
+            start = "convolution + norm" if has_norm else "convolution"
+            yield _Candidate(start + _activation(tail[-1]), tail)
         while (reader := _only_reader(tail[-1])) and reader.call.name in _PADS:
             tail.append(reader)
         for second in tail[-1].readers:

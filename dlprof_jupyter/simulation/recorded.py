@@ -27,9 +27,9 @@ class RecordedSteps:
         ]
         common = sorted(set.intersection(*(set(table.index) for table in tables)))
         if not common:
-            several = len(self.ranks) > 1
+            shared = " that all ranks share" if len(self.ranks) > 1 else ""
             raise DlprofError(
-                f"{profile.name} holds no recorded step{(' that all ranks share' if several else '')}. Mark "
+                f"{profile.name} holds no recorded step{shared}. Mark "
                 "steps with the profiler's step(), or record with full=True."
             )
         if wanted is not None and wanted not in common:
