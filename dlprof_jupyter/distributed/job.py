@@ -37,6 +37,7 @@ def run_on_ranks(
         "OMP_NUM_THREADS": str(len(cpus[0])),
         "MKL_NUM_THREADS": str(len(cpus[0])),
         "GLOO_SOCKET_IFNAME": loopback,
+        "TORCH_GLOO_LAZY_INIT": None,
         # torchrun's TCP store would listen on every interface, so the ranks meet in files.
         "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
     }
@@ -44,7 +45,8 @@ def run_on_ranks(
         (folder / "call").write_bytes(cloudpickle.dumps((function, arguments)))
         deadline = time.time() + timeout - _LAST_WORDS_SECONDS
         try:
-            with Worker(environment) as launcher:
+            # Each rank confines itself, once it has met the others.
+            with Worker(environment, confined=False) as launcher:
                 launcher.call(_torchrun, folder, cpus, deadline, timeout=timeout)
         except TrialError as error:
             raise _failure(folder, len(cpus), error) from None

@@ -18,6 +18,11 @@ _PR_SET_PDEATHSIG = 1
 
 def main(folder: Path, rank: int) -> None:
     launcher, sys.path[:], cpus, deadline = pickle.loads((folder / "job").read_bytes())
+    from dlprof_jupyter.trials.sandbox import confinement
+
+    # A file of its own, in which the sandbox finds what the step's programs complain of.
+    os.dup2(os.open(folder / f"output{rank}", os.O_RDWR | os.O_CREAT | os.O_APPEND), 2)
+    confinement.confine_files(str(folder / str(rank)), [str(folder)])
     _end_with(launcher)
     _write(folder / f"pid{rank}", os.getpid())
     if hasattr(os, "sched_setaffinity"):
@@ -34,8 +39,12 @@ def main(folder: Path, rank: int) -> None:
 
         store = distributed.FileStore(str(folder / "store"), len(cpus))  # type: ignore[attr-defined]
         distributed.init_process_group("gloo", store=store, rank=rank, world_size=len(cpus))
-        function, arguments = pickle.loads((folder / "call").read_bytes())
-        result = function(*arguments)
+        # No rank may close its network before all are connected.
+        distributed.barrier()
+        confinement.confine_network()
+        with confinement.refusals_raised():
+            function, arguments = pickle.loads((folder / "call").read_bytes())
+            result = function(*arguments)
         distributed.barrier()
         _write(folder / f"result{rank}", result)
     except BaseException as error:

@@ -53,7 +53,7 @@ def scale(
         listed = ", ".join(f"{ranks}×{threads}" for ranks, threads in wanted)
         announce(
             f"Running a copy of the step under torchrun, in layouts {listed}. "
-            "Your variables stay as they are; files that the step writes do not."
+            "Your variables and files stay as they are."
         )
         with progress_bar("Scaling", len(wanted)) as bar:
             for done, layout in enumerate(wanted):

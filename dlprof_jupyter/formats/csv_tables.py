@@ -30,7 +30,7 @@ def write_csv(profile: ProfileData, path: Path) -> list[Path]:
         # Quoting all text keeps it in one cell whichever separator a spreadsheet assumes.
         text = table.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
         contents[target] = text.encode()
-    write_files(contents)
+    write_files(contents, unnamed=[target for target in contents if target != path])
     return list(targets.values())
 
 

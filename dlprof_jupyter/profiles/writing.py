@@ -1,14 +1,18 @@
 """Writing files completely or not at all."""
 
+import hashlib
 import os
 import secrets
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from dlprof_jupyter.base.errors import DlprofError
+from dlprof_jupyter.machine import store
+
+_WRITTEN, _REMEMBERED_SECONDS = "written files", 365 * 24 * 3600
 
 
 def check_writable(path: str | os.PathLike[str]) -> Path:
@@ -27,14 +31,25 @@ def check_writable(path: str | os.PathLike[str]) -> Path:
     raise DlprofError(f"Cannot write {path}: {cause}.")
 
 
-def write_files(contents: Mapping[Any, bytes]) -> None:
-    """By path. No old file is replaced until all the new ones are whole."""
+def write_files(contents: Mapping[Any, bytes], unnamed: Collection[Any] = ()) -> None:
+    """By path. No old file is replaced until all the new ones are whole.
+
+    We chose the names in `unnamed`, so these replace only what we wrote and nobody has changed.
+    """
     targets = {path: check_writable(path) for path in contents}
+    digests = {path: hashlib.sha256(contents[path]).digest() for path in unnamed}
     drafts = {
         path: target.with_name(f".dlprof-{secrets.token_hex(6)}.tmp")
         for path, target in targets.items()
     }
     try:
+        ours = {*store.recall(_WRITTEN), *digests.values()} if unnamed else set()
+        for path in unnamed:
+            if targets[path].exists() and _digest(targets[path]) not in ours:
+                raise DlprofError(
+                    f"Nothing was written, because that would replace {path}, which is not an "
+                    "unchanged export of ours. Choose another name, or move that file."
+                )
         for path, draft in drafts.items():
             with draft.open("xb") as file:
                 file.write(contents[path])
@@ -50,3 +65,9 @@ def write_files(contents: Mapping[Any, bytes]) -> None:
         for draft in drafts.values():
             with suppress(OSError):
                 draft.unlink()
+    store.remember(_WRITTEN, dict.fromkeys(digests.values(), b""), _REMEMBERED_SECONDS)
+
+
+def _digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

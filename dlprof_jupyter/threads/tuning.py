@@ -50,7 +50,7 @@ def tune(
     with snapshot_of(step) as snapshot:
         announce(
             f"Running a copy of the code many times in worker processes, for up to about "
-            f"{deadline.seconds:g} s. Your variables are safe, but files are really written."
+            f"{deadline.seconds:g} s. Your variables and files stay as they are."
         )
         with progress_bar("Tuning", deadline.seconds) as bar:
 

@@ -14,6 +14,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
+from multiprocessing.shared_memory import SharedMemory
+from pathlib import PurePath
 from types import ModuleType
 from typing import Any
 
@@ -25,6 +27,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from dlprof_jupyter.base.errors import ArgumentError, TrialError
 from dlprof_jupyter.base.interrupts import interrupts_deferred
 from dlprof_jupyter.trials.kernel_choice import KernelChoice
+from dlprof_jupyter.trials.sandbox.confinement import checked_before_repeats, watch_files_named_in
 from dlprof_jupyter.trials.scratch import scratch_folder
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -41,15 +44,17 @@ class Snapshot:
     def restore(self) -> tuple[Any, ...]:
         """In a worker: a new copy of the objects, under the caller's settings and random state."""
         torch.set_num_threads(self.threads)
+        watch_files_named_in(self.path)
         try:
-            objects, settings, left_out = torch.load(self.path, weights_only=False)
+            objects, settings, left_out = torch.load(self.path, weights_only=False, mmap=False)
         except Exception as error:
             raise TrialError(f"The copy of the step could not be loaded: {error!r}") from error
         for owner, name, value in left_out:
             setattr(owner, name, value)
         _apply(settings)
         _register_transformers()
-        return tuple(objects)
+        step, *others = objects
+        return step if isinstance(step, torch.nn.Module) else checked_before_repeats(step), *others
 
 
 @contextmanager
@@ -92,7 +97,7 @@ class _NotOnCpu(Exception):
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     left_out: list[Any] = []  # noqa: RUF012
-    """Pickling drops gradients and compiled calls, so they are collected and saved last."""
+    """Pickling drops gradients and what remedies install, so these are saved last."""
     cpu_only = True
 
     def reducer_override(self, value: Any) -> Any:
@@ -110,6 +115,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                     "a copy would lose what model.compile() did; use torch.compile(model)"
                 )
             self.left_out.append((value, "_compiled_call_impl", value._compiled_call_impl))
+        if isinstance(value, torch.optim.Optimizer) and "_init_group" in vars(value):
+            self.left_out.append((value, "_init_group", vars(value)["_init_group"]))
+        if isinstance(value, SharedMemory):
+            # It is pickled by name, so the copy would write to the caller's memory.
+            return _unshared, (bytes(value.buf or b""),)
+        if isinstance(value, PurePath):
+            # In one piece, for the sandbox to find.
+            return type(value), (str(value),)
         if isinstance(value, torch.nn.Module) and is_parametrized(value):
             # Its class is made on the fly, and refuses pickling for that reason alone.
             return object.__new__, (type(value),), torch.nn.Module.__getstate__(value)
@@ -125,6 +138,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 "a function wrapped by torch.compile cannot be copied; pass the plain function"
             )
         return super().reducer_override(value)
+
+
+def _unshared(content: bytes) -> SharedMemory:
+    memory = SharedMemory(create=True, size=len(content))
+    memory.unlink()
+    assert memory.buf is not None
+    memory.buf[: len(content)] = content
+    return memory
 
 
 def _weak_again(kind: Any, target: Any) -> Any:

@@ -3,6 +3,7 @@
 import os
 import pickle
 import queue
+import shutil
 import signal
 import sys
 import threading
@@ -11,6 +12,7 @@ from contextlib import suppress
 from typing import IO, Any
 
 from dlprof_jupyter.base.errors import DlprofError
+from dlprof_jupyter.trials.sandbox import confinement
 
 kept: dict[str, Any] = {}
 """Where functions leave things for later calls to the same worker."""
@@ -30,15 +32,21 @@ def serve() -> None:
     # The user's code may print, or wait for input.
     os.dup2(2, 1)
     sys.stdin = open(os.devnull)  # noqa: SIM115
-    cpus = pickle.load(requests)
+    cpus, scratch, writable = pickle.load(requests)
     if cpus and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, cpus)
+    if writable is not None:
+        confinement.confine_files(scratch, writable)
+        confinement.confine_network()
     calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(requests, calls), daemon=True).start()
+    threading.Thread(target=_listen, args=(requests, calls, scratch), daemon=True).start()
     while True:
         try:
             function, arguments = calls.get()
-            _reply("value", function(*arguments))
+            with confinement.refusals_raised():
+                value = function(*arguments)
+            _reply("value", value)
+            del value
         except BaseException as error:
             text = str(error) if isinstance(error, DlprofError) else _described(error)
             _reply("error", (text, traceback.format_exc()))
@@ -48,12 +56,12 @@ def _described(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".rstrip(": ")
 
 
-def _listen(requests: IO[bytes], calls: "queue.SimpleQueue[Any]") -> None:
+def _listen(requests: IO[bytes], calls: "queue.SimpleQueue[Any]", scratch: str) -> None:
     try:
         while True:
             calls.put(pickle.load(requests))
     except EOFError:
-        pass
+        shutil.rmtree(scratch, ignore_errors=True)
     except Exception:
         traceback.print_exc()
     # The caller is gone, perhaps killed: nothing may be left running.

@@ -18,6 +18,7 @@ import psutil
 
 from dlprof_jupyter.base.errors import TrialError, WorkerLost
 from dlprof_jupyter.base.interrupts import interrupts_deferred
+from dlprof_jupyter.trials.scratch import scratch_folder
 
 T = TypeVar("T")
 
@@ -34,12 +35,17 @@ class Worker:
     """`environment` adds variables (None removes one), and `cpus` pins the process.
 
     The affinity mask and memory policy are otherwise the caller's. Use it in a `with` block.
+    It cannot open connections, and what it writes outside the `writable` folders and the caches
+    vanishes with it. Only a worker that runs none of the user's code may be not `confined`.
     """
 
     def __init__(
         self,
         environment: Mapping[str, str | None] | None = None,
         cpus: Iterable[int] | None = None,
+        *,
+        writable: Iterable[str | os.PathLike[str]] = (),
+        confined: bool = True,
     ) -> None:
         variables = {**os.environ, "KINETO_LOG_LEVEL": "6", **(environment or {})}
         self._replies: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
@@ -48,12 +54,15 @@ class Worker:
         with ExitStack() as on_failure:
             # Interrupted inside, Popen would lose the process that it has started.
             with interrupts_deferred():
-                self._output, self._process = _started(variables)
+                self._scratch = on_failure.enter_context(ExitStack())
+                scratch = str(self._scratch.enter_context(scratch_folder()))
+                self._output, self._process = _started(variables, scratch)
                 on_failure.callback(self.close)
                 replies = self._process.stdout
                 threading.Thread(target=self._listen, args=(replies,), daemon=True).start()
             self._send([os.path.abspath(entry) for entry in sys.path])
-            self._send(None if cpus is None else sorted(cpus))
+            folders = [os.fspath(folder) for folder in writable] if confined else None
+            self._send((None if cpus is None else sorted(cpus), scratch, folders))
             on_failure.pop_all()
 
     @property
@@ -120,6 +129,7 @@ class Worker:
         process.kill()
         process.wait()
         self._output.close()
+        self._scratch.close()
         with suppress(OSError):
             assert process.stdin is not None
             process.stdin.close()
@@ -186,10 +196,12 @@ class Worker:
         return f"The worker process {cause}." + (f" Its last output: {output}" if output else "")
 
 
-def _started(variables: Mapping[str, str | None]) -> "tuple[IO[bytes], subprocess.Popen[bytes]]":
+def _started(
+    variables: Mapping[str, str | None], scratch: str
+) -> "tuple[IO[bytes], subprocess.Popen[bytes]]":
     """The file that takes its output, and the process."""
     try:
-        output = tempfile.TemporaryFile()  # noqa: SIM115
+        output = tempfile.TemporaryFile("a+b", dir=scratch)  # noqa: SIM115
         return output, subprocess.Popen(
             [sys.executable, "-c", _START],
             stdin=subprocess.PIPE,

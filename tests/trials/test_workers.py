@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import time
+from functools import partial
 
 import psutil
 import pytest
@@ -120,3 +121,23 @@ def test_an_answer_that_cannot_be_read_is_named():
     unreadable = "type('Odd', (), {'__reduce__': lambda _: (int, ('many',))})()"
     with Worker() as worker, pytest.raises(WorkerLost, match=r"could not be read.*many"):
         worker.call(eval, unreadable)
+
+
+def test_the_copy_keeps_what_a_remedy_put_on_the_optimizer():
+    optimizer = torch.optim.Adam(torch.nn.Linear(1, 1).parameters())
+    optimizer._init_group = partial(torch.optim.Adam._init_group, optimizer)
+    with snapshot_of(int, optimizer) as snapshot:
+        copied = snapshot.restore()[1]
+    assert vars(copied)["_init_group"].args[0] is copied
+
+
+def test_a_worker_restores_a_model_without_importing_dynamo():
+    with snapshot_of(torch.nn.Linear(1, 1)) as snapshot, Worker() as worker:
+        worker.call(snapshot.restore)
+        assert not worker.call(eval, "'torch._dynamo' in __import__('sys').modules")
+
+
+def test_a_worker_can_hand_files_back_through_a_folder(tmp_path):
+    with Worker(writable=[tmp_path]) as worker:
+        worker.call((tmp_path / "model.onnx").write_text, "exported")
+    assert (tmp_path / "model.onnx").read_text() == "exported"

@@ -50,7 +50,7 @@ def predict(
         Worker(environment, cpus_in_use(threads)) as tracer,
         Bench(deadline, threads) as bench,
     ):
-        announce("Tracing a copy of the step in a worker process; files that it writes are real.")
+        announce("Tracing a copy of the step in a worker process.")
         try:
             trace = tracer.call(trace_copy, snapshot, timeout=deadline.left)
         except TrialError as error:
