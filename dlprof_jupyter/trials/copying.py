@@ -133,7 +133,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # Such as torch.classes, which comes along with any code that has a `.classes`.
             for name in (name for name, module in list(sys.modules.items()) if module is value):
                 return import_module, (name,)
-        if inspect.isfunction(value) and hasattr(value, "_torchdynamo_orig_callable"):
+        is_wrapped = inspect.isfunction(value) and hasattr(value, "_torchdynamo_orig_callable")
+        # Dynamo also wraps methods of torch's optimizers, and those are found by name.
+        if is_wrapped and not (value.__module__ or "").startswith("torch.optim."):
             raise pickle.PicklingError(
                 "a function wrapped by torch.compile cannot be copied; pass the plain function"
             )

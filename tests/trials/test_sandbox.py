@@ -108,6 +108,13 @@ def saves_with_torch(folder):
     return [torch.load(folder / name, mmap=True).tolist() for name in ("best.pt", "new.pt")]
 
 
+def saves_torchscript(folder):
+    layer = torch.nn.ReLU()
+    torch.jit.save(torch.jit.trace(layer, torch.ones(1)), folder / "best.pt")
+    torch.jit.script(layer).save(folder / "new.pt")
+    return [torch.jit.load(folder / name)(-torch.ones(1)).item() for name in ("best.pt", "new.pt")]
+
+
 def saves_safetensors(folder):
     from safetensors import safe_open
     from safetensors.torch import load_file, save_file
@@ -183,6 +190,7 @@ def makes_mistakes(folder):
     [
         appends,
         saves_with_torch,
+        saves_torchscript,
         saves_safetensors,
         saves_with_numpy,
         inserts,

@@ -18,6 +18,7 @@ from dlprof_jupyter.trials.sandbox.overlay import Overlay
 from dlprof_jupyter.trials.sandbox.places import Places, is_within, refusal
 
 _DENIED = re.compile("Permission denied|Read-only file system|readonly database|open database")
+_SOURCES = (".py", ".c", ".cc", ".cpp", ".h", ".rs", ".so")
 _WORD = re.compile(r"""[^\s'"\u2018\u2019`<>:,;()\[\]]+""")
 
 
@@ -150,7 +151,8 @@ def _protected(sandbox: _Sandbox, texts: Iterable[str]) -> str | None:
     """The first path among them that the user could write, and the copy cannot."""
     for text in filter(watching.could_be_a_path, texts):
         path = os.path.realpath(text)
-        is_program = os.path.isfile(path) and (os.access(path, os.X_OK) or path.endswith(".py"))
+        # Messages also name the program or the source file that speaks.
+        is_program = path.endswith(_SOURCES) or (os.path.isfile(path) and os.access(path, os.X_OK))
         if sandbox.places.allow(path) or is_program or path.startswith("/sys/"):
             continue
         nearest = path if os.path.exists(path) else os.path.dirname(path)

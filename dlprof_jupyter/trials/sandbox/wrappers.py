@@ -30,7 +30,10 @@ Function = Callable[..., Any]
 _NATIVE = {
     "torch.serialization": [("save", 1, "f", True), ("load", 0, "f", False)],
     "torch.jit._serialization": [("load", 0, "f", False)],
-    "torch.jit._script": [("RecursiveScriptModule.save", 1, "f", True)],
+    "torch.jit._script": [
+        ("ScriptModule.save", 1, "f", True),
+        ("RecursiveScriptModule.save", 1, "f", True),
+    ],
     "safetensors": [("serialize_file", 1, "filename", True), ("safe_open", 0, "filename", False)],
 }
 
@@ -198,7 +201,7 @@ def _open(original: Function, path: Any, mode: str = "r", *others: Any, **named:
         actual = _ask(_overlay.to_write, path, "w" not in mode)
     file = original(actual, mode, *others, **named)
     if actual is not path:
-        raw = getattr(file, "buffer", file)
+        raw: Any = getattr(file, "buffer", file)
         getattr(raw, "raw", raw).name = os.fspath(path)
     return file
 
