@@ -18,11 +18,13 @@ import psutil
 
 from dlprof_jupyter.base.errors import TrialError, WorkerLost
 from dlprof_jupyter.base.interrupts import interrupts_deferred
+from dlprof_jupyter.trials.sandbox.places import pending_refusal
 from dlprof_jupyter.trials.scratch import scratch_folder
 
 T = TypeVar("T")
 
 _SHOWN_OUTPUT = 600
+_SECONDS_TO_REPORT = 3
 # Run with -c, because `multiprocessing` would run the user's main script again and a fork would
 # hang in OpenMP. The path is set first, so that the worker imports what the caller would.
 _START = (
@@ -55,7 +57,7 @@ class Worker:
             # Interrupted inside, Popen would lose the process that it has started.
             with interrupts_deferred():
                 self._scratch = on_failure.enter_context(ExitStack())
-                scratch = str(self._scratch.enter_context(scratch_folder()))
+                self._folder = scratch = str(self._scratch.enter_context(scratch_folder()))
                 self._output, self._process = _started(variables, scratch)
                 on_failure.callback(self.close)
                 replies = self._process.stdout
@@ -167,9 +169,14 @@ class Worker:
     def _wait(
         self, timeout: float | None, on_progress: Callable[[Any], object] | None
     ) -> tuple[str, Any]:
-        started = time.monotonic()
+        started = unrefused = time.monotonic()
         while timeout is None or time.monotonic() - started < timeout:
             if not self.has_answered(0.2):
+                # A client that swallows a refusal may try again for ever.
+                if not (refusal := pending_refusal(self._folder)):
+                    unrefused = time.monotonic()
+                elif time.monotonic() - unrefused > _SECONDS_TO_REPORT:
+                    raise WorkerLost(refusal)
                 continue
             # A child of the worker may hold the pipe open after it has died.
             (kind, value), self._answer = self._answer or ("ended", None), None

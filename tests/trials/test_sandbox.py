@@ -1,5 +1,6 @@
 """Steps that write, run as copies. The user's folder must be the same afterwards, bit for bit."""
 
+import bz2
 import glob
 import io
 import os
@@ -102,6 +103,12 @@ def appends(folder):
     return (folder / "log.txt").read_text(), os.path.basename(file.name)
 
 
+def compresses(folder):
+    with bz2.open(folder / "best.pt", "wb") as file:
+        file.write(b"copy")
+    return bz2.decompress((folder / "best.pt").read_bytes())
+
+
 def saves_with_torch(folder):
     torch.save(torch.ones(2), folder / "best.pt")
     torch.save(obj=torch.ones(3), f=str(folder / "new.pt"))
@@ -189,6 +196,7 @@ def makes_mistakes(folder):
     "writer",
     [
         appends,
+        compresses,
         saves_with_torch,
         saves_torchscript,
         saves_safetensors,
@@ -303,6 +311,17 @@ def test_a_connection_is_named_even_if_its_failure_is_swallowed(worker, server):
         pytest.skip("the socket cannot even be made")
     with pytest.raises(TrialError, match=r"connect to (127\.0\.0\.1:\d+|/.*tracker)"):
         run(worker, lambda: reports_to(*server))
+
+
+@pytest.mark.parametrize("server", ["tcp"], indirect=True)
+def test_a_client_that_tries_for_ever_is_stopped(server):
+    def step():
+        while True:
+            reports_to(*server)
+            time.sleep(0.1)
+
+    with started() as worker, pytest.raises(TrialError, match=r"connect to 127\.0\.0\.1"):
+        run(worker, step)
 
 
 @needs_landlock

@@ -41,6 +41,7 @@ _KEEP_SPECULATION = 4
 
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _RECEIVE_ONLY = 1, 32, 4096, 16384, 1 << 19
+_MOST_MOUNTS = 2000
 _PR_SET_NO_NEW_PRIVS = 38
 
 _Instruction = tuple[int, int, int, int]
@@ -103,6 +104,8 @@ def make_shared_memory_private() -> bool:
     process gets an empty one, which shows what the real one held, read-only."""
     if sys.platform != "linux" or not os.path.isdir(SHARED_MEMORY):
         return False
+    if not os.access(SHARED_MEMORY, os.R_OK) or len(os.listdir(SHARED_MEMORY)) > _MOST_MOUNTS:
+        return False
     # Leaving a namespace is impossible, and some systems let one in but allow nothing there.
     if (child := os.fork()) == 0:
         try:
@@ -110,10 +113,12 @@ def make_shared_memory_private() -> bool:
             os._exit(0)
         finally:
             os._exit(1)
-    if os.waitpid(child, 0)[1] != 0:
-        return False
-    _mount_shared_memory()
-    return True
+    # It can still fail here, if a preloaded library has started a thread.
+    with suppress(OSError):
+        if os.waitpid(child, 0)[1] == 0:
+            _mount_shared_memory()
+            return True
+    return False
 
 
 def _mount_shared_memory() -> None:

@@ -5,6 +5,7 @@ import os
 import shutil
 import time
 from contextlib import suppress
+from functools import lru_cache
 from typing import NoReturn
 
 from dlprof_jupyter.trials.sandbox.places import Places
@@ -198,7 +199,14 @@ class Overlay:
 def _entry(path: str) -> str:
     """The absolute path, with links resolved in all but its last part."""
     folder, name = os.path.split(path.rstrip(os.sep) or path)
-    return os.path.normpath(os.path.join(os.path.realpath(folder), name))
+    if not os.path.isabs(folder):
+        folder = os.path.join(os.getcwd(), folder)
+    return os.path.normpath(os.path.join(_real_folder(folder), name))
+
+
+@lru_cache(maxsize=1024)
+def _real_folder(folder: str) -> str:
+    return os.path.realpath(folder)
 
 
 def _is_folder(path: str) -> bool:

@@ -12,6 +12,7 @@ from typing import NoReturn
 from dlprof_jupyter.base.errors import TrialError
 from dlprof_jupyter.machine.store import cache_folder
 
+_REFUSALS = "refused"
 _DEVICES = ("null", "zero", "full", "*random", "nvidia*", "dri", "kfd", "dxg", "accel")
 
 
@@ -25,7 +26,7 @@ class Places:
         self.writable = [*folders, *devices, "/proc", "/dev/fd", os.devnull]
         self._prefixes = tuple(os.path.join(path, "") for path in self.writable)
         # A file, so that it also takes what a forked DataLoader worker is refused.
-        path = os.path.join(self.scratch, "refused")
+        path = os.path.join(self.scratch, _REFUSALS)
         self._refusals = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND)
 
     def allow(self, absolute_path: str) -> bool:
@@ -40,10 +41,16 @@ class Places:
     def first_refusal(self) -> str | None:
         if not os.fstat(self._refusals).st_size:
             return None
-        os.lseek(self._refusals, 0, os.SEEK_SET)
-        message = os.read(self._refusals, 4096).partition(b"\0")[0]
+        message = pending_refusal(self.scratch)
         os.ftruncate(self._refusals, 0)
-        return message.decode(errors="replace")
+        return message
+
+
+def pending_refusal(scratch: str) -> str | None:
+    """The first that the process with this scratch space has not reported yet."""
+    with suppress(OSError), open(os.path.join(scratch, _REFUSALS), "rb") as file:
+        return file.read(4096).partition(b"\0")[0].decode(errors="replace") or None
+    return None
 
 
 def refusal(attempt: str) -> str:

@@ -60,6 +60,10 @@ def redirect_files(overlay: Overlay, places: Places) -> None:
     _overlay = overlay
     _wrap(builtins, "open", _open, "file")
     vars(io)["open"] = builtins.open
+    # These took the original when they were imported.
+    for module, name in (("bz2", "_builtin_open"), ("tarfile", "bltn_open")):
+        if module in sys.modules:
+            setattr(sys.modules[module], name, builtins.open)
     _wrap(os, "open", _open_descriptor, "path")
     for name in ("stat", "access", "listxattr", "getxattr"):
         _wrap(os, name, _read, "path")
