@@ -13,7 +13,7 @@ import torch
 
 import dlprof_jupyter as dl
 from benchmarks.workloads import WORKLOADS
-from dlprof_jupyter.trials.timing import step_times
+from dlprof_jupyter.trials.timing import sample
 
 # For each model, a batch at which the host sets the pace and one at which the GPU does.
 BATCHES = {"resnet50": (8, 128), "bert": (4, 64), "gpt2": (2, 32), "inception": (16, 1024)}
@@ -48,7 +48,7 @@ def main() -> None:
         for bound, batch in zip(("host", "GPU"), batches, strict=True):
             step = warm_step(name, batch)
             whole, sampled = simulated(step, STEPS, True), simulated(step, SAMPLED_STEPS, False)
-            doubled = median(step_times(warm_step(name, 2 * batch), 0, STEPS))
+            doubled = median(sample(warm_step(name, 2 * batch), fewest=STEPS))
             pairs = {
                 "as recorded": (whole.unchanged_ms, whole.measured_ms),
                 "doubled, from a full profile": (whole.step_ms, doubled),

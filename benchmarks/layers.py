@@ -17,7 +17,7 @@ from torch.nn import functional
 from benchmarks.workloads import build
 from dlprof_jupyter import nn
 from dlprof_jupyter.base.progress import Deadline
-from dlprof_jupyter.trials.timing import block_ms, duel, warm_up
+from dlprof_jupyter.trials.timing import block_ms, in_turns, race, sample
 
 QUICK = "--quick" in sys.argv
 ANCHORS, CLASSES = 600 if QUICK else 60_000, 264
@@ -59,10 +59,12 @@ class PlainLamb:
 
 def compare(title: str, usual: Step, ours: Step, target: str, seconds: float = 10) -> None:
     block = 0.01 if QUICK else 0.1
-    warm_up(usual)
-    warm_up(ours)
+    sample(usual, 0.2, fewest=2)
+    sample(ours, 0.2, fewest=2)
     timers = (partial(block_ms, step, block) for step in (usual, ours))
-    result = duel(next(timers), next(timers), Deadline(0.1 if QUICK else seconds), precision=0.03)
+    result = race(
+        in_turns(next(timers), next(timers)), Deadline(0.1 if QUICK else seconds), precision=0.03
+    )
     times = f"{result.baseline_ms:.3g} ms | {result.candidate_ms:.3g} ms"
     print(f"| {title} | {times} | {result} | {target} |", flush=True)
 

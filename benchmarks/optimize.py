@@ -12,7 +12,7 @@ import dlprof_jupyter as dl
 from benchmarks import optimize as importable
 from benchmarks.workloads import WORKLOADS, build
 from dlprof_jupyter.trials.serving import kept
-from dlprof_jupyter.trials.timing import block_ms, speedup_of, warm_up
+from dlprof_jupyter.trials.timing import block_ms, sample, speedup_of
 from dlprof_jupyter.trials.worker import Worker
 
 # The usual way, with its default options.
@@ -26,7 +26,7 @@ def prepare(name: str, code: str) -> None:
     workload = build(name)
     exec(code, {"step": workload.step, "model": workload.model, "optimizer": workload.optimizer})
     kept["step"] = workload.step
-    warm_up(workload.step)
+    sample(workload.step, 0.2, fewest=2)
 
 
 def timed_block() -> float:

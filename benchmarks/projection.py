@@ -22,7 +22,7 @@ from benchmarks import projection as importable
 from benchmarks.held_out import HELD_OUT
 from benchmarks.workloads import WORKLOADS, Workload
 from dlprof_jupyter.trials.serving import kept
-from dlprof_jupyter.trials.timing import step_times
+from dlprof_jupyter.trials.timing import sample
 from dlprof_jupyter.trials.worker import Worker
 
 BUILDERS: dict[str, Any] = WORKLOADS | HELD_OUT
@@ -40,18 +40,18 @@ def built(name: str, share: float) -> Workload:
 def prepare(name: str, share: float, threads: int) -> None:
     torch.set_num_threads(threads)
     kept["step"] = built(name, share).step
-    step_times(kept["step"], 0.5, fewest=2)
+    sample(kept["step"], 0.5, fewest=2)
 
 
 def real_ms(threads: int) -> float:
     """Predictions are for a quiet machine, so this is the quietest of three blocks."""
     torch.set_num_threads(threads)
-    return min(statistics.median(step_times(kept["step"], 0.4)) for _ in range(3))
+    return min(statistics.median(sample(kept["step"], 0.4)) for _ in range(3))
 
 
 def profile_of_steps() -> Any:
     with dl.record() as recording:
-        step_times(kept["step"], 1, fewest=3)
+        sample(kept["step"], 1, fewest=3)
     return recording.profile
 
 

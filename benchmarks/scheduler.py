@@ -18,10 +18,11 @@ import torch
 
 from benchmarks.scheduler_models import CASES
 from dlprof_jupyter.machine.topology import read_topology
-from dlprof_jupyter.scheduler import backend, policy
+from dlprof_jupyter.scheduler import policy
 from dlprof_jupyter.scheduler.report import schedules
 from dlprof_jupyter.threads import openmp
-from dlprof_jupyter.trials.timing import block_ms, speedup_of, step_times
+from dlprof_jupyter.threads.settings import scheduler_activity
+from dlprof_jupyter.trials.timing import block_ms, sample, speedup_of
 
 Step = Callable[[], object]
 
@@ -51,7 +52,7 @@ def contest(name: str, batch: int, training: bool, rounds: int) -> tuple[float, 
     steps = {c: step_of(model, inputs, training, c) for c in (None, "aot_eager", "dlprof")}
     torch.set_num_threads(cores)
     learning_steps = 0
-    while not learning_steps or backend.is_learning():
+    while not learning_steps or scheduler_activity.is_learning():
         steps["dlprof"]()
         learning_steps += 1
 
@@ -61,7 +62,7 @@ def contest(name: str, batch: int, training: bool, rounds: int) -> tuple[float, 
         for compiler, threads in [*entries, ("dlprof", cores)]:
             openmp.runtime().rest()
             torch.set_num_threads(threads)
-            step_times(steps[compiler], 0.03)
+            sample(steps[compiler], 0.03)
             times[compiler, threads].append(block_ms(steps[compiler], 0.08))
 
     def best(compiler: str | None) -> tuple[str | None, int]:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from dlprof_jupyter.base.progress import Deadline
 from dlprof_jupyter.machine.topology import Core, Topology
-from dlprof_jupyter.threads.climbing import Search, seeds
-from dlprof_jupyter.threads.report import Setting
+from dlprof_jupyter.threads.climbing import ThreadSearch, seeds
+from dlprof_jupyter.trials.candidate import Threads
 
 MACHINES = {
     "2 x 28 cores, hyperthreads": Topology.uniform(28, sockets=2, siblings=2),
@@ -86,17 +86,17 @@ def simulate(machine: Topology, true_ms: Callable[[int], float], seed: int) -> O
     chance = random.Random(seed)
     counts = range(1, sum(len(core.cpus) for core in machine.cores) + 1)
     sweep = SWEEP_ROUNDS * len(counts)
-    # A duel's last round may start just before the end.
+    # A final's last round may start just before the end.
     budget = TrialBudget(sweep // 5 - 1)
 
-    def measure(setting: Setting) -> float:
+    def measure(setting: Threads) -> float:
         budget.trials += 1
         stall = chance.uniform(1.2, 2) if chance.random() < STALLS else 1
         return true_ms(setting.intra) * chance.lognormvariate(0, NOISE) * stall
 
-    current = Setting(len(machine.cores))
+    current = Threads(len(machine.cores))
     start = seeds(current, 1.0, machine, scheduled=False)
-    challenger, speedup = Search(measure, budget).run(start, machine.hardware_threads)
+    challenger, speedup = ThreadSearch(measure, budget).run(start, machine.hardware_threads)
     claimed = bool(speedup and speedup.wins)
     regret = true_ms((challenger if claimed else current).intra) / min(map(true_ms, counts)) - 1
     return Outcome(regret, budget.trials / sweep, claimed)
@@ -112,12 +112,12 @@ def outcomes(machine: Topology, shape: str, runs: int) -> list[Outcome]:
 
 
 def claims_among_equals(candidates: int, seed: int) -> bool:
-    """With much noise, and time for the longest duel, which gives chance the most openings."""
+    """With much noise, and time for the longest final, which gives chance the most openings."""
     chance, budget = random.Random(seed), TrialBudget(200)
 
-    def measure(_: Setting) -> float:
+    def measure(_: Threads) -> float:
         budget.trials += 1
         return chance.lognormvariate(0, 0.1)
 
-    start = [Setting(n + 1) for n in range(candidates)]
-    return Search(measure, budget).run(start, candidates)[1].wins
+    start = [Threads(n + 1) for n in range(candidates)]
+    return ThreadSearch(measure, budget).run(start, candidates)[1].wins

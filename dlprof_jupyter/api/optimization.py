@@ -12,12 +12,13 @@ from torch import nn
 from dlprof_jupyter.api.result import Result
 from dlprof_jupyter.base.errors import DlprofWarning
 from dlprof_jupyter.capture.model_identity import identity_of
-from dlprof_jupyter.optimization.catalogue import applied
+from dlprof_jupyter.optimization.catalogue import applied, lasting_effects
+from dlprof_jupyter.optimization.changes import Changes
 from dlprof_jupyter.optimization.code import code_for
 from dlprof_jupyter.optimization.outcomes import Trial
 from dlprof_jupyter.optimization.report import OptimizationReport, optimizations
 from dlprof_jupyter.optimization.search import search_remedies
-from dlprof_jupyter.optimization.subject import Changes, Subject
+from dlprof_jupyter.optimization.subject import Subject
 from dlprof_jupyter.views.blocks import Block
 from dlprof_jupyter.views.optimization import summary
 
@@ -67,17 +68,16 @@ class Optimization(Result):
         return pd.DataFrame(map(_row, self._report.found.trials), columns=columns.split())
 
     def apply(self) -> None:
-        """Changes the model, the optimizer and the step in place. A second call does nothing."""
+        """Puts the remedies to work on your own objects. A second call does nothing."""
         if self._changes is None:
-            self._changes = applied(self._subject, self._plan)
+            self._changes = applied(self._subject, self._plan, self._report.found.artifacts)
 
     def undo(self) -> None:
         """Takes the remedies out again. What has been learnt since `apply` stays."""
         changes, self._changes = self._changes, None
         if changes is not None:
             changes.close()
-            if "allocator" in self._plan:
-                message = "The allocator settings stay in force until the process is restarted."
+            for message in lasting_effects(self._plan):
                 warnings.warn(message, DlprofWarning, stacklevel=2)
 
     def _summary(self) -> Iterable[Block]:

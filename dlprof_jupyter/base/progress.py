@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 from dlprof_jupyter.base.bars import TickingBar
@@ -9,21 +10,25 @@ from dlprof_jupyter.base.checks import positive
 
 
 class Deadline:
-    def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
-        self._started = time.monotonic()
+    def __init__(self, seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
+        self.seconds, self._clock = seconds, clock
+        self._started = clock()
 
     @property
     def used(self) -> float:
-        return time.monotonic() - self._started
+        return self._clock() - self._started
 
     @property
     def left(self) -> float:
         return max(0.0, self.seconds - self.used)
 
+    def within(self, seconds: float) -> "Deadline":
+        """A new one from now, on the same clock."""
+        return Deadline(seconds, self._clock)
+
     def share(self, fraction: float) -> "Deadline":
         """That part of what is left, from now."""
-        return Deadline(self.left * fraction)
+        return self.within(self.left * fraction)
 
 
 def checked_budget(value: Any) -> float:

@@ -1,130 +1,104 @@
-"""The remedies, in the order in which they are tried and applied, and `dl.apply_remedies`."""
+"""The remedies, and `dl.apply_remedies`."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
 from dlprof_jupyter.base.errors import ArgumentError
-from dlprof_jupyter.optimization import call_remedies as calls
-from dlprof_jupyter.optimization import focal
-from dlprof_jupyter.optimization import layer_remedies as layers
-from dlprof_jupyter.optimization import weight_remedies as weights
-from dlprof_jupyter.optimization.subject import Changes, Subject
-from dlprof_jupyter.optimization.survey import Survey
+from dlprof_jupyter.optimization.changes import Changes
+from dlprof_jupyter.optimization.remedies.allocator import Allocator
+from dlprof_jupyter.optimization.remedies.bf16 import Bf16
+from dlprof_jupyter.optimization.remedies.channels_last import ChannelsLast
+from dlprof_jupyter.optimization.remedies.compile import Compile
+from dlprof_jupyter.optimization.remedies.cut_backward import CutBackward
+from dlprof_jupyter.optimization.remedies.focal_loss import FocalLoss
+from dlprof_jupyter.optimization.remedies.fold_norm import FoldNorm
+from dlprof_jupyter.optimization.remedies.fuse_depthwise import FuseDepthwise
+from dlprof_jupyter.optimization.remedies.fused_optimizer import FusedOptimizer
+from dlprof_jupyter.optimization.remedies.int8 import Int8
+from dlprof_jupyter.optimization.remedies.onednn_linear import OnednnLinear
+from dlprof_jupyter.optimization.remedies.prepack import Prepack
+from dlprof_jupyter.optimization.remedies.scheduler import Scheduler
+from dlprof_jupyter.optimization.remedies.winograd import Winograd
+from dlprof_jupyter.optimization.remedy import Choice, Remedy
+from dlprof_jupyter.optimization.subject import Subject
 
-Plan = dict[str, Any]
-"""The settings of each remedy, as plain data."""
-
-
-class Remedy(NamedTuple):
-    summary: str
-    plan: Callable[[Subject, Survey], Any]
-    """Its settings for this step. Raises NotApplicable."""
-    apply: Callable[[Subject, Any, Changes], None]
-
-
-REMEDIES = {
-    "allocator": Remedy(
-        "freed memory is kept instead of being faulted in again; only a restart undoes this",
-        calls.plan_allocator,
-        calls.allocator,
-    ),
-    "cut_backward": Remedy(
-        "gradients that no optimizer uses are no longer computed",
-        calls.plan_cut_backward,
-        calls.cut_backward,
-    ),
-    "winograd": Remedy(
-        "3 × 3 convolutions use Winograd's algorithm: the tile, by pixels in the batch",
-        layers.plan_winograd,
-        layers.winograd,
-    ),
-    "channels_last": Remedy(
-        "convolution weights, and so activations, are stored channels-last",
-        weights.plan_channels_last,
-        weights.channels_last,
-    ),
-    "fused_optimizer": Remedy(
-        "the optimizer updates all parameters in one call, with the state that it has",
-        weights.plan_fused_optimizer,
-        weights.fused_optimizer,
-    ),
-    "focal_loss": Remedy(
-        "this loss gives way to dlprof_jupyter.nn.sigmoid_focal_loss where they agree",
-        focal.plan_focal_loss,
-        focal.focal_loss,
-    ),
-    "bf16": Remedy(
-        "the model runs under bf16 autocast, and hands float32 to the loss",
-        calls.plan_bf16,
-        calls.bf16,
-    ),
-    "fold_norm": Remedy(
-        "each convolution does the work of the fixed norm, and the activation, after it",
-        layers.plan_fold_norm,
-        layers.fold_norm,
-    ),
-    "onednn_linear": Remedy(
-        "these linear layers run in oneDNN instead of MKL",
-        layers.plan_onednn_linear,
-        partial(layers.switch_linears, "in_onednn"),
-    ),
-    "prepack": Remedy(
-        "these layers keep a copy of their weights in oneDNN's own layout",
-        layers.plan_prepack,
-        layers.prepack,
-    ),
-    "fuse_depthwise": Remedy(
-        "depthwise and pointwise convolutions run together, this many rows at a time",
-        layers.plan_fuse_depthwise,
-        layers.fuse_depthwise,
-    ),
-    "int8": Remedy(
-        "these linear layers multiply in int8, from a quantised copy of their weights",
-        layers.plan_int8,
-        partial(layers.switch_linears, "quantizes"),
-    ),
-    "scheduler": Remedy(
-        "these modules ('' is the model) run their branches side by side",
-        calls.plan_scheduler,
-        partial(calls.compile_with, "dlprof"),
-    ),
-    "compile": Remedy(
-        "these modules ('' is the model) run under torch.compile",
-        calls.plan_compile,
-        partial(calls.compile_with, "inductor"),
-    ),
+REMEDIES: dict[str, Remedy] = {
+    remedy.name: remedy
+    for remedy in (
+        Allocator(),
+        CutBackward(),
+        FusedOptimizer(),
+        FocalLoss(),
+        Bf16(),
+        Winograd(),
+        ChannelsLast(),
+        FoldNorm(),
+        OnednnLinear(),
+        Prepack(),
+        FuseDepthwise(),
+        Int8(),
+        Scheduler(),
+        Compile(),
+    )
 }
-LOSSY = ("bf16", "int8")
-COMPILERS = ("scheduler", "compile")
+"""Within a stage, they are tried in this order."""
 
 
 def apply_remedies(
-    step: Callable[[], Any],
-    model: nn.Module,
+    step: Callable[[], Any] | None = None,
+    model: nn.Module | None = None,
     optimizer: torch.optim.Optimizer | None = None,
     **remedies: Any,
 ) -> Callable[[], None]:
-    """Applies remedies with the settings that `dl.optimize` found, and returns what undoes them.
+    """Applies remedies, and returns what undoes them. The step is not run, and nothing is timed.
 
-    It checks neither results nor speed. After an error, nothing has changed.
+    Each setting is what `dl.optimize` found, or `True` for all that fits. Applying a remedy again
+    is harmless. After an error, nothing has changed.
     """
-    subject = Subject(step, model, optimizer).unwrapped()
-    subject.check()
     if unknown := remedies.keys() - REMEDIES.keys():
         raise ArgumentError(
             f"No remedy is called {min(unknown)!r}. Choose from {', '.join(REMEDIES)}."
         )
+    remedies = {name: settings for name, settings in remedies.items() if settings}
+    if model is None and (needy := [name for name in remedies if REMEDIES[name].needs_model]):
+        raise ArgumentError(f"{needy[0]} needs the model: pass model=.")
+    given = (_no_step if step is None else step, nn.Module() if model is None else model, optimizer)
+    subject = Subject(*given).unwrapped()
+    subject.check()
     return applied(subject, remedies).close
 
 
-def applied(subject: Subject, plan: Mapping[str, Any]) -> Changes:
-    # The allocator goes last, because it cannot be taken back if another one fails.
-    names = sorted((name for name in REMEDIES if plan.get(name)), key="allocator".__eq__)
+def applied(
+    subject: Subject, plan: Mapping[str, Any], artifacts: Mapping[str, Any] | None = None
+) -> Changes:
+    """Without artifacts, they are made here."""
+    chosen = [remedy for remedy in REMEDIES.values() if remedy.name in plan]
     with Changes() as changes:
-        for name in names:
-            REMEDIES[name].apply(subject, plan[name], changes)
+        # What lasts goes last, because it cannot be taken back if another remedy fails.
+        for remedy in sorted(chosen, key=lambda remedy: remedy.lasting_effect is not None):
+            settings = plan[remedy.name]
+            try:
+                if artifacts is None:
+                    choice = Choice.of(remedy, subject, settings)
+                else:
+                    choice = Choice(remedy, settings, artifacts[remedy.name])
+                changes.enter_context(choice.apply_to(subject))
+            except ArgumentError:
+                raise
+            except (TypeError, ValueError, AttributeError) as error:
+                raise ArgumentError(
+                    f"{remedy.name} cannot take {settings!r:.80} ({error}). Pass True, or the "
+                    "settings in the .code of an optimization."
+                ) from error
         return changes.pop_all()
+
+
+def lasting_effects(plan: Mapping[str, Any]) -> list[str]:
+    return [effect for name in plan if (effect := REMEDIES[name].lasting_effect)]
+
+
+def _no_step() -> None:
+    pass

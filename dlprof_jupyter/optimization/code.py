@@ -1,13 +1,15 @@
 """The winning remedies as source code."""
 
+import pprint
 import sys
 import textwrap
 from typing import Any
 
-from dlprof_jupyter.optimization.catalogue import REMEDIES, Plan
+from dlprof_jupyter.optimization.catalogue import REMEDIES
+from dlprof_jupyter.optimization.outcomes import Plan
 from dlprof_jupyter.optimization.subject import Subject
 
-_WIDTH = 96
+_WIDTH = 80
 
 
 def code_for(subject: Subject, plan: Plan) -> str:
@@ -16,8 +18,9 @@ def code_for(subject: Subject, plan: Plan) -> str:
     given = ((role, value) for role, value in subject._asdict().items() if value is not None)
     lines = [", ".join(_variable(role, value) for role, value in given) + ","]
     for name in (name for name in REMEDIES if name in plan):
-        summary = REMEDIES[name].summary
-        lines += [f"# {summary[0].upper()}{summary[1:]}.", *_argument(name, plan[name])]
+        settings = pprint.pformat(plan[name], width=_WIDTH, compact=True, sort_dicts=False)
+        aligned = textwrap.indent(settings, " " * (len(name) + 1)).lstrip()
+        lines += [f"# {REMEDIES[name].summary}", f"{name}={aligned},"]
     body = textwrap.indent("\n".join(lines), "    ")
     return f"import dlprof_jupyter as dl\n\nundo = dl.apply_remedies(\n{body}\n)\n"
 
@@ -27,21 +30,3 @@ def _variable(role: str, value: Any) -> str:
     space = vars(sys.modules["__main__"]).items()
     names = [n for n, one in space if one is value and n.isidentifier() and n[0] != "_"]
     return role if role in names or not names else names[0]
-
-
-def _argument(name: str, settings: Any) -> list[str]:
-    if len(whole := f"{name}={settings!r},") <= _WIDTH:
-        return [whole]
-    if isinstance(settings, dict):
-        opening, closing = "{}"
-        items = [f"{key!r}: {value!r}," for key, value in settings.items()]
-    else:
-        opening, closing = "[]"
-        items = [f"{item!r}," for item in settings]
-    lines = [f"    {items[0]}"]
-    for item in items[1:]:
-        if len(lines[-1]) + len(item) < _WIDTH:
-            lines[-1] += f" {item}"
-        else:
-            lines.append(f"    {item}")
-    return [f"{name}={opening}", *lines, f"{closing},"]

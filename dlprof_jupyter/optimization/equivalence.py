@@ -2,23 +2,28 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils._pytree import keystr, tree_leaves_with_path
 
-from dlprof_jupyter.optimization.subject import Changes, Subject
+from dlprof_jupyter.optimization.changes import Call, Changes, Depth, Handler
+from dlprof_jupyter.optimization.subject import Subject
+from dlprof_jupyter.torch_compat.trees import keystr, tree_leaves_with_path
+
+STEPS = 3
+"""The first makes the optimizer's state, the second uses it, and the third shows what that did."""
 
 _SAMPLE, _OUTPUT_SAMPLE = 1 << 13, 1 << 17
 _NOISE_FACTOR = 5
 # Beyond this, an allowance for noise would let any result pass.
 _MOST_FOR_AN_OUTPUT = 0.5
 # A tensor much smaller than the others of its kind is judged against this share of their size.
-_FLOOR = 0.01
+_FLOOR, _NEGLIGIBLE = 0.01, 1e-3
+_KINDS = ("output", "gradient", "update", "change")
 
 
 class Tolerance(NamedTuple):
@@ -34,7 +39,7 @@ class Tolerance(NamedTuple):
     def __str__(self) -> str:
         return (
             f"{self.outputs:.1%} for each output and {self.gradients:.0%} for each gradient"
-            f"{' and update' * (not self.is_lossy)}, or {_NOISE_FACTOR} times what a change of "
+            f"{'' if self.is_lossy else ' and update'}, or {_NOISE_FACTOR} times what a change of "
             f"{self.rounding:.0e} in the weights does to it"
         )
 
@@ -53,6 +58,19 @@ class Sketch(NamedTuple):
 
 Record = dict[tuple[str, str], Sketch]
 """By kind (output, gradient, update of a parameter, or change of a buffer) and name."""
+
+
+class _NotesOutputs(Handler):
+    """A hook would turn remedies off, or be compiled with the model."""
+
+    depth = Depth.OBSERVER
+
+    def run(self, proceed: Call, /, *args: Any, **kwargs: Any) -> Any:
+        return self.options["comparison"](proceed(*args, **kwargs))
+
+
+def record_steps(subject: Subject) -> list[Record]:
+    return [record_step(subject) for _ in range(STEPS)]
 
 
 def record_step(subject: Subject) -> Record:
@@ -80,12 +98,9 @@ def record_step(subject: Subject) -> Record:
 
     before = state()
     with Changes() as watching:
-        # A hook would be compiled with the model, and taking it away would compile it again.
-        call = model._compiled_call_impl or model._call_impl
-        watching.set(
-            model, "_compiled_call_impl", lambda *a, **k: note_outputs("the model", call(*a, **k))
-        )
-        _before_updates(optimizer, note_gradients, watching)
+        watching.handle(model, _NotesOutputs, "comparison", partial(note_outputs, "the model"))
+        if optimizer is not None:
+            watching.enter_context(optimizer.register_step_pre_hook(note_gradients))
         note_outputs("the step", subject.step())
     if not any(kind == "gradient" for kind, _ in record):
         note_gradients()
@@ -108,25 +123,60 @@ def nudge(subject: Subject, by: float) -> None:
 
 
 def difference(
-    reference: Record, candidate: Record, tolerance: Tolerance, nudged: Record | None = None
+    reference: list[Record],
+    candidate: list[Record],
+    tolerance: Tolerance,
+    nudged: list[Record] | None = None,
 ) -> str | None:
-    """The worst departure beyond the tolerance, in words. `nudged` shows the step's own noise."""
+    """The first step's worst departure beyond the tolerance, in words.
+
+    `nudged` shows how far the steps differ from themselves.
+    """
+    for step, pair in enumerate(zip(reference, candidate, strict=True)):
+        noise = dict(_errors(pair[0], nudged[step], tolerance)) if nudged else {}
+        if words := _departure(*pair, tolerance, noise, is_first=not step):
+            return f"in step {step + 1}, {words}"
+    return None
+
+
+def _departure(
+    reference: Record,
+    candidate: Record,
+    tolerance: Tolerance,
+    noise: dict[tuple[str, str], float],
+    is_first: bool,
+) -> str | None:
     for key, sketch in reference.items():
         if key not in candidate or candidate[key].shape != sketch.shape:
             return f"the {key[0]} of {key[1]} is missing or has another shape"
-    noise = dict(_errors(reference, nudged, tolerance)) if nudged else {}
+    # By a later step, rounding has spread through the model, and may surface in any tensor.
+    spread = {} if is_first else _medians(noise)
+    negligible = _NEGLIGIBLE * _medians(_sizes(reference))["gradient"]
     worst, words = 1.0, None
     for (kind, name), error in _errors(reference, candidate, tolerance):
-        if kind == "update" and ("gradient", name) in reference and tolerance.is_lossy:
+        gradient = reference.get(("gradient", name)) if kind == "update" else None
+        # Adam makes full steps of a gradient that is all rounding.
+        if gradient and (tolerance.is_lossy or 0 < gradient.size < negligible):
             continue
         allowed = tolerance.outputs if kind == "output" else tolerance.gradients
-        allowed = max(allowed, _NOISE_FACTOR * noise.get((kind, name), 0))
-        if kind == "output" and allowed > _MOST_FOR_AN_OUTPUT and error > tolerance.outputs:
+        own_noise = max(noise.get((kind, name), 0), spread.get(kind, 0))
+        allowed = max(allowed, _NOISE_FACTOR * own_noise)
+        is_unsteady = allowed > _MOST_FOR_AN_OUTPUT and error > tolerance.outputs
+        if is_first and kind == "output" and is_unsteady:
             return f"the output of {name} is too unsteady to be compared; if random, seed the step"
         if not error / allowed <= worst:
             worst = error / allowed if math.isfinite(error) else math.inf
             words = f"the {kind} of {name} differs by {error:.2g}, where {allowed:.2g} is allowed"
     return words
+
+
+def _sizes(record: Record) -> dict[tuple[str, str], float]:
+    return {key: one.size for key, one in record.items() if one.size}
+
+
+def _medians(figures: dict[tuple[str, str], float]) -> dict[str, float]:
+    by_kind = {kind: [one for key, one in figures.items() if key[0] == kind] for kind in _KINDS}
+    return {kind: float(np.median(found or 0)) for kind, found in by_kind.items()}
 
 
 def is_finite(record: Record) -> bool:
@@ -138,10 +188,8 @@ def is_finite(record: Record) -> bool:
 def _errors(
     reference: Record, other: Record, tolerance: Tolerance
 ) -> Iterator[tuple[tuple[str, str], float]]:
-    floors = {"output": 0.0}
-    for kind in ("gradient", "update", "change"):
-        sizes = [one.size for key, one in reference.items() if key[0] == kind and one.size]
-        floors[kind] = _FLOOR * float(np.median(sizes)) if sizes else 0.0
+    floors = {kind: _FLOOR * size for kind, size in _medians(_sizes(reference)).items()}
+    floors["output"] = 0
     for key, one in reference.items():
         if (two := other.get(key)) is not None and one.values.shape == two.values.shape:
             gaps = _minus(one.values, two.values)
@@ -157,11 +205,6 @@ def _minus(one: NDArray[np.float64], other: NDArray[np.float64]) -> NDArray[np.f
     """Equal infinities, as in masks, are no difference."""
     with np.errstate(invalid="ignore"):
         return np.where((one == other) | (np.isnan(one) & np.isnan(other)), 0, one - other)
-
-
-def _before_updates(optimizer: Any, hook: Any, stack: ExitStack) -> None:
-    if optimizer is not None:
-        stack.enter_context(optimizer.register_step_pre_hook(hook))
 
 
 def _is_numeric(leaf: Any) -> bool:

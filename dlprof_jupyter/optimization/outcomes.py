@@ -34,6 +34,8 @@ class Trial(NamedTuple):
 
 class SearchResult(NamedTuple):
     plan: Plan
+    artifacts: dict[str, Any]
+    """What each remedy of the plan is applied with."""
     proof: Speedup | None
     """The last race, of `plan` against the original."""
     trials: list[Trial]

@@ -1,6 +1,5 @@
 """In the worker: watches one step, to learn which layers run, on what, and which feed which."""
 
-import gc
 from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -10,13 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
-from dlprof_jupyter.optimization.convolutions import ACTIVATIONS, Convolution, affine_of, is_norm
-from dlprof_jupyter.optimization.linears import Linear
-from dlprof_jupyter.optimization.subject import Subject, is_plain_float, needs_gradient
+from dlprof_jupyter.optimization.layers.convolution import Convolution
+from dlprof_jupyter.optimization.layers.guards import is_plain_float, needs_gradient
+from dlprof_jupyter.optimization.layers.linear import Linear
+from dlprof_jupyter.optimization.layers.norms import ACTIVATIONS, FixedNorm, is_norm
+from dlprof_jupyter.optimization.subject import Subject
 from dlprof_jupyter.threads.graph_width import width_of
+from dlprof_jupyter.torch_compat.module_calls import is_bare
+from dlprof_jupyter.torch_compat.trees import tree_leaves
 
+_MARK = "dlprof_output"
 _METADATA = ("size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "__len__")
 
 
@@ -41,14 +44,12 @@ class Survey:
     convolutions: dict[str, set[Use]] = field(default_factory=dict)
     linears: dict[str, set[Use]] = field(default_factory=dict)
     fixed_norms: set[str] = field(default_factory=set)
-    """Those that were seen to only scale and shift each channel."""
+    """Those that only scaled and shifted each channel."""
     feeds: dict[str, str] = field(default_factory=dict)
     """From a layer to the one that alone reads its output, and reads nothing else."""
     records_graph: bool = False
     runs_backward: bool = False
-    trained: set[str] = field(default_factory=set)
-    """The parameters that some optimizer updates."""
-    sparse_gradients: bool = False
+    steps_optimizer: bool = False
     inputs_need_gradient: bool = False
     width: float = 1.0
 
@@ -56,8 +57,7 @@ class Survey:
 def survey(subject: Subject) -> Survey:
     watcher = _Watcher(subject)
     with ExitStack() as hooks:
-        for path, module in subject.model.named_modules():
-            watcher.paths[module] = path
+        for module in watcher.paths:
             if not isinstance(module, torch.jit.ScriptModule):
                 before = module.register_forward_pre_hook(watcher.enter, with_kwargs=True)
                 hooks.enter_context(before)
@@ -77,14 +77,14 @@ class _Watcher(TorchFunctionMode):
     def __init__(self, subject: Subject) -> None:
         super().__init__()
         self.found = Survey()
-        self.paths: dict[nn.Module, str] = {}
-        self._names = {one: name for name, one in subject.model.named_parameters()}
+        self.paths = {module: path for path, module in subject.model.named_modules()}
+        # Before our own hooks are on them.
+        self._layers = set(filter(_is_layer, self.paths))
         self._open: list[nn.Module] = []
         self._layer: nn.Module | None = None
         self._outputs: dict[nn.Module, list[_Output]] = defaultdict(list)
         self._sources: dict[nn.Module, set[nn.Module | None]] = defaultdict(set)
-        self._norm_input: Tensor | None = None
-        self._other_norms: set[str] = set()
+        self._norm_modes: set[tuple[nn.Module, bool, bool]] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -92,26 +92,26 @@ class _Watcher(TorchFunctionMode):
         self.found.runs_backward |= name in ("backward", "grad")
         if self._layer is not None or name in _METADATA:
             return result
-        if name == "pad" and result.shape == args[0].shape and not any(args[1]):
-            result._dlprof_output = _output_of(args[0])
-        elif name != "__get__" or isinstance(result, Tensor):
+        if name != "__get__" or isinstance(result, Tensor):
             _mark_read((args, kwargs), name)
         return result
 
     def enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         path = self.paths[module]
         if not self._open:
-            self.found.entries += [path] * (path not in self.found.entries)
+            if path not in self.found.entries:
+                self.found.entries.append(path)
             self.found.inputs_need_gradient |= any(map(is_free_leaf, tree_leaves((args, kwargs))))
         self._open.append(module)
         is_called_plainly = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
-        if self._layer is not None or not _is_layer(module):
+        if self._layer is not None or module not in self._layers:
             return
         self._layer = module
         source = _output_of(args[0]) if is_called_plainly else None
         self._sources[module].add(source.maker if source else None)
         _mark_read((args, kwargs), module)
-        self._norm_input = args[0].detach().clone() if source and is_norm(module) else None
+        if is_norm(module):
+            self._norm_modes.add((module, module.training, torch.is_grad_enabled()))
         for kind, uses in ((Convolution, self.found.convolutions), (Linear, self.found.linears)):
             if is_called_plainly and kind.suits(module) and is_plain_float(args[0]):
                 own = needs_gradient(*module.parameters())
@@ -121,13 +121,8 @@ class _Watcher(TorchFunctionMode):
     def leave(self, module: nn.Module, _: Any, output: Any) -> None:
         self._open.pop()
         if module is self._layer:
-            if is_norm(module):
-                is_fixed = self._norm_input is not None and _is_fixed(
-                    module, self._norm_input, output
-                )
-                (self.found.fixed_norms if is_fixed else self._other_norms).add(self.paths[module])
             if isinstance(output, Tensor):
-                made = output._dlprof_output = _Output(module, [])  # type: ignore[attr-defined]
+                made = vars(output)[_MARK] = _Output(module, [])
                 self._outputs[module].append(made)
             self._layer = None
         if not self._open:
@@ -135,19 +130,13 @@ class _Watcher(TorchFunctionMode):
             tensors = (one for one in tree_leaves(output) if isinstance(one, Tensor))
             self.found.records_graph |= any(one.requires_grad for one in tensors)
 
-    def optimizer_steps(self, optimizer: Any, *_: Any) -> None:
-        for group in optimizer.param_groups:
-            self.found.trained |= {self._names[p] for p in group["params"] if p in self._names}
-            gradients = (one.grad for one in group["params"] if one.grad is not None)
-            self.found.sparse_gradients |= any(one.is_sparse for one in gradients)
+    def optimizer_steps(self, *_: Any) -> None:
+        self.found.steps_optimizer = True
 
     def finished(self) -> Survey:
-        if self.found.trained:
-            # Another optimizer may step only now and then, as a GAN's generator does.
-            for one in gc.get_objects():
-                if issubclass(type(one), torch.optim.Optimizer) and hasattr(one, "param_groups"):
-                    self.optimizer_steps(one)
-        self.found.fixed_norms -= self._other_norms
+        norms = {self.paths[norm] for norm, *_ in self._norm_modes}
+        others = {self.paths[mode[0]] for mode in self._norm_modes if not _is_fixed(*mode)}
+        self.found.fixed_norms = norms - others
         for module, outputs in self._outputs.items():
             readers = outputs[0].readers
             if len(readers) != 1 or any(one.readers != readers for one in outputs):
@@ -164,25 +153,18 @@ def is_free_leaf(value: Any) -> bool:
 
 
 def _is_layer(module: nn.Module) -> bool:
-    # A hook of the user's would see other values once its layer is merged with the next.
-    has_hooks = len(module._forward_hooks) > 1 or len(module._forward_pre_hooks) > 1
-    if has_hooks or module._backward_hooks:
-        return False
-    is_simple = (is_norm(module) or type(module) in ACTIVATIONS) and "forward" not in vars(module)
-    return is_simple or Convolution.suits(module) or Linear.suits(module)
+    is_simple = is_norm(module) or type(module) in ACTIVATIONS
+    return is_bare(module) and (is_simple or Convolution.suits(module) or Linear.suits(module))
 
 
-def _is_fixed(norm: nn.Module, images: Tensor, output: Any) -> bool:
-    if images.dim() != 4 or not isinstance(output, Tensor) or output.shape != images.shape:
-        return False
-    if (affine := affine_of(norm)) is None:
-        return False
-    scale, shift = (one.detach()[:, None, None] for one in affine)
-    return bool((images * scale + shift - output.detach()).norm() <= 1e-4 * output.detach().norm())
+def _is_fixed(norm: nn.Module, training: bool, with_gradients: bool) -> bool:
+    with ExitStack() as stack, torch.set_grad_enabled(with_gradients):
+        stack.callback(norm.train, norm.training)
+        return FixedNorm(norm.train(training)).affine() is not None
 
 
 def _output_of(value: Any) -> _Output | None:
-    return vars(value).get("_dlprof_output") if isinstance(value, Tensor) else None
+    return vars(value).get(_MARK) if isinstance(value, Tensor) else None
 
 
 def _mark_read(values: Any, reader: object) -> None:

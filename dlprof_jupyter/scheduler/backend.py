@@ -32,10 +32,7 @@ class _Process:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         """Held by the one thread that may use the pools. Others run their graphs unscheduled."""
-        self.is_in_a_pass = self.is_a_fork = self.has_run = False
-        self.was_called = self.has_learned = False
-        """Since `is_learning` was last asked."""
-        self.is_learning = False
+        self.is_in_a_pass = self.is_a_fork = False
         self.numbers = itertools.count(1)
         self.reports: dict[str, GraphReport] = {}
 
@@ -51,23 +48,6 @@ def dlprof(module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Cal
     if options:
         raise ArgumentError(f"The dlprof backend takes no {' or '.join(options)}.")
     return _Graph(module, inputs).call
-
-
-def is_learning() -> bool:
-    """Whether any graph in use is still learning. Run a step, then step again while this holds.
-
-    In use means called since the previous question, as a graph that Dynamo has replaced never
-    finishes. With no call in between, the answer stays the same.
-    """
-    if _process.was_called:
-        _process.is_learning = _process.has_learned
-        _process.was_called = _process.has_learned = False
-    return _process.is_learning
-
-
-def has_run() -> bool:
-    """Whether this process has called any graph that can be scheduled."""
-    return _process.has_run
 
 
 @cache
@@ -97,7 +77,7 @@ class _Graph:
             _publish(GraphReport(self._name, torch.get_num_threads(), note=self._note))
 
     def call(self, *inputs: Any) -> Any:
-        _process.was_called = True
+        threads.scheduler_activity.note_call(learnt=False)
         if self._scheduled is None or threads.requested.pools in self._declined:
             return self._unscheduled(*inputs)
         if _must_stay_on_this_thread() or self._is_profiled():
@@ -113,13 +93,13 @@ class _Graph:
                 lock.release()
 
     def _call_alone(self, scheduled: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
-        _process.has_run = True
+        threads.scheduler_activity.has_run = True
         requested = threads.requested.pools
         sizes = tuple([inputs[place] for place in self._sizes])
         learner = self._learners[requested].get(sizes) or self._new_learner(requested, sizes)
         self._latest = learner
         if learner is not None and not learner.is_settled:
-            _process.has_learned = True
+            threads.scheduler_activity.note_call(learnt=True)
             outputs = learner.step(self._unscheduled, scheduled, inputs)
             if learner.is_settled:
                 name = self._name + (f", sizes {' '.join(map(str, sizes))}" if sizes else "")
@@ -138,7 +118,7 @@ class _Graph:
             self._sightings.clear()
         self._sightings[sizes] += 1
         if sizes and self._sightings[sizes] < policy.SIGHTINGS:
-            _process.has_learned = True
+            threads.scheduler_activity.note_call(learnt=True)
             return None
         learners[sizes] = Learner(pools, requested)
         return learners[sizes]

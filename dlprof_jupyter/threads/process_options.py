@@ -7,18 +7,19 @@ import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 
 from dlprof_jupyter.base.errors import TrialError
 from dlprof_jupyter.base.progress import Deadline
 from dlprof_jupyter.threads.report import ProcessFindings, ProcessOption
-from dlprof_jupyter.trials.timing import Timer, duel, speedup_of
+from dlprof_jupyter.trials.timing import Timer, in_turns, race, speedup_of
 
 Start = Callable[[ProcessOption | None], AbstractContextManager[Timer]]
 """Starts warmed-up processes with that option, or with none."""
 
 # Two processes with equal settings differ steadily by a few percent, through their memory layout.
-_LEAST_GAIN = 1.03
+_BETWEEN_PROCESSES = 1.03
 _SCREENING_ROUNDS = 3
 _LIBRARIES = {
     "tcmalloc": ("allocator", "libtcmalloc*.so*"),
@@ -77,17 +78,21 @@ def try_options(
         ratios.append(ratio)
         longest = max(longest, deadline.used - began)
     screened = [(option.name, ratio) for option, ratio in zip(options, ratios, strict=True)]
-    helpful = sorted((ratio, place) for place, ratio in enumerate(ratios) if ratio > _LEAST_GAIN)
+    helpful = sorted(
+        (ratio, place) for place, ratio in enumerate(ratios) if ratio > _BETWEEN_PROCESSES
+    )
     if not helpful or not deadline.left:
         return ProcessFindings(screened)
     best = _together(list({options[n].group: options[n] for _, n in helpful}.values()))
     try:
         with start(None) as plain, start(best) as changed:
-            speedup = duel(plain, changed, deadline, precision=0.02)
+            speedup = race(in_turns(plain, changed), deadline, precision=0.02)
     except TrialError:
         return ProcessFindings(screened)
-    wins = speedup.low > _LEAST_GAIN
-    return ProcessFindings(screened, best, speedup, wins, code_for(best) if wins else [])
+    speedup = replace(
+        speedup, low=speedup.low / _BETWEEN_PROCESSES, high=speedup.high * _BETWEEN_PROCESSES
+    )
+    return ProcessFindings(screened, best, speedup, code_for(best) if speedup.wins else [])
 
 
 def code_for(option: ProcessOption) -> list[tuple[str, str]]:

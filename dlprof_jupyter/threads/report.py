@@ -16,17 +16,6 @@ OBJECTIVES = {
 """What each one minimises."""
 
 
-class Setting(NamedTuple):
-    intra: int
-    inter: int | None = None
-    """The scheduler's pools. None lets it choose, and suits a step that does not use it."""
-
-    @property
-    def cores(self) -> int:
-        """How many it can keep busy."""
-        return self.intra * (self.inter or 1)
-
-
 class TimedSetting(NamedTuple):
     intra: int
     inter: int | None
@@ -55,7 +44,6 @@ class ProcessFindings:
     best: ProcessOption | None = None
     speedup: Speedup | None = None
     """Of `best`, in new processes."""
-    wins: bool = False
     code: list[tuple[str, str]] = field(default_factory=list)
     """Where to paste it, and what."""
 

@@ -45,6 +45,31 @@ requested = _Requested()
 
 
 @dataclass
+class _SchedulerActivity:
+    has_run: bool = False
+    """Whether this process has called any graph that can be scheduled."""
+    _was_learning: bool = False
+    _learnt_since: bool | None = None
+
+    def note_call(self, learnt: bool) -> None:
+        self._learnt_since = learnt or bool(self._learnt_since)
+
+    def is_learning(self) -> bool:
+        """Whether any graph in use is still learning. Run a step, and again while this holds.
+
+        In use means called since the previous question, as a graph that Dynamo has replaced never
+        finishes. With no call in between, the answer stays the same.
+        """
+        if self._learnt_since is not None:
+            self._was_learning, self._learnt_since = self._learnt_since, None
+        return self._was_learning
+
+
+scheduler_activity = _SchedulerActivity()
+"""The scheduler tells here what it does, so that asking imports no compiler."""
+
+
+@dataclass
 class _Originals:
     intra: int | None = None
     inter: int | None = None

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,28 +12,32 @@ import torch
 from dlprof_jupyter.base.errors import ArgumentError, TrialError
 from dlprof_jupyter.base.progress import Deadline, announce, checked_budget, progress_bar
 from dlprof_jupyter.machine.topology import Topology, read_topology
-from dlprof_jupyter.threads import process_options, replica
+from dlprof_jupyter.threads import process_options
 from dlprof_jupyter.threads import settings as threads
-from dlprof_jupyter.threads.bench import Bench
-from dlprof_jupyter.threads.climbing import Search, seeds
+from dlprof_jupyter.threads.climbing import ThreadSearch, seeds
 from dlprof_jupyter.threads.guideline import recommendations
+from dlprof_jupyter.threads.replicas import Replicas
 from dlprof_jupyter.threads.report import (
     OBJECTIVES,
     ProcessFindings,
     ProcessOption,
-    Setting,
     TimedSetting,
     TuningReport,
     tunings,
 )
+from dlprof_jupyter.threads.step_copy import StepCopy
+from dlprof_jupyter.trials.candidate import Candidate, Threads
 from dlprof_jupyter.trials.copying import snapshot_of
-from dlprof_jupyter.trials.timing import Timer
+from dlprof_jupyter.trials.pool import Pool
+from dlprof_jupyter.trials.timing import Timer, typical
 
 DEFAULT_BUDGET = 40
 _THREADS_SHARE = 0.6
 _BLOCKS_FOR_AN_INTERVAL = 4
-# Warming up, the width, two settings and the shortest duel; and what gives a fair search.
+# Warming up, the width, two settings and the shortest race; and what gives a fair search.
 _FEWEST_RUNS, _ENOUGH_RUNS = 13, 40
+# A step that never ends is given up this long after the budget, which leaves time to compile.
+_GRACE_SECONDS = 120
 
 
 def tune(
@@ -52,43 +57,46 @@ def tune(
             f"Running a copy of the code many times in worker processes, for up to about "
             f"{deadline.seconds:g} s. Your variables and files stay as they are."
         )
-        with progress_bar("Tuning", deadline.seconds) as bar:
+        with (
+            Pool(deadline, _GRACE_SECONDS) as pool,
+            progress_bar("Tuning", deadline.seconds) as bar,
+        ):
 
             def show_progress() -> None:
                 bar.update(min(deadline.used, deadline.seconds) - bar.n)
 
-            new_bench = partial(Bench, snapshot, objective, topology, deadline, show_progress)
-            with new_bench() as bench:
-                report = _search(bench, new_bench, objective, topology, deadline)
+            start = partial(Replicas, pool, snapshot, objective, topology, deadline, show_progress)
+            report = _search(start, objective, topology, deadline)
     tunings.publish(report)
     return report
 
 
 def _search(
-    bench: Bench,
-    new_bench: Callable[..., Bench],
+    start_replicas: Callable[[Candidate], Replicas],
     objective: str,
     topology: Topology,
     deadline: Deadline,
 ) -> TuningReport:
-    current = Setting(torch.get_num_threads(), threads.requested.pools)
-    worker = bench.first_worker(current)
-    _check_that_it_fits(worker.call(replica.warm_step_ms) / 1000, deadline)
-    facts = worker.call(replica.facts)
-    bench.start_replicas(current)
+    current = Threads(torch.get_num_threads(), threads.requested.pools)
+    as_it_is = Candidate(threads=current, torch_inter=torch.get_num_interop_threads())
+    replicas = start_replicas(as_it_is)
+    _check_that_it_fits(replicas.first.call(StepCopy.step_ms) / 1000, deadline)
+    facts = replicas.first.call(StepCopy.facts)
+    # As many as any setting needs, so that starting them is no part of the search's time.
+    replicas.grow(replicas.count_for(current._replace(intra=1)))
     start_up = deadline.used
     for_threads = deadline.share(_THREADS_SHARE if deadline.left > 5 * start_up else 1)
-    search = Search(bench.measure, for_threads)
+    search = ThreadSearch(replicas.measure, for_threads)
     start = seeds(current, facts.width, topology, facts.scheduled)
     challenger, speedup = search.run(start, topology.hardware_threads)
     for setting in list(search.samples) * _BLOCKS_FOR_AN_INTERVAL:
         if for_threads.left and len(search.samples[setting]) < _BLOCKS_FOR_AN_INTERVAL:
             search.sample(setting)
-    if bench.was_learning:
+    if replicas.was_learning:
         speedup = None
     trials = {
         one: TimedSetting(
-            *one, bench.replicas(one), *search.estimate(one), len(search.samples[one])
+            *one, replicas.count_for(one), *typical(search.samples[one]), len(search.samples[one])
         )
         for one in sorted(search.samples, key=lambda one: (one.inter or 0, one.intra))
     }
@@ -105,8 +113,11 @@ def _search(
         options = [one for one in options if one.group == "allocator"]
     process = ProcessFindings([(option.name, math.nan) for option in options])
     if options and deadline.left > 2 * start_up:
-        bench.is_shared = True
-        baseline, started = partial(bench.measure, best), partial(_started, new_bench, best)
+        replicas.takes_turns = True
+        baseline, started = (
+            partial(replicas.measure, best),
+            partial(_started, start_replicas, replace(as_it_is, threads=best)),
+        )
         baseline()
         process = process_options.try_options(options, baseline, started, deadline)
     return TuningReport(
@@ -118,7 +129,7 @@ def _search(
         trials[challenger] if challenger != current else None,
         speedup,
         process,
-        list(_notes(bench, objective, topology)),
+        list(_notes(replicas, objective, topology)),
     )
 
 
@@ -133,24 +144,27 @@ def _check_that_it_fits(step_seconds: float, deadline: Deadline) -> None:
 
 @contextmanager
 def _started(
-    new_bench: Callable[..., Bench], setting: Setting, option: ProcessOption | None
+    start_replicas: Callable[[Candidate], Replicas], best: Candidate, option: ProcessOption | None
 ) -> Iterator[Timer]:
-    with new_bench(option) as bench:
-        bench.is_shared = True
-        worker = bench.first_worker(setting)
+    if option:
+        torch_inter = option.torch_inter or best.torch_inter
+        best = replace(best, environment=option.environment, torch_inter=torch_inter)
+    with start_replicas(best) as replicas:
+        replicas.takes_turns = True
         preloads = process_options.preloads_of(option) if option else []
-        if preloads and not worker.call(replica.has_loaded, preloads):
+        if not replicas.first.call(StepCopy.has_loaded, preloads):
             raise TrialError(f"{', '.join(preloads)} could not be preloaded.")
-        yield partial(bench.measure, setting)
+        assert best.threads is not None
+        yield partial(replicas.measure, best.threads)
 
 
-def _notes(bench: Bench, objective: str, topology: Topology) -> Iterator[str]:
-    if bench.was_learning:
+def _notes(replicas: Replicas, objective: str, topology: Topology) -> Iterator[str]:
+    if replicas.was_learning:
         yield "The budget ended while the scheduler was learning, so some times are too high."
-    if objective == "p99" and bench.fewest_steps < 100:
+    if objective == "p99" and replicas.fewest_steps < 100:
         yield (
-            f"Some blocks held only {bench.fewest_steps} steps, so their 99th percentile is "
+            f"Some blocks held only {replicas.fewest_steps} steps, so their 99th percentile is "
             "close to their slowest step, and may be below the true one."
         )
-    if objective != "time" and bench.most_replicas < topology.usable:
-        yield f"Free memory limited the replicas to {bench.most_replicas}."
+    if objective != "time" and replicas.most < topology.usable:
+        yield f"Free memory limited the replicas to {replicas.most}."

@@ -18,7 +18,8 @@ def is_traced() -> bool:
 
 def is_batched_gradient(tensor: Tensor) -> bool:
     """As `autograd.grad(is_grads_batched=True)` passes to a backward function."""
-    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+    functorch = torch._C._functorch
+    return functorch.is_legacy_batchedtensor(tensor) or functorch.is_batchedtensor(tensor)
 
 
 def is_plain_cpu(tensor: Tensor) -> bool:

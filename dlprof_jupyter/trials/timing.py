@@ -17,10 +17,12 @@ Timer = Callable[[], float]
 Round = Callable[[], tuple[float, float]]
 """Times the baseline and the candidate once each."""
 
-# The rounds after which a duel may stop. Each look gets an equal share of the risk.
+# The rounds after which a race may stop. Each look gets an equal share of the risk.
 _LOOKS = (4, 6, 9, 14, 20, 30, 45)
 _RISK = 0.05
 _FEWEST_ROUNDS = 3
+# Two copies of one step differ by about this much, through where their memory happens to lie.
+_LEAST_GAIN = 1.02
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,8 @@ class Speedup:
 
     @property
     def wins(self) -> bool:
-        return self.low > 1
+        """The one rule by which anything replaces what is in force."""
+        return self.low > 1 and self.ratio >= _LEAST_GAIN
 
     @property
     def loses(self) -> bool:
@@ -45,22 +48,6 @@ class Speedup:
     def __str__(self) -> str:
         figures = f"{self.ratio:.2f}× ({self.low:.2f} to {self.high:.2f})"
         return figures if self.wins or self.loses else f"no clear difference: {figures}"
-
-
-def duel(
-    baseline: Timer,
-    candidate: Timer,
-    deadline: Deadline,
-    *,
-    precision: float | None = None,
-    risk: float = _RISK,
-) -> Speedup:
-    """Alternate two warmed-up timers until one clearly wins, they are within 1%, or time is up.
-
-    With `precision` (0.03 for 3%), go on until the interval is that narrow on each side instead.
-    Three rounds are always run. Divide `risk` by the number of duels that could give a winner.
-    """
-    return race(in_turns(baseline, candidate), deadline, precision=precision, risk=risk)
 
 
 def in_turns(baseline: Timer, candidate: Timer) -> Round:
@@ -82,9 +69,12 @@ def race(
     *,
     precision: float | None = None,
     risk: float = _RISK,
-    worthwhile: float = 1,
 ) -> Speedup:
-    """A `duel` on any source of pairs. It also stops once a ratio of `worthwhile` is ruled out."""
+    """Runs rounds until the candidate wins or cannot, the two are within 1%, or time is up.
+
+    With `precision` (0.03 for 3%), go on until the interval is that narrow on each side instead.
+    Three rounds are always run. Divide `risk` by the number of races that could give a winner.
+    """
     pairs: list[tuple[float, float]] = []
     while True:
         pairs.append(one_round())
@@ -93,7 +83,7 @@ def race(
             # A stop for precision or time does not depend on who leads, so it costs no risk.
             result = speedup_of(pairs, risk if precision else risk / len(_LOOKS))
             is_narrow = result.high / result.ratio <= 1 + (precision or 0.01)
-            is_decided = result.wins or result.high < worthwhile
+            is_decided = result.wins or result.high < _LEAST_GAIN
             if is_last or is_narrow or (is_decided and not precision):
                 return result
 
@@ -102,8 +92,29 @@ def speedup_of(pairs: Sequence[tuple[float, float]], risk: float = _RISK) -> Spe
     """From (baseline, candidate) times taken side by side."""
     centre, margin = trimmed_mean([math.log(a / b) for a, b in pairs], risk)
     baseline_ms = statistics.median(a for a, _ in pairs)
-    ratio, low, high = (math.exp(min(centre + side * margin, 700)) for side in (0, -1, 1))
+    ratio, low, high = _interval(centre, margin)
     return Speedup(ratio, low, high, baseline_ms, baseline_ms / ratio, len(pairs))
+
+
+def speedup_between(baseline: Sequence[float], candidate: Sequence[float]) -> Speedup:
+    """From times that could not be taken side by side."""
+    (before, one), (after, other) = (
+        trimmed_mean([*map(math.log, ms)]) for ms in (baseline, candidate)
+    )
+    ratio, low, high = _interval(before - after, math.hypot(one, other))
+    return Speedup(ratio, low, high, math.exp(before), math.exp(after), len(candidate))
+
+
+def typical(times: Sequence[float]) -> tuple[float, float, float]:
+    """The time and its 95% interval, which is unknown until there are three."""
+    centre, margin = trimmed_mean([*map(math.log, times)])
+    return _interval(centre, margin if len(times) > 2 else math.nan)
+
+
+def _interval(centre: float, margin: float) -> tuple[float, float, float]:
+    """From logarithms."""
+    margin = min(margin, 600)
+    return math.exp(centre), math.exp(centre - margin), math.exp(centre + margin)
 
 
 def trimmed_mean(values: Sequence[float], risk: float = _RISK) -> tuple[float, float]:
@@ -119,14 +130,21 @@ def trimmed_mean(values: Sequence[float], risk: float = _RISK) -> tuple[float, f
     return statistics.fmean(middle), quantile * math.sqrt(variance)
 
 
-def step_times(step: Callable[[], object], seconds: float, fewest: int = 1) -> list[float]:
+def sample(
+    run: Callable[[], object],
+    seconds: float = 0,
+    *,
+    fewest: int = 1,
+    most: float = math.inf,
+    clock: Callable[[], float] = time.perf_counter,
+) -> list[float]:
     """Milliseconds of each call, calling for about `seconds`."""
     times: list[float] = []
-    started = now = time.perf_counter()
-    while len(times) < fewest or now - started < seconds:
-        before = time.perf_counter()
-        step()
-        now = time.perf_counter()
+    started = now = clock()
+    while len(times) < fewest or (now - started < seconds and len(times) < most):
+        before = clock()
+        run()
+        now = clock()
         times.append(1e3 * (now - before))
     return times
 
@@ -134,7 +152,7 @@ def step_times(step: Callable[[], object], seconds: float, fewest: int = 1) -> l
 def block_ms(step: Callable[[], object], seconds: float = 0.1) -> float:
     """One block for a `Timer`. Short steps drop their first fifth, which finds the caches cold."""
     move_to_first_core()
-    times = step_times(step, seconds)
+    times = sample(step, seconds)
     return statistics.fmean(times[len(times) // 5 :])
 
 
@@ -146,8 +164,3 @@ def move_to_first_core() -> None:
             os.sched_setaffinity(0, [min(allowed)])
         finally:
             os.sched_setaffinity(0, allowed)
-
-
-def warm_up(step: Callable[[], object], fewest: int = 2) -> None:
-    """The first steps create primitives and optimizer state, and grow the heap."""
-    step_times(step, 0.2, fewest)

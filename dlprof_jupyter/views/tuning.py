@@ -123,7 +123,7 @@ def _trials(report: TuningReport) -> Table:
 def _process(findings: ProcessFindings) -> Iterator[Block]:
     if findings.screened:
         yield Heading("Settings that need a new process")
-    if findings.best and findings.wins:
+    if findings.best and findings.speedup and findings.speedup.wins:
         yield Text(f"With {findings.best.name}: a further {findings.speedup}, measured.", "verdict")
     elif findings.best:
         yield Text(f"The most promising, {findings.best.name}, did not clearly win when retried.")

@@ -10,29 +10,27 @@ from torch import nn
 
 import dlprof_jupyter as dl
 from dlprof_jupyter.optimization import search
+from dlprof_jupyter.torch_compat.module_calls import replaced_call
+from dlprof_jupyter.torch_compat.optimizers import replaced_gathering
 from dlprof_jupyter.views.blocks import ViewOptions
 from dlprof_jupyter.views.catalogue import encoded
 from dlprof_jupyter.views.report_tabs import build_report
 
 
-def only(patch, *names):
-    patch.setattr(search, "REMEDIES", {name: search.REMEDIES[name] for name in names})
-
-
 def planted():
-    """Fusing is faster, oneDNN slower; channels-last gives other results; folding crashes."""
+    """Fusing is faster; channels-last gives other results; folding crashes."""
     torch.manual_seed(0)
     layers = (nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4).eval(), nn.Flatten(), nn.Linear(64, 64))
     model, images = nn.Sequential(*layers), torch.randn(2, 3, 6, 6)
-    optimizer = torch.optim.Adam(model.parameters())
+    model[1].requires_grad_(False)
+    optimizer = torch.optim.Adam([*model[0].parameters(), *model[3].parameters()])
 
     def step():
-        time.sleep(0.005 if optimizer.param_groups[0]["fused"] else 0.04)
-        time.sleep(0.05 * ("forward" in vars(model[3])))
-        if "forward" in vars(model[1]):
+        time.sleep(0.002 if replaced_gathering(optimizer) else 0.1)
+        if replaced_call(model[1]):
             os._exit(3)
         optimizer.zero_grad()
-        loss = model(images).square().mean() * (1 if model[0].weight.is_contiguous() else 2)
+        loss = model(images).square().mean() * (2 if replaced_call(model[0]) else 1)
         loss.backward()
         optimizer.step()
         return loss
@@ -45,16 +43,8 @@ def searched():
     subject = planted()
     random = torch.get_rng_state()
     with pytest.MonkeyPatch.context() as patch:
-        only(
-            patch,
-            "fused_optimizer",
-            "channels_last",
-            "fold_norm",
-            "onednn_linear",
-            "prepack",
-            "bf16",
-        )
-        patch.setattr(search, "_SHORTEST_RACE", 1.5)
+        names = ("fused_optimizer", "channels_last", "fold_norm", "prepack", "compile")
+        patch.setattr(search, "REMEDIES", {name: search.REMEDIES[name] for name in names})
         result = dl.optimize(*subject)
     assert torch.equal(random, torch.get_rng_state())
     return subject, result
@@ -62,18 +52,17 @@ def searched():
 
 def test_every_trial_is_listed_and_only_the_winner_is_kept(searched):
     _, result = searched
-    assert list(result.trials[["remedies", "outcome"]].itertuples(index=False, name=None)) == [
-        ("fused_optimizer", "kept"),
-        ("fused_optimizer+channels_last", "different results"),
-        ("fused_optimizer+fold_norm", "failed"),
-        ("fused_optimizer+onednn_linear", "slower"),
-        ("prepack", "not applicable"),
-        ("onednn_linear", "slower"),
-        ("fused_optimizer", "confirmed"),
-    ]
-    assert "status 3" in result.trials["detail"][2]
-    assert result.remedies == ("fused_optimizer",)
-    assert 1 < result.interval[0] <= result.speedup <= result.interval[1]
+    last = result.trials["remedies"].str.split("+").str[-1]
+    first_tries = result.trials.groupby(last).first()
+    assert first_tries["outcome"].to_dict() == {
+        "fused_optimizer": "kept",
+        "channels_last": "different results",
+        "fold_norm": "failed",
+        "prepack": "not applicable",
+        "compile": "not allowed",
+    }
+    assert "status 3" in first_tries["detail"]["fold_norm"]
+    assert result.remedies == ("fused_optimizer",) and result.interval[0] > 1
     assert not psutil.Process().children()
 
 
@@ -81,12 +70,12 @@ def test_nothing_changes_before_apply_and_undo_reverses_it(searched):
     (_, model, optimizer), result = searched
     torch.testing.assert_close(model.state_dict(), planted()[1].state_dict(), atol=0, rtol=0)
     assert not optimizer.state and model[0].weight.grad is None
-    assert not optimizer.param_groups[0]["fused"]
+    assert not replaced_gathering(optimizer)
     result.apply()
     result.apply()
-    assert optimizer.param_groups[0]["fused"]
+    assert replaced_gathering(optimizer)
     result.undo()
-    assert not optimizer.param_groups[0]["fused"]
+    assert not replaced_gathering(optimizer)
 
 
 def test_the_result_is_shown(searched):

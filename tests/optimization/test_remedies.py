@@ -1,8 +1,6 @@
 """Each remedy in this process: same results, a clean undo, and checkpoints that load both ways."""
 
-import copy
 import inspect
-import io
 from functools import partial
 
 import pytest
@@ -14,11 +12,16 @@ from torch.nn import functional
 import dlprof_jupyter as dl
 from dlprof_jupyter.optimization import equivalence
 from dlprof_jupyter.optimization.catalogue import REMEDIES
+from dlprof_jupyter.optimization.changes import handler_of
 from dlprof_jupyter.optimization.code import code_for
-from dlprof_jupyter.optimization.equivalence import EXACT, LOW_PRECISION, record_step
-from dlprof_jupyter.optimization.subject import NotApplicable, Subject
+from dlprof_jupyter.optimization.equivalence import EXACT, LOW_PRECISION, record_steps
+from dlprof_jupyter.optimization.layers.convolution import Convolution
+from dlprof_jupyter.optimization.layers.linear import Linear
+from dlprof_jupyter.optimization.layers.winograd import winograd_conv2d
+from dlprof_jupyter.optimization.remedy import NotApplicable
+from dlprof_jupyter.optimization.subject import Subject
 from dlprof_jupyter.optimization.survey import survey
-from dlprof_jupyter.optimization.winograd import winograd_conv2d
+from dlprof_jupyter.torch_compat.module_calls import replaced_call
 
 CHAINS = [("0", "1", "2"), ("3", "4", "5"), ("7", "8")]
 FOR_TRAINING = {
@@ -40,9 +43,9 @@ def planned(name, subject):
 
 
 def departure(build, tolerance=EXACT, **remedies):
-    reference, subject = record_step(build()), build()
+    reference, subject = record_steps(build()), build()
     dl.apply_remedies(*subject, **remedies)
-    return equivalence.difference(reference, record_step(subject), tolerance)
+    return equivalence.difference(reference, record_steps(subject), tolerance)
 
 
 def operators_of(step):
@@ -61,14 +64,26 @@ def test_inference_gives_the_same_results(inference, names):
     assert departure(inference, **{name: FOR_INFERENCE[name] for name in names}) is None
 
 
-def test_a_wrong_remedy_is_noticed(training):
-    assert "differs by" in departure(training, fold_norm=[("0", "4")])
+def test_a_departure_that_shows_only_after_the_first_step_is_noticed(training):
+    reference = record_steps(training(partial(torch.optim.SGD, momentum=0.9)))
+    other = record_steps(training(partial(torch.optim.SGD, momentum=0.5)))
+    assert equivalence.difference(reference, other, EXACT).startswith("in step 2, the update")
+
+
+def test_other_dropout_masks_are_different_results():
+    def recorded(layout):
+        torch.manual_seed(0)
+        model, images = nn.Dropout(), torch.ones(2, 3, 4, 4).contiguous(memory_format=layout)
+        return record_steps(Subject(lambda: model(images), model, None))
+
+    layouts = (torch.contiguous_format, torch.channels_last)
+    assert "differs by" in equivalence.difference(*map(recorded, layouts), EXACT)
 
 
 def test_a_small_wrong_gradient_is_noticed_among_large_ones(training):
-    reference, subject = record_step(training()), training()
+    reference, subject = record_steps(training()), training()
     subject.model[6].bias.register_hook(lambda gradient: gradient * 1.1)
-    assert "6.bias" in equivalence.difference(reference, record_step(subject), EXACT)
+    assert "6.bias" in equivalence.difference(reference, record_steps(subject), EXACT)
 
 
 def test_a_running_mean_that_is_all_rounding_rules_nothing_out():
@@ -81,13 +96,13 @@ def test_a_running_mean_that_is_all_rounding_rules_nothing_out():
             lambda: (model(images).exp().mean().backward(), optimizer.step()), model, None
         )
 
-    reference, subject = record_step(build()), build()
+    reference, subject = record_steps(build()), build()
     dl.apply_remedies(*subject, channels_last=True)
-    buffers = {key: one for key, one in reference.items() if key[0] == "change"}
-    assert equivalence.difference(buffers, record_step(subject), EXACT) is None
+    buffers = [{key: one for key, one in step.items() if key[0] == "change"} for step in reference]
+    assert equivalence.difference(buffers, record_steps(subject), EXACT) is None
     subject = build()
     subject.model[1].momentum = 0.2
-    assert "1.running" in equivalence.difference(buffers, record_step(subject), EXACT)
+    assert "1.running" in equivalence.difference(buffers, record_steps(subject), EXACT)
 
 
 def test_the_remedies_change_what_runs(training, inference):
@@ -117,23 +132,7 @@ def test_a_failure_half_way_changes_nothing(training):
     subject = training()
     with pytest.raises(dl.DlprofError, match="no module 'missing'"):
         dl.apply_remedies(*subject, channels_last=True, fold_norm=CHAINS, prepack=["missing"])
-    assert subject.model[0].weight.is_contiguous()
-    assert "forward" not in vars(subject.model[0])
-
-
-@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, partial(torch.optim.SGD, momentum=0.9)])
-@pytest.mark.parametrize("into_optimized", [True, False])
-def test_checkpoints_load_both_ways(training, optimizer, into_optimized):
-    source, target = training(optimizer), training(optimizer)
-    dl.apply_remedies(*(target if into_optimized else source), **FOR_TRAINING)
-    source.step()
-    file = io.BytesIO()
-    torch.save((source.model.state_dict(), source.optimizer.state_dict()), file)
-    weights, state = torch.load(io.BytesIO(file.getvalue()))
-    target.model.load_state_dict(weights)
-    target.optimizer.load_state_dict(state)
-    assert bool(target.optimizer.param_groups[0]["fused"]) == into_optimized
-    assert equivalence.difference(record_step(source), record_step(target), EXACT) is None
+    assert not any(map(replaced_call, subject.model.modules()))
 
 
 def test_a_warmed_optimizer_keeps_its_state(training):
@@ -144,35 +143,6 @@ def test_a_warmed_optimizer_keeps_its_state(training):
         return subject
 
     assert departure(warmed, channels_last=True, fused_optimizer="fused") is None
-
-
-@pytest.mark.parametrize("through_data", [False, True])
-def test_prepared_weights_follow_the_parameters(inference, through_data):
-    subject, plain = inference(), inference()
-    dl.apply_remedies(*subject, **FOR_INFERENCE)
-    subject.step()
-    for model in (subject.model, plain.model):
-        for tensor in (model[0].weight, model[4].running_var, model[11].weight):
-            (tensor.data if through_data else tensor.detach()).mul_(1.5)
-    torch.testing.assert_close(subject.step(), plain.step(), atol=1e-4, rtol=1e-4)
-
-
-def test_a_folded_norm_learns_again_in_training_mode(inference):
-    subject, plain = inference(), inference()
-    dl.apply_remedies(*subject, **FOR_INFERENCE)
-    for model in (subject.model, plain.model):
-        model.train()
-    torch.testing.assert_close(subject.step(), plain.step(), atol=1e-4, rtol=1e-4)
-    torch.testing.assert_close(subject.model[4].running_mean, plain.model[4].running_mean)
-
-
-def test_a_copy_of_the_model_uses_its_own_weights(inference):
-    subject, images = inference(), torch.ones(1, 3, 8, 8)
-    dl.apply_remedies(*subject, **FOR_INFERENCE)
-    with torch.no_grad():
-        before, other = subject.model(images), copy.deepcopy(subject.model)
-        subject.model[0].weight.zero_()
-        torch.testing.assert_close(other(images), before)
 
 
 def test_the_survey_finds_the_chains(training, inference):
@@ -222,22 +192,44 @@ def test_winograd_is_a_convolution(tile, size):
     torch.testing.assert_close(*results, atol=2e-4, rtol=1e-4)
 
 
-def test_a_compiler_follows_the_remedies_without_a_break(training):
-    subject, plain, images = training(), training(), torch.randn(2, 3, 18, 14)
-    dl.apply_remedies(*subject, **FOR_TRAINING)
-    for model in (torch.compile(subject.model, backend="aot_eager", fullgraph=True), plain.model):
-        model(images).square().mean().backward()
-    gradients = [[p.grad for p in one.model.parameters()] for one in (subject, plain)]
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
+@torch._dynamo.config.patch(fail_on_recompile_limit_hit=True)
+@pytest.mark.parametrize("part", ["model", "optimizer", "layer"])
+def test_the_user_may_compile_afterwards(training, part):
+    torch.compiler.reset()
+
+    def results(**remedies):
+        subject = training()
+        dl.apply_remedies(*subject, **remedies)
+        compiled = partial(torch.compile, backend="eager")
+        if part == "model":
+            subject.model.compile(backend="eager")
+        elif part == "optimizer":
+            subject.optimizer.step = compiled(subject.optimizer.step)
+        else:
+            subject.model[1].forward = compiled(subject.model[1].forward)
+        losses, images = [subject.step() for _ in range(2)], torch.ones(1, 3, 8, 8)
+        with torch.no_grad():
+            return losses, subject.model(images), compiled(subject.model)(images)
+
+    torch.testing.assert_close(
+        results(**FOR_TRAINING, prepack=True), results(), atol=1e-3, rtol=1e-3
+    )
 
 
 def test_backward_is_cut_where_no_optimizer_wants_it(training):
     subject = training(lambda parameters: torch.optim.SGD(list(parameters)[-2:]))
     plan = planned("cut_backward", subject)
+    subject.model.zero_grad()
     undo = dl.apply_remedies(*subject, cut_backward=plan)
     assert "aten::convolution_backward" not in operators_of(subject.step)
+    assert all(one.requires_grad for one in subject.model.parameters())
+    second = torch.optim.SGD(subject.model[0].parameters())
+    subject.step()
+    assert second.param_groups[0]["params"][0].grad is not None
+    assert subject.model[3].weight.grad is None
     undo()
-    assert "aten::convolution_backward" in operators_of(subject.step)
+    subject.step()
+    assert subject.model[3].weight.grad is not None
     with pytest.raises(NotApplicable):
         planned("cut_backward", training())
 
@@ -248,8 +240,12 @@ def test_autograd_is_turned_off_for_inference_only():
     dl.apply_remedies(*subject, cut_backward=planned("cut_backward", subject))
     assert not subject.step().requires_grad
     assert list(inspect.signature(model.forward).parameters) == ["input"]
+    assert model(torch.ones(2, requires_grad=True)).requires_grad
     model.train()
     assert subject.step().requires_grad
+    model.eval()
+    optimizer = torch.optim.SGD(model.parameters())
+    assert subject.step().requires_grad and optimizer
 
 
 def test_low_precision(training, inference):
@@ -276,36 +272,13 @@ def test_the_transposed_linear_layers_of_gpt2():
     assert departure(build, onednn_linear=paths) is None
 
 
-def my_focal_loss(logits, targets, power=2, hard=False):
-    miss = (targets - logits.sigmoid()).abs() if hard else torch.lerp(*_sides(logits), targets)
-    entropy = functional.binary_cross_entropy_with_logits(logits, targets, reduction="none")
-    return (entropy * miss**power * (0.7 - 0.4 * targets)).mean()
-
-
-def _sides(logits):
-    return logits.sigmoid(), (-logits).sigmoid()
-
-
-@pytest.mark.parametrize(("hard", "replaced"), [(False, True), (True, False)])
-def test_a_focal_loss_is_replaced_only_where_it_is_the_same_function(hard, replaced):
-    logits, targets = torch.randn(500, 80, requires_grad=True), torch.rand(500, 80)
-    subject = Subject(lambda: my_focal_loss(logits, targets, 1.5, hard=hard), nn.ReLU(), None)
-    before = subject.step()
-    undo = dl.apply_remedies(*subject, focal_loss=planned("focal_loss", subject))
-    after = subject.step()
-    undo()
-    torch.testing.assert_close(after, before)
-    assert ("FocalLoss" in type(after.grad_fn).__name__) == replaced
-    assert inspect.isfunction(my_focal_loss)
-
-
 def test_the_code_applies_the_same_remedies(training):
     subject, name = training(), "it's\n\\ odd"
     subject.model.add_module(name, nn.Linear(64, 64))
     plan = {**FOR_TRAINING, "onednn_linear": ["11", name] * 10}
     space = subject._asdict()
     exec(code_for(subject, plan), space)
-    assert subject.model.get_submodule(name).forward.in_onednn
-    assert subject.model[7].forward.tiles == {126: 4}
+    assert "onednn_linear" in handler_of(subject.model.get_submodule(name), Linear).options
+    assert handler_of(subject.model[7], Convolution).options["winograd"] == {126: 4}
     space["undo"]()
-    assert "forward" not in vars(subject.model[7])
+    assert not any(map(replaced_call, subject.model.modules()))

@@ -9,16 +9,17 @@ import transformers
 from torch import nn
 
 import dlprof_jupyter as dl
-from dlprof_jupyter.optimization import copies
 from dlprof_jupyter.optimization.catalogue import REMEDIES
 from dlprof_jupyter.optimization.equivalence import (
     EXACT,
     LOW_PRECISION,
     difference,
     is_finite,
-    record_step,
+    record_steps,
 )
-from dlprof_jupyter.optimization.subject import NotApplicable, Subject
+from dlprof_jupyter.optimization.planner import Planner
+from dlprof_jupyter.optimization.remedy import NotApplicable
+from dlprof_jupyter.optimization.subject import Subject
 from dlprof_jupyter.optimization.survey import survey
 from dlprof_jupyter.trials.copying import snapshot_of
 from dlprof_jupyter.trials.worker import Worker
@@ -27,8 +28,8 @@ from dlprof_jupyter.trials.worker import Worker
 def test_a_buffer_may_hold_infinities():
     model, data = nn.Linear(4, 4), torch.randn(4, 4)
     model.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(4))
-    record = record_step(Subject(lambda: (model(data) + model.mask).softmax(-1), model, None))
-    assert is_finite(record) and difference(record, record, EXACT) is None
+    record = record_steps(Subject(lambda: (model(data) + model.mask).softmax(-1), model, None))
+    assert is_finite(record[0]) and difference(record, record, EXACT) is None
 
 
 def test_an_optimizer_that_steps_only_now_and_then_keeps_its_gradients():
@@ -51,7 +52,7 @@ def test_a_folded_instance_norm_can_train_again():
 def test_noise_of_the_steps_own_does_not_let_any_result_pass():
     def recorded(seed):
         data = np.random.default_rng(seed).normal(size=100)
-        return record_step(Subject(lambda: data, nn.Identity(), None))
+        return record_steps(Subject(lambda: data, nn.Identity(), None))
 
     assert "seed the step" in difference(recorded(0), recorded(1), EXACT, recorded(2))
 
@@ -77,7 +78,10 @@ def test_a_frameworks_optimizer_is_copied_and_its_inner_one_is_changed():
         _, copy = snapshot.restore()
     assert copy.link() is copy.optimizer is not wrapper.optimizer and copy.gone() is None
     dl.apply_remedies(int, model, wrapper, fused_optimizer="fused")
-    assert wrapper.optimizer.param_groups[0]["fused"]
+    model(torch.ones(2)).sum().backward()
+    with torch.profiler.profile() as profiler:
+        wrapper.optimizer.step()
+    assert "aten::_fused_adam_" in {event.name for event in profiler.events()}
 
 
 def test_a_module_with_weight_norm_is_copied():
@@ -104,7 +108,7 @@ def test_a_copied_transformer_still_gives_its_hidden_states():
         return model(tokens, output_hidden_states=True).hidden_states[-1]
 
     with snapshot_of(step, model, None) as snapshot, Worker() as worker:
-        record = worker.call(copies.first_step, snapshot, {}, 0, False)
+        record, *_ = worker.call(Planner(snapshot).nudged_steps, 0)
     assert record["output", "the step"].shape == (4, 16, 48)
 
 
@@ -120,6 +124,6 @@ def test_bf16_may_turn_a_gradient_of_zero_into_noise(scale, passes):
             optimizer.step()
 
         dl.apply_remedies(step, model, optimizer, **remedies)
-        return record_step(Subject(step, model, optimizer))
+        return record_steps(Subject(step, model, optimizer))
 
     assert (difference(recorded(1), recorded(scale, bf16=[""]), LOW_PRECISION) is None) == passes

@@ -2,11 +2,12 @@ import pytest
 import torch
 
 from dlprof_jupyter.machine.topology import Topology
-from dlprof_jupyter.scheduler import backend, learner, policy
+from dlprof_jupyter.scheduler import learner, policy
 from dlprof_jupyter.scheduler.policy import Variant
 from dlprof_jupyter.scheduler.race import Race
 from dlprof_jupyter.scheduler.report import schedules
 from dlprof_jupyter.threads import settings as threads
+from dlprof_jupyter.threads.settings import scheduler_activity
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +33,7 @@ def four_cores(monkeypatch):
     before = torch.get_num_threads()
     torch.set_num_threads(4)
     torch._dynamo.reset()
-    backend.is_learning()
+    scheduler_activity.is_learning()
     yield
     torch.set_num_threads(before)
     torch._dynamo.reset()

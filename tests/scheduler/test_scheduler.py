@@ -21,6 +21,7 @@ from dlprof_jupyter.scheduler.policy import Variant
 from dlprof_jupyter.scheduler.race import Race
 from dlprof_jupyter.scheduler.report import schedules
 from dlprof_jupyter.threads import settings as threads
+from dlprof_jupyter.threads.settings import scheduler_activity
 from dlprof_jupyter.views.blocks import Chart, ViewOptions
 from dlprof_jupyter.views.catalogue import encoded
 from dlprof_jupyter.views.report_tabs import build_report
@@ -195,8 +196,8 @@ def test_learning_is_reported_until_the_plan_is_chosen():
     scheduled, x, answers = compiled(lambda x: x.sin() + x.cos()), torch.ones(8), []
     for _ in range(STEPS + 2):
         scheduled(x)
-        answers.append(backend.is_learning())
-        assert backend.is_learning() == answers[-1]
+        answers.append(scheduler_activity.is_learning())
+        assert scheduler_activity.is_learning() == answers[-1]
     assert answers[0] and not answers[-1] and answers == sorted(answers, reverse=True)
 
 
@@ -369,7 +370,7 @@ def test_a_real_race_ends_and_inter_takes_effect_without_compiling(monkeypatch):
         with torch.compiler.set_stance("fail_on_recompile" if wanted == 3 else "default"):
             for _ in range(60):
                 scheduled(images).sum().backward()
-                if not backend.is_learning():
+                if not scheduler_activity.is_learning():
                     break
         names = [plan.name for plan in latest().plans]
         assert names[0] == "Dynamo's own graph" and f"inter={wanted}" in latest().name

@@ -15,9 +15,10 @@ from dlprof_jupyter.base.errors import TrialError
 from dlprof_jupyter.base.progress import Deadline
 from dlprof_jupyter.machine.topology import Topology
 from dlprof_jupyter.threads import process_options
-from dlprof_jupyter.threads.bench import cost_of
 from dlprof_jupyter.threads.climbing import seeds
-from dlprof_jupyter.threads.report import ProcessOption, Setting, tunings
+from dlprof_jupyter.threads.replicas import cost_of
+from dlprof_jupyter.threads.report import ProcessOption, tunings
+from dlprof_jupyter.trials.candidate import Threads
 from dlprof_jupyter.views.blocks import ViewOptions
 from dlprof_jupyter.views.catalogue import encoded
 from dlprof_jupyter.views.report_tabs import build_report
@@ -38,9 +39,9 @@ def test_equal_candidates_seldom_give_a_winner(candidates):
 
 def test_pools_are_searched_only_for_a_scheduled_step():
     machine = Topology.uniform(24, sockets=2)
-    assert {one.inter for one in seeds(Setting(48), 3.5, machine, False)} == {None}
-    assert {one.inter for one in seeds(Setting(48), 3.5, machine, True)} == {None, 1, 2, 3, 4}
-    assert {48, 24, 16} <= {one.intra for one in seeds(Setting(48), 3.5, machine, False)}
+    assert {one.inter for one in seeds(Threads(48), 3.5, machine, False)} == {None}
+    assert {one.inter for one in seeds(Threads(48), 3.5, machine, True)} == {None, 1, 2, 3, 4}
+    assert {48, 24, 16} <= {one.intra for one in seeds(Threads(48), 3.5, machine, False)}
 
 
 def test_serving_costs():
@@ -66,7 +67,7 @@ def test_a_process_option_must_win_again_in_new_processes(retried_ms, wins):
         yield lambda: ms if option else 10
 
     found = process_options.try_options(options, lambda: 10, start, Deadline(60))
-    assert (found.best.name, found.wins, bool(found.code)) == ("good", wins, wins)
+    assert (found.best.name, found.speedup.wins, bool(found.code)) == ("good", wins, wins)
     if wins:
         script = found.code[0][1] + '; printf %s "$A"'
         assert subprocess.check_output(["sh", "-c", script], text=True) == "it's $1"
@@ -99,7 +100,7 @@ def test_serving_fills_the_cores_with_replicas(monkeypatch):
     from dlprof_jupyter.threads import tuning
 
     monkeypatch.setattr(tuning, "read_topology", lambda: Topology.uniform(96, quota=2))
-    monkeypatch.setattr(tuning, "seeds", lambda now, *_: [now, Setting(1 if now[0] > 1 else 2)])
+    monkeypatch.setattr(tuning, "seeds", lambda now, *_: [now, Threads(1 if now[0] > 1 else 2)])
     x = torch.ones(8, 8)
     result = dl.tune(lambda: x @ x, budget=0.1, objective="throughput")
     assert result.trials.set_index("intra").replicas[1] == 2

@@ -86,6 +86,8 @@ def kernel_calls(trace: Trace) -> Iterator[Call]:
 
 
 class DryRun(LightDispatchMode):
+    sees_remedies = True
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._fake = shapes_only_mode()

@@ -18,7 +18,7 @@ from dlprof_jupyter.machine.caches import read_caches
 from dlprof_jupyter.projection.prediction.dry_run import DryRun, Trace, kernel_calls
 from dlprof_jupyter.projection.prediction.tracing import PAGE, faults_so_far, steady_trace
 from dlprof_jupyter.projection.replay.stopwatch import time_call
-from dlprof_jupyter.trials.timing import step_times
+from dlprof_jupyter.trials.timing import sample
 
 # A longer gap is the user's own work, which tracing does not slow.
 _GLUE_MS = 0.1
@@ -56,7 +56,7 @@ def calibrate(_: str) -> EagerOverheads:
     # The least of several rounds, so that both sides are taken when the machine is quiet.
     for _round in range(_ROUNDS):
         for place, (trace, step) in enumerate(zip(traces, steps, strict=True)):
-            real_ms[place] = min(real_ms[place], statistics.median(step_times(step, 0.03, 5)))
+            real_ms[place] = min(real_ms[place], statistics.median(sample(step, 0.03, fewest=5)))
             for call in set(kernel_calls(trace)):
                 kernel_ms[call] = min(kernel_ms[call], getattr(time_call(call), "typical_ms", 0))
     rests = real_ms - [sum(map(kernel_ms.__getitem__, kernel_calls(trace))) for trace in traces]

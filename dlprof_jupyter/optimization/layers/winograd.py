@@ -3,7 +3,7 @@
 A tile of 4 x 4 outputs takes 36 multiplications for each pair of channels, in place of 144.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dlprof_jupyter.base.errors import DlprofError
+from dlprof_jupyter.torch_compat.eager import is_batched_gradient
 
 # With these points the rounding error stays close to that of a direct convolution.
 _POINTS = {2: (0, 1, -1), 4: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)}
@@ -46,7 +46,7 @@ def _matrices(tile: int) -> tuple[Any, ...]:
 
 
 def _transforms(tile: int) -> _Transforms:
-    # Not kept as tensors: while compiling, these have to be fake ones.
+    # Not kept as tensors, which would belong to the mode that was on when they were made.
     return _Transforms(*map(torch.from_numpy, _matrices(tile)))
 
 
@@ -55,33 +55,29 @@ class _Convolution(torch.autograd.Function):
     def forward(ctx: Any, images: Tensor, weight: Tensor, tile: int) -> Tensor:
         outputs, data, filters = _forward(images, weight, tile)
         wants_images, wants_weight, _ = ctx.needs_input_grad
-        ctx.save_for_backward(data if wants_weight else None, filters if wants_images else None)
-        ctx.tile = tile
-        return outputs  # type: ignore[no-any-return]
+        transformed = (data if wants_weight else None, filters if wants_images else None)
+        ctx.save_for_backward(images, weight, *transformed)
+        ctx.tile, ctx.was_contiguous = tile, images.is_contiguous()
+        return outputs
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        if torch.is_grad_enabled():
-            raise DlprofError("The winograd remedy has no second derivative. Undo it for this.")
-        data, filters = ctx.saved_tensors
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        images, weight, data, filters = ctx.saved_tensors
+        if torch.is_grad_enabled() or is_batched_gradient(upstream):
+            geometry, wanted = ((1, 1), (1, 1), (1, 1), False, (0, 0), 1), ctx.needs_input_grad
+            backward = torch.ops.aten.convolution_backward
+            return (*backward(upstream, images, weight, None, *geometry, wanted)[:2], None)
         products = _products_gradient(upstream, ctx.tile)
         of_images = of_weight = None
         if filters is not None:
             of_images = _images_gradient(products, filters, upstream.shape, ctx.tile)
+            layout = torch.contiguous_format if ctx.was_contiguous else torch.channels_last
+            of_images = of_images.contiguous(memory_format=layout)
         if data is not None:
-            of_weight = _weight_gradient(products, data, ctx.tile)
+            of_weight = torch.empty_like(weight).copy_(_weight_gradient(products, data, ctx.tile))
         return of_images, of_weight, None
 
 
-def _opaque(function: Callable[..., Any]) -> Any:
-    """An operator that a compiler calls as it is, after running it on fake tensors for shapes."""
-    operator = torch.library.custom_op(f"dlprof::winograd{function.__name__}", mutates_args=())
-    whole = operator(function)
-    whole.register_fake(function)
-    return lambda *args: (whole if torch.compiler.is_compiling() else function)(*args)
-
-
-@_opaque
 def _forward(images: Tensor, weight: Tensor, tile: int) -> tuple[Tensor, Tensor, Tensor]:
     transforms = _transforms(tile)
     batch, channels, height, width = images.shape
@@ -99,7 +95,6 @@ def _forward(images: Tensor, weight: Tensor, tile: int) -> tuple[Tensor, Tensor,
     return outputs, data, filters
 
 
-@_opaque
 def _products_gradient(upstream: Tensor, tile: int) -> Tensor:
     _, channels, height, width = upstream.shape
     if height % tile or width % tile:
@@ -108,14 +103,12 @@ def _products_gradient(upstream: Tensor, tile: int) -> Tensor:
     return (_transforms(tile).outputs.T @ tiles).view((tile + 2) ** 2, -1, channels)
 
 
-@_opaque
 def _weight_gradient(products: Tensor, data: Tensor, tile: int) -> Tensor:
     of_filters = torch.bmm(products.transpose(1, 2), data).flatten(1)
     taps = _transforms(tile).weights.T @ of_filters
     return taps.view(3, 3, products.shape[2], -1).permute(2, 3, 0, 1)
 
 
-@_opaque
 def _images_gradient(products: Tensor, filters: Tensor, shape: Sequence[int], tile: int) -> Tensor:
     batch, _, height, width = shape
     rows, columns, side = -(-height // tile), -(-width // tile), tile + 2
@@ -127,7 +120,7 @@ def _images_gradient(products: Tensor, filters: Tensor, shape: Sequence[int], ti
     for down in (slice(tile), slice(tile, side)):
         for across in (slice(tile), slice(tile, side)):
             places[down, across].add_(patches[down, across])
-    return padded[:, 1 : height + 1, 1 : width + 1].contiguous().permute(0, 3, 1, 2)
+    return padded[:, 1 : height + 1, 1 : width + 1].permute(0, 3, 1, 2)
 
 
 def _channels_last(*shape: int) -> Tensor:

@@ -1,0 +1,104 @@
+"""How a remedy takes over a module's calls, and gives them back."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from enum import IntEnum, auto
+from functools import partial
+from typing import Any, ClassVar, TypeVar
+
+from torch import nn
+
+from dlprof_jupyter.torch_compat.call_context import is_under_compiler, passed_over_by_compiler
+from dlprof_jupyter.torch_compat.module_calls import own_call, replace_call, replaced_call
+
+Call = Callable[..., Any]
+_H = TypeVar("_H", bound="Handler")
+
+
+class Depth(IntEnum):
+    """The order of a module's handlers, outermost first."""
+
+    OBSERVER = auto()
+    AROUND = auto()
+    REGION = auto()
+    COMPILED = auto()
+    LAYER = auto()
+
+
+class Handler:
+    """Handles one module's calls. Where its guard fails, it calls `proceed` and nothing else."""
+
+    depth: ClassVar[Depth] = Depth.LAYER
+    can_be_compiled: ClassVar[bool] = False
+    """Otherwise `torch.compile` meets the module without it."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.options: dict[str, Any] = {}
+        """What each remedy that uses it asks for, by the remedy's name."""
+
+    def run(self, proceed: Call, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+
+class Changes(ExitStack):
+    """Closing it undoes them, in whatever order several are closed."""
+
+    def handle(self, module: nn.Module, kind: type[_H], remedy: str, option: Any = True) -> _H:
+        """Remedies share a module's handler of each kind. One that comes again replaces itself."""
+        if not isinstance(handlers := replaced_call(module), _Handlers):
+            handlers = _Handlers(module)
+        self.callback(handlers.withdraw, kind, remedy)
+        return handlers.add(kind, remedy, option)
+
+
+def handler_of(module: nn.Module, kind: type[_H]) -> _H | None:
+    handlers = replaced_call(module)
+    return handlers.by_kind.get(kind) if isinstance(handlers, _Handlers) else None
+
+
+class _Handlers:
+    """The module's `forward`, hooks and attributes stay, and its pickles and copies are plain."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.by_kind: dict[type[Handler], Any] = {}
+        self._module, self._previous = module, replaced_call(module)
+        self._link()
+        replace_call(module, self)
+
+    @property
+    def compiles(self) -> bool:
+        depths = (kind.depth for kind in self.by_kind)
+        return self._previous is not None or Depth.COMPILED in depths
+
+    @passed_over_by_compiler
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return (self._compilable if is_under_compiler() else self._call)(*args, **kwargs)
+
+    def add(self, kind: type[_H], remedy: str, option: Any) -> _H:
+        handler: _H = self.by_kind.setdefault(kind, kind(self._module))
+        handler.options[remedy] = option
+        self._link()
+        return handler
+
+    def withdraw(self, kind: type[Handler], remedy: str) -> None:
+        if handler := self.by_kind.get(kind):
+            handler.options.pop(remedy, None)
+            if not handler.options:
+                del self.by_kind[kind]
+        self._link()
+        # The user may have compiled the module since.
+        if not self.by_kind and replaced_call(self._module) is self:
+            replace_call(self._module, self._previous)
+
+    def _link(self) -> None:
+        self._call: Call = self._original
+        self._compilable: Call = self._original
+        for kind in sorted(self.by_kind, key=lambda kind: kind.depth, reverse=True):
+            self._call = partial(self.by_kind[kind].run, self._call)
+            if kind.can_be_compiled:
+                self._compilable = partial(self.by_kind[kind].run, self._compilable)
+
+    @passed_over_by_compiler
+    def _original(self, /, *args: Any, **kwargs: Any) -> Any:
+        return (self._previous or own_call(self._module))(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""Faster ways to run convolutions and linear layers, which several remedies share."""

@@ -1,0 +1,109 @@
+"""The handler of a linear layer: through oneDNN instead of MKL, pre-packed, or in int8."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dlprof_jupyter.optimization.changes import Call, Handler
+from dlprof_jupyter.optimization.layers.derived import Derived
+from dlprof_jupyter.optimization.layers.guards import (
+    computes_in_float,
+    is_plain_call,
+    is_plain_float,
+    needs_gradient,
+)
+from dlprof_jupyter.torch_compat import onednn
+from dlprof_jupyter.torch_compat.eager import is_batched_gradient
+from dlprof_jupyter.torch_compat.module_calls import own_parameter
+
+_FORWARD = nn.Linear.forward
+# Below this, the call costs more than the arithmetic that it saves.
+_FEWEST_WEIGHTS = 64 * 64
+
+
+class Linear(Handler):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self._prepared: Derived[Any] = Derived()
+
+    @staticmethod
+    def suits(module: nn.Module) -> bool:
+        is_linear = type(module).forward is _FORWARD or _is_transposed(module)
+        return is_linear and own_parameter(module, "weight") is not None
+
+    @staticmethod
+    def is_large(module: nn.Module) -> bool:
+        weight = own_parameter(module, "weight") if Linear.suits(module) else None
+        return is_plain_float(weight) and weight is not None and weight.numel() >= _FEWEST_WEIGHTS
+
+    def run(self, proceed: Call, /, *args: Any, **kwargs: Any) -> Any:
+        module = self.module
+        if not (is_plain_call(module, args, kwargs) and self.suits(module) and computes_in_float()):
+            return proceed(*args, **kwargs)
+        (inputs,), weight, bias = args, module.weight, module.bias
+        sources = [weight] if bias is None else [weight, bias]
+        if not is_plain_float(inputs) or not all(map(is_plain_float, sources)):
+            return proceed(inputs)
+        if inputs.dim() < 2 or inputs.shape[-1] != weight.shape[not _is_transposed(module)]:
+            return proceed(inputs)
+        if not needs_gradient(inputs, *sources):
+            if "int8" in self.options:
+                packed = self._prepared.get(sources, lambda: _quantized(self._matrix, bias), "int8")
+                # Seven bits for the inputs: without VNNI, the sums of eight would overflow.
+                return torch.ops.quantized.linear_dynamic(inputs, packed, True).contiguous()
+            if "prepack" in self.options:
+                rows = inputs.numel() // inputs.shape[-1]
+                packed = self._prepared.get(
+                    [weight], lambda: onednn.packed_matrix(self._matrix, rows)
+                )
+                return onednn.linear(inputs, packed, bias)
+        if "onednn_linear" in self.options:
+            return _InOnednn.apply(inputs, self._matrix, bias)  # type: ignore[no-untyped-call]
+        return proceed(inputs)
+
+    @property
+    def _matrix(self) -> Tensor:
+        weight: Tensor = self.module.weight
+        return weight.T if _is_transposed(self.module) else weight
+
+
+def _is_transposed(module: nn.Module) -> bool:
+    """Hugging Face's GPT-2 family stores the weights of its linear layers the other way round."""
+    kind = type(module)
+    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+
+
+def _quantized(weight: Tensor, bias: Tensor | None) -> Any:
+    scales = (weight.abs().amax(1) / 127).clamp_min(1e-12).double()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        zeros = torch.zeros(len(weight), dtype=torch.int64)
+        narrow = torch.quantize_per_channel(weight.contiguous(), scales, zeros, 0, torch.qint8)
+        return torch.ops.quantized.linear_prepack(narrow, None if bias is None else bias.clone())
+
+
+class _InOnednn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        # Like torch, so that nothing more is kept, or must not be overwritten.
+        wanted = ctx.needs_input_grad
+        ctx.save_for_backward(inputs if wanted[1] else None, weight if wanted[0] else None)
+        ctx.is_as_stored = weight.is_contiguous()
+        # A view of the product, which is what comes back for three axes, could not be overwritten.
+        return onednn.linear(inputs, weight, bias).detach()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        is_ordinary = (
+            not (torch.is_grad_enabled() or is_batched_gradient(upstream)) and computes_in_float()
+        )
+        product: Any = onednn.linear if is_ordinary else nn.functional.linear
+        rows, of_weight = upstream.reshape(-1, upstream.shape[-1]), None
+        if wanted[1]:
+            given = inputs.reshape(-1, inputs.shape[-1])
+            of_weight = product(rows.T, given.T) if ctx.is_as_stored else product(given.T, rows.T).T
+        of_inputs = product(upstream, weight.T) if wanted[0] else None
+        return of_inputs, of_weight, rows.sum(0) if wanted[2] else None

@@ -1,0 +1,73 @@
+"""In a worker: finds each remedy's settings, and what the untouched step computes."""
+
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from dlprof_jupyter.optimization.equivalence import Record, nudge, record_steps
+from dlprof_jupyter.optimization.remedy import Choice, NotApplicable, Remedy, RemedyGaveUp, Stage
+from dlprof_jupyter.optimization.subject import Subject
+from dlprof_jupyter.optimization.survey import Survey, survey
+from dlprof_jupyter.threads.step_copy import StepCopy
+from dlprof_jupyter.trials.copying import Snapshot
+
+
+class Planner:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._surveyed: tuple[list[str], Subject, Survey] | None = None
+
+    def load(self) -> None:
+        """Imports what the step needs."""
+        self._snapshot.restore()
+
+    def settings_for(self, remedy: Remedy, kept: Sequence[Choice]) -> object:
+        """For one more remedy on top of those; or a NotApplicable."""
+        subject, found = self._survey([one for one in kept if one.remedy.stage is Stage.GRADIENTS])
+        try:
+            # A remedy that times its layers should meet them as they would be.
+            with _applied([one for one in kept if one.remedy.stage is not Stage.GRAPH], subject):
+                return remedy.plan(subject, found)
+        except NotApplicable as reason:
+            return reason
+
+    def choice_of(self, remedy: Remedy, settings: object) -> Choice:
+        return Choice.of(remedy, self._surveyed[1] if self._surveyed else self._copy(), settings)
+
+    def nudged_steps(self, by: float) -> list[Record]:
+        nudge(subject := self._copy(), by)
+        return record_steps(subject)
+
+    def _survey(self, first: list[Choice]) -> tuple[Subject, Survey]:
+        names = [one.remedy.name for one in first]
+        if self._surveyed is None or self._surveyed[0] != names:
+            with _applied(first, subject := self._copy()):
+                self._surveyed = (names, subject, survey(subject))
+        return self._surveyed[1:]
+
+    def _copy(self) -> Subject:
+        return Subject(*self._snapshot.restore())
+
+
+def first_steps(copy: StepCopy) -> tuple[list[Record], float]:
+    """What they compute, and the seconds until the copy is ready to be timed."""
+    started = time.perf_counter()
+
+    def step() -> object:
+        began, result = time.perf_counter(), copy.step()
+        copy.note_step_ms(1e3 * (time.perf_counter() - began))
+        return result
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RemedyGaveUp)
+        records = record_steps(Subject(step, *copy.objects[1:]))
+    return records, time.perf_counter() - started
+
+
+@contextmanager
+def _applied(choices: Sequence[Choice], subject: Subject) -> Iterator[None]:
+    with ExitStack() as changes:
+        for choice in choices:
+            changes.enter_context(choice.apply_to(subject))
+        yield

@@ -1,0 +1,1 @@
+"""The remedies, a file each. `catalogue` lists them."""

@@ -1,0 +1,119 @@
+"""`torch.compile`, on the modules where they stand."""
+
+import math
+import warnings
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from dlprof_jupyter.optimization.changes import Call, Changes, Depth, Handler
+from dlprof_jupyter.optimization.layers.guards import needs_gradient
+from dlprof_jupyter.optimization.remedy import Footprint, Remedy, RemedyGaveUp, Stage, some
+from dlprof_jupyter.optimization.subject import Subject
+from dlprof_jupyter.optimization.survey import Survey
+from dlprof_jupyter.torch_compat import module_calls
+from dlprof_jupyter.torch_compat.call_context import is_watched
+from dlprof_jupyter.torch_compat.compiling import asks_for_another_try, backend_named
+from dlprof_jupyter.torch_compat.trees import tree_leaves
+
+_Settings = list[str] | dict[str, list[str]]
+"""The modules to compile; under "no_grad", only for calls that need no gradient."""
+
+
+class Compile(Remedy):
+    name = "compile"
+    summary = "These modules ('' is the model) run under torch.compile."
+    stage = Stage.GRAPH
+    # A compiler reads the modules' own code.
+    excludes = (Stage.LAYERS, Stage.GRAPH)
+    taints_process = True
+    side_effect = (
+        "Under autograd a compiled model has no second derivative, and no gradient of one of its "
+        "outputs with respect to another."
+    )
+    backend: ClassVar[str] = "inductor"
+
+    def plan(self, subject: Subject, survey: Survey) -> _Settings:
+        paths = some(survey.entries, "the step calls none of the model's modules")
+        return paths if survey.records_graph else {"no_grad": paths}
+
+    def everything(self, subject: Subject) -> _Settings:
+        return {"no_grad": [""]}
+
+    def needs_consent(self, settings: _Settings) -> bool:
+        return not isinstance(settings, dict)
+
+    def apply(self, subject: Subject, artifact: _Settings, changes: Changes) -> None:
+        option = (self.backend, self.needs_consent(artifact))
+        for path in artifact.get("no_grad", []) if isinstance(artifact, dict) else artifact:
+            changes.handle(subject.module(path), _Compiled, self.name, option)
+
+    def cost(self, before: Footprint, after: Footprint) -> str:
+        seconds = max(0.0, after.setup_seconds - before.setup_seconds)
+        saved_ms = before.step_ms - after.step_ms
+        if saved_ms <= 0:
+            return f"Compiling took {seconds:.0f} s."
+        steps = math.ceil(1e3 * seconds / saved_ms)
+        return f"Compiling took {seconds:.0f} s, won back in {steps:,} steps."
+
+
+class _Compiled(Handler):
+    """Dynamo's own guards cover all but hooks that are added later."""
+
+    depth = Depth.COMPILED
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self._calls: dict[str, Call] = {}
+        self._hooks, self._checked_at = self._all_hooks(), -1
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_calls": {}, "_checked_at": -1}
+
+    def run(self, proceed: Call, /, *args: Any, **kwargs: Any) -> Any:
+        *_, (backend, under_autograd) = self.options.values()
+        if is_watched() or self._has_new_hooks():
+            return proceed(*args, **kwargs)
+        if not under_autograd and torch.is_grad_enabled():
+            inputs = (one for one in tree_leaves((args, kwargs)) if isinstance(one, Tensor))
+            if needs_gradient(*inputs, *self.module.parameters()):
+                return proceed(*args, **kwargs)
+        if backend not in self._calls:
+            self._calls[backend] = _compiled(self.module, backend)
+        return self._calls[backend](*args, **kwargs)
+
+    def _has_new_hooks(self) -> bool:
+        if (registered := module_calls.hooks_ever_registered()) != self._checked_at:
+            if self._all_hooks() - self._hooks:
+                return True
+            self._checked_at = registered
+        return module_calls.has_global_hooks()
+
+    def _all_hooks(self) -> set[int]:
+        return {key for one in self.module.modules() for key in module_calls.hook_ids(one)}
+
+
+def _compiled(module: nn.Module, backend: str) -> Call:
+    own_call = module_calls.own_call(module)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return own_call(*args, **kwargs)
+
+    # Dynamo gives up on a piece of code after a few variants, so each model gets its own.
+    call.__code__ = call.__code__.replace()
+    return torch.compile(call, backend=partial(_compile_graph, backend))
+
+
+def _compile_graph(backend: str, graph: Any, inputs: Any) -> Any:
+    # Inductor then draws the random numbers that eager code would.
+    options = {"config_patches": {"fallback_random": True}} if backend == "inductor" else {}
+    try:
+        return backend_named(backend)(graph, inputs, **options)
+    except Exception as error:
+        if asks_for_another_try(error):
+            raise
+        message = f"A part of the model runs as it is, because compiling it failed: {error}"
+        warnings.warn(message, RemedyGaveUp, stacklevel=1)
+        return graph.forward

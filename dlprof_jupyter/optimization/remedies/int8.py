@@ -1,0 +1,32 @@
+"""Dynamic quantisation of linear layers, for calls that need no gradient."""
+
+from dlprof_jupyter.optimization.changes import Changes
+from dlprof_jupyter.optimization.choosing import (
+    handle_layer,
+    large_linears,
+    make_watchable,
+    untrained,
+)
+from dlprof_jupyter.optimization.equivalence import LOW_PRECISION
+from dlprof_jupyter.optimization.layers.linear import Linear
+from dlprof_jupyter.optimization.remedy import NotApplicable, Remedy
+from dlprof_jupyter.optimization.subject import Subject
+from dlprof_jupyter.optimization.survey import Survey
+
+
+class Int8(Remedy):
+    name = "int8"
+    summary = "These linear layers multiply in int8, from a quantised copy of their weights."
+    tolerance = LOW_PRECISION
+    side_effect = "Linear layers would multiply 8-bit integers, which costs precision."
+
+    def plan(self, subject: Subject, survey: Survey) -> list[str]:
+        if survey.runs_backward:
+            raise NotApplicable("it is for inference, and this step trains")
+        return untrained(large_linears(subject, survey), "large linear layer")
+
+    def everything(self, subject: Subject) -> list[str]:
+        return subject.paths_of(Linear.is_large)
+
+    def apply(self, subject: Subject, artifact: list[str], changes: Changes) -> None:
+        make_watchable([handle_layer(subject, p, Linear, self.name, changes) for p in artifact])

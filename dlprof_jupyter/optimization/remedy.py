@@ -1,0 +1,119 @@
+"""What a remedy says about itself. The search goes by these traits, and knows no remedy by name."""
+
+from collections.abc import Collection
+from enum import Enum, auto
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+from dlprof_jupyter.base.errors import DlprofWarning
+from dlprof_jupyter.optimization.changes import Changes
+from dlprof_jupyter.optimization.equivalence import EXACT, Tolerance
+from dlprof_jupyter.optimization.subject import Subject
+from dlprof_jupyter.optimization.survey import Survey
+
+_Found = TypeVar("_Found")
+
+
+class NotApplicable(Exception):
+    """Why a remedy has nothing to work on."""
+
+
+class RemedyGaveUp(DlprofWarning):
+    """The original code runs instead. In a trial, that counts as a failure."""
+
+
+class Stage(Enum):
+    """What a remedy acts on. Stages are tried in this order."""
+
+    PROCESS = auto()
+    GRADIENTS = auto()
+    """Which gradients are computed. The step is surveyed again after these."""
+    STEP = auto()
+    """The optimizer, the loss, or the outside of the model's call."""
+    LAYERS = auto()
+    GRAPH = auto()
+    """The model's call as a whole. These are slow to set up, and come after all second tries."""
+
+
+class Footprint(NamedTuple):
+    """Of one side of a race."""
+
+    step_ms: float
+    setup_seconds: float
+    resident_bytes: int
+
+
+class Remedy:
+    """Changes how a call is computed and nothing else, unless `side_effect` says so.
+
+    Settings are plain data, which a result's `.code` prints, so their form is public.
+    """
+
+    name: ClassVar[str]
+    summary: ClassVar[str]
+    """A sentence for the comment in `.code`."""
+    stage: ClassVar[Stage] = Stage.LAYERS
+    needs_model: ClassVar[bool] = True
+    excludes: ClassVar[Collection[str | Stage]] = ()
+    """Remedies, or whole stages, that cannot act on a call together with this one."""
+    helped_by: ClassVar[Collection[str]] = ()
+    """If it lost and one of these is kept later, it is tried again."""
+    tolerance: ClassVar[Tolerance] = EXACT
+    side_effect: ClassVar[str | None] = None
+    """What else it changes. The search then takes it only if the user allows it."""
+    lasting_effect: ClassVar[str | None] = None
+    """What stays after undoing. Its worker then serves only candidates that have this remedy."""
+    taints_process: ClassVar[bool] = False
+    """Whether it leaves threads or caches behind, so that its worker is not used again."""
+
+    def plan(self, subject: Subject, survey: Survey) -> Any:
+        """Its settings for the surveyed step. It runs in a worker, and may raise NotApplicable."""
+        return True
+
+    def everything(self, subject: Subject) -> Any:
+        """The settings that `True` stands for: all that fits, without running a step."""
+        return True
+
+    def artifact(self, subject: Subject, settings: Any) -> Any:
+        """What `apply` needs and is costly to make, such as an exported model.
+
+        It is made once, and pickled to each trial and to the user. By default, the settings.
+        """
+        return settings
+
+    def apply(self, subject: Subject, artifact: Any, changes: Changes) -> None:
+        raise NotImplementedError
+
+    def needs_consent(self, settings: Any) -> bool:
+        return self.side_effect is not None
+
+    def cost(self, before: Footprint, after: Footprint) -> str:
+        """What the user should know beside its speed."""
+        return ""
+
+    def conflicts_with(self, other: "Remedy") -> bool:
+        pairs = ((self, other), (other, self))
+        return other is not self and any({b.name, b.stage} & {*a.excludes} for a, b in pairs)
+
+
+class Choice(NamedTuple):
+    """A remedy that is ready to be applied, here or in a worker."""
+
+    remedy: Remedy
+    settings: Any
+    artifact: Any
+
+    @staticmethod
+    def of(remedy: Remedy, subject: Subject, settings: Any) -> "Choice":
+        in_full = remedy.everything(subject) if settings is True else settings
+        return Choice(remedy, settings, remedy.artifact(subject, in_full))
+
+    def apply_to(self, objects: tuple[Any, ...]) -> Changes:
+        with Changes() as changes:
+            self.remedy.apply(Subject(*objects), self.artifact, changes)
+            return changes.pop_all()
+
+
+def some(found: _Found, otherwise: str) -> _Found:
+    if not found:
+        raise NotApplicable(otherwise)
+    return found

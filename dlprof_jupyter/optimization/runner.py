@@ -1,0 +1,141 @@
+"""Builds, checks and races candidates, each in a worker of its own so that two can take turns."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from dlprof_jupyter.base.errors import ArgumentError, TrialError
+from dlprof_jupyter.base.progress import Deadline
+from dlprof_jupyter.optimization.equivalence import EXACT, Record, Tolerance, difference, is_finite
+from dlprof_jupyter.optimization.planner import Planner, first_steps
+from dlprof_jupyter.optimization.remedy import Choice, Footprint, NotApplicable, Remedy
+from dlprof_jupyter.threads.step_copy import StepCopy, host_copy
+from dlprof_jupyter.trials.candidate import Candidate
+from dlprof_jupyter.trials.copying import Snapshot
+from dlprof_jupyter.trials.pool import Hosted, Pool
+from dlprof_jupyter.trials.slicing import SlicedPair, suits_slices
+from dlprof_jupyter.trials.timing import Round, in_turns
+
+# A step that hangs is given up after this many times the untouched one's time, and a minute.
+_PATIENCE = 30
+
+
+class DifferentResults(Exception):
+    pass
+
+
+@dataclass(eq=False)
+class ReadyCopy:
+    choices: tuple[Choice, ...]
+    hosted: Hosted[StepCopy]
+    setup_seconds: float = 0
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(one.remedy.name for one in self.choices)
+
+
+def tolerance_of(choices: Sequence[Choice]) -> Tolerance:
+    return max([EXACT, *(one.remedy.tolerance for one in choices)])
+
+
+class Runner:
+    def __init__(self, pool: Pool, snapshot: Snapshot) -> None:
+        self._pool, self._snapshot = pool, snapshot
+        self._planner = pool.host(partial(Planner, snapshot))
+        self._reference: list[Record] = []
+        self._nudged: dict[float, list[Record]] = {}
+        self._in_slices = False
+        self.step_seconds = 0.0
+
+    def original(self) -> ReadyCopy:
+        """The untouched step. The other workers start meanwhile, before anything is timed."""
+        copy = ReadyCopy((), host_copy(self._pool, self._snapshot, Candidate()))
+        try:
+            copy.hosted.start(first_steps)
+            self._planner.start(Planner.load)
+            self._pool.start_spare(Planner(self._snapshot).load)
+            self._reference, copy.setup_seconds = copy.hosted.result()
+            self._planner.result()
+            self._pool.await_spares()
+            copy.hosted.call(StepCopy.warm_up)
+            self.step_seconds, computing = copy.hosted.call(StepCopy.pace)
+        except TrialError as error:
+            advice = "" if self._pool.timeout else " Raise budget."
+            raise TrialError(f"The copy of the step did not run. {error}{advice}") from error
+        _check_comparable(self._reference[0])
+        self._in_slices = suits_slices(self.step_seconds, computing)
+        return copy
+
+    def settings_for(self, remedy: Remedy, kept: Sequence[Choice]) -> Any:
+        """Raises NotApplicable."""
+        found = self._planner.call(Planner.settings_for, remedy, kept)
+        if isinstance(found, NotApplicable):
+            raise found
+        return found
+
+    def choice_of(self, remedy: Remedy, settings: Any) -> Choice:
+        return self._planner.call(Planner.choice_of, remedy, settings)
+
+    def prepare(self, choices: Sequence[Choice], deadline: Deadline) -> ReadyCopy:
+        """Builds a candidate, checks its results and warms it up."""
+        marks = [one.remedy.name for one in choices if one.remedy.lasting_effect]
+        hosted = host_copy(self._pool, self._snapshot, Candidate(tuple(choices)), marks)
+        copy = ReadyCopy(tuple(choices), hosted)
+        try:
+            records, seconds = hosted.call(first_steps, timeout=deadline.left)
+            self._compare(records, tolerance_of(choices), deadline)
+            started = time.perf_counter()
+            hosted.call(StepCopy.warm_up, timeout=deadline.left)
+        except (TrialError, DifferentResults):
+            self.dismiss(copy)
+            raise
+        copy.setup_seconds = seconds + time.perf_counter() - started
+        return copy
+
+    def rounds(self, *pair: ReadyCopy) -> Round:
+        patience = 60 + _PATIENCE * self.step_seconds
+        for one in pair:
+            # Its worker may have been killed, as for lack of memory.
+            one.hosted.call(StepCopy.warm_up, timeout=patience + 3 * one.setup_seconds)
+        self._pool.await_spares()
+        first, second = (one.hosted for one in pair)
+        if self._in_slices:
+            sides = [(one.worker, one.bound(StepCopy.step)) for one in (first, second)]
+            return SlicedPair(sides[0], sides[1], patience)
+        return in_turns(
+            lambda: first.call(StepCopy.mean_ms, timeout=patience),
+            lambda: second.call(StepCopy.mean_ms, timeout=patience),
+        )
+
+    def footprint(self, copy: ReadyCopy, step_ms: float) -> Footprint:
+        return Footprint(step_ms, copy.setup_seconds, copy.hosted.worker.resident_bytes())
+
+    def dismiss(self, copy: ReadyCopy) -> None:
+        if copy.choices:
+            copy.hosted.release(not any(one.remedy.taints_process for one in copy.choices))
+
+    def move_to_new_process(self, copy: ReadyCopy) -> None:
+        """Earlier candidates have grown its heap, which hides page faults."""
+        copy.hosted.release(reuse_worker=False)
+        self._pool.end_idle()
+
+    def _compare(self, records: list[Record], tolerance: Tolerance, deadline: Deadline) -> None:
+        if difference(self._reference, records, tolerance) is None:
+            return
+        if (by := tolerance.rounding) not in self._nudged:
+            self._nudged[by] = self._planner.call(Planner.nudged_steps, by, timeout=deadline.left)
+        if words := difference(self._reference, records, tolerance, self._nudged[by]):
+            raise DifferentResults(words)
+
+
+def _check_comparable(record: Record) -> None:
+    if not any(kind in ("output", "gradient") for kind, _ in record):
+        raise ArgumentError(
+            "The step neither calls the model nor returns a tensor or a number, so results could "
+            "not be compared. Return the loss or the output."
+        )
+    if not is_finite(record):
+        raise ArgumentError("The step gives NaN as it is, so results could not be compared.")

@@ -1,0 +1,87 @@
+"""Notices any write to a tensor, also through `.data`, NumPy or a fused optimizer.
+
+Making a lazy clone flags a storage as copy-on-write, and whoever asks for a writable pointer clears
+the flag. The clone is dropped at once, so clearing it copies nothing and the data never moves.
+"""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+_C: Any = torch._C
+# The tensor's own, and that of the storage object through which we ask.
+_OWN_USES = 2
+_flaggings: "WeakKeyDictionary[Any, object]" = WeakKeyDictionary()
+"""A token for each time that a storage was flagged, so that one watch cannot blind another."""
+
+
+class WriteWatch:
+    """Where the flag cannot tell, as for shared memory, it compares with a copy instead."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._view = tensor, _view_of(tensor)
+        with _C._DisableTorchDispatch():
+            self._token = _flagged(tensor)
+            self._copy = None if self._token else tensor.detach().clone()
+
+    def holds(self, tensor: Tensor) -> bool:
+        """Whether this is the watched tensor, with the values that it had."""
+        if tensor is not self._tensor or _view_of(tensor) != self._view:
+            return False
+        if self._copy is None:
+            token = _flaggings.get(tensor.untyped_storage())
+            return token is self._token and bool(_C._is_cow_tensor(tensor))
+        with _C._DisableTorchDispatch():
+            if not torch.equal(tensor, self._copy):
+                return False
+            if token := _flagged(tensor):
+                self._token, self._copy = token, None
+        return True
+
+
+def move_out_of_files(tensors: Iterable[Tensor]) -> None:
+    """Pretrained weights lie in a private mapping of their file, which cannot be flagged.
+
+    Nothing else can write there, so they may as well be in ordinary memory.
+    """
+    waiting = [one for one in tensors if one.is_cpu and _is_alone(one) and not _flagged(one)]
+    files = _private_file_mappings() if waiting else []
+    for tensor in waiting:
+        if any(tensor.data_ptr() in addresses for addresses in files):
+            with torch.inference_mode(tensor.is_inference()):
+                own = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
+                tensor.data = own.copy_(tensor.data)
+
+
+def _view_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+
+
+def _is_alone(tensor: Tensor) -> bool:
+    return bool(_C._storage_Use_Count(tensor.untyped_storage()._cdata) <= _OWN_USES)
+
+
+def _flagged(tensor: Tensor) -> object | None:
+    storage = tensor.untyped_storage()
+    if _C._is_cow_tensor(tensor) and storage in _flaggings:
+        return _flaggings[storage]
+    _flaggings.pop(storage, None)
+    # Another user of the memory may be a NumPy array, which has its pointer already.
+    if _is_alone(tensor):
+        # Memory that torch did not allocate is refused.
+        with suppress(RuntimeError):
+            torch._lazy_clone(tensor.detach())
+            return _flaggings.setdefault(storage, object())
+    return None
+
+
+def _private_file_mappings() -> list[range]:
+    maps = Path("/proc/self/maps")
+    rows = map(bytes.split, maps.read_bytes().splitlines()) if maps.exists() else ()
+    spans = (row[0].split(b"-") for row in rows if row[1].endswith(b"p") and row[4] != b"0")
+    return [range(int(start, 16), int(end, 16)) for start, end in spans]
