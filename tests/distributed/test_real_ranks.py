@@ -37,6 +37,12 @@ def training(after=lambda model, batch: None):
     return step, model, lambda size: sizes.append(size)
 
 
+@pytest.fixture(autouse=True)
+def ranks_may_write(tmp_path, monkeypatch):
+    """A cache is the one place where what a rank writes can be seen."""
+    monkeypatch.setenv("DLPROF_CACHE", str(tmp_path))
+
+
 @pytest.fixture(scope="module")
 def scaled(two_cores, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
@@ -56,10 +62,11 @@ def scaled(two_cores, tmp_path_factory):
     before = model[0].weight.clone(), torch.get_rng_state()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(scaling, "_MOST_SECONDS", 0.3)
+        patch.setenv("DLPROF_CACHE", str(folder))
         result = dl.scale(step, layouts=[(1, 1), (2, 1)], resize=resize)
     assert all(map(torch.equal, before, (model[0].weight, torch.get_rng_state())))
     assert model[0].weight.grad is None
-    return result, {path.name: json.loads(path.read_text()) for path in folder.iterdir()}
+    return result, {path.name: json.loads(path.read_text()) for path in folder.glob("* of *")}
 
 
 def test_ranks_are_pinned_apart_and_train_one_model_on_different_data(scaled):
