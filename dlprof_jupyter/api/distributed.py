@@ -12,14 +12,12 @@ from dlprof_jupyter.distributed.sharding_plan import ShardingPlanData
 from dlprof_jupyter.distributed.training_time import TrainingTimeData
 from dlprof_jupyter.simulation.collectives import Network
 from dlprof_jupyter.views import scale as views
-from dlprof_jupyter.views.blocks import Block
 
 
 class TrainingTime(Result, TrainingTimeData):
     """Projected. `table` has the best local batch for each count of ranks."""
 
-    def _summary(self) -> Iterable[Block]:
-        return views.training_time(self)
+    _summary = views.training_time
 
 
 class Scaling(Result, ScalingData):
@@ -45,8 +43,7 @@ class Scaling(Result, ScalingData):
     def _from(cls, data: Any) -> Self:
         return super()._from(replace(data, profile=data.profile and Profile._from(data.profile)))
 
-    def _summary(self) -> Iterable[Block]:
-        return views.summary(self)
+    _summary = views.summary
 
 
 class ShardingPlan(Result, ShardingPlanData):
@@ -56,8 +53,7 @@ class ShardingPlan(Result, ShardingPlanData):
         """Run the candidates that fit on real ranks. Gives the plan with `measured_ms` filled."""
         return replace(self, table=sharding.measured_table(self, rounds, timeout))
 
-    def _summary(self) -> Iterable[Block]:
-        return views.sharding(self)
+    _summary = views.sharding
 
 
 scale = returning(Scaling, scaling.scale)

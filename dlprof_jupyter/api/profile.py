@@ -1,7 +1,6 @@
 """`dl.Profile`, `dl.load` and `dl.compare`. Only projecting needs torch."""
 
 import os
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from dlprof_jupyter.analysis import comparison
@@ -12,7 +11,6 @@ from dlprof_jupyter.formats import loading
 from dlprof_jupyter.projection.results import ProfileWithProjection, ProjectionData
 from dlprof_jupyter.views import differences, exporting, plots, summary
 from dlprof_jupyter.views import projection as projection_view
-from dlprof_jupyter.views.static_blocks import StaticBlock
 
 if TYPE_CHECKING:
     from bokeh.plotting import figure
@@ -21,8 +19,7 @@ if TYPE_CHECKING:
 class Projection(Result, ProjectionData):
     """The best case: each operator alone, with warm caches and no page faults."""
 
-    def _summary(self) -> Iterable[StaticBlock]:
-        return projection_view.summary(self)
+    _summary = projection_view.summary
 
 
 class Profile(Result, ProfileWithProjection):
@@ -54,22 +51,20 @@ class Profile(Result, ProfileWithProjection):
         """
         return exporting.export(self, path, format)
 
-    def _summary(self) -> Iterable[StaticBlock]:
-        return summary.summary(self)
+    _summary = summary.summary
 
 
 class Comparison(Result, comparison.ComparisonData):
     """How `b` differs from `a`. In `table`, the rows of each level add up to `difference_ms`."""
 
-    def _summary(self) -> Iterable[StaticBlock]:
-        return differences.summary(self)
+    _summary = differences.summary
 
 
-def project_with_curve(profile: Profile) -> Projection:
+def project_with_curve(profile: Profile, budget: float = 60) -> Projection:
     """For `--project` and the panel, whose slider previews the step time by threads."""
     from dlprof_jupyter.projection import projecting
 
-    profile.projection = Projection._from(projecting.project_with_curve(profile))
+    profile.projection = Projection._from(projecting.project_with_curve(profile, budget))
     return profile.projection
 
 

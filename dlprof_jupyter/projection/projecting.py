@@ -38,7 +38,7 @@ def project(profile: ProfileWithProjection, threads: int | None, budget: float) 
     return _projected(profile, threads, [], Deadline(checked_budget(budget)))
 
 
-def project_with_curve(profile: ProfileWithProjection, budget: float = 60) -> ProjectionData:
+def project_with_curve(profile: ProfileWithProjection, budget: float) -> ProjectionData:
     """Also predicts the step time at enough thread counts to interpolate between them."""
     usable = count_cores().usable
     counts = {usable, *(1 << power for power in range(usable.bit_length()))}

@@ -1,18 +1,12 @@
-"""How each rank spent its step, in words and as a table. It needs no Bokeh."""
+"""How each rank spent its step, in words and as a table."""
 
 import pandas as pd
 
 from dlprof_jupyter.base.units import duration, percent
 from dlprof_jupyter.simulation.balance import straggler_of
-from dlprof_jupyter.views.blocks import Column, Row, Table, Text, number_cell, text_cell
+from dlprof_jupyter.views.blocks import Table, Text, table_of
 
-_TITLES = {
-    "step_ms": "Step",
-    "compute_ms": "Compute",
-    "exposed_ms": "Exposed",
-    "hidden_ms": "Hidden",
-    "other_ms": "Other",
-}
+_PARTS = ("Step", "Compute", "Exposed", "Hidden", "Other")
 
 
 def balance_blocks(balance: pd.DataFrame) -> tuple[Text, Table]:
@@ -32,19 +26,12 @@ def balance_blocks(balance: pd.DataFrame) -> tuple[Text, Table]:
 
 
 def _table(balance: pd.DataFrame) -> Table:
-    times = [Column(name, essential=name in ("Compute", "Exposed")) for name in _TITLES.values()]
-    return Table(
+    table = balance[["rank", *(f"{part.lower()}_ms" for part in _PARTS)]]
+    return table_of(
         "A step on each rank",
         "Measured, as means over the recorded steps. Communication is hidden while the rank also "
         "computes and exposed otherwise; both include waiting for other ranks.",
-        [Column("Rank", False, True), *times],
-        [
-            Row(
-                [
-                    text_cell(f"Rank {row['rank']}"),
-                    *(number_cell(row[n], duration) for n in _TITLES),
-                ]
-            )
-            for row in balance.to_dict("records")
-        ],
+        {"Rank": None, **dict.fromkeys(_PARTS, duration)},
+        ((f"Rank {rank}", *times) for rank, *times in table.itertuples(index=False)),
+        essential=(0, 2, 3),
     )

@@ -1,6 +1,6 @@
 """What a view is made of. The panel and the HTML report draw these with the same code."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -102,3 +102,30 @@ def text_cell(text: Any) -> Cell:
 
 def number_cell(value: Any, show: Callable[[Any], str]) -> Cell:
     return float(value) if is_known(value) else None, show(value)
+
+
+Columns = Mapping[str, Callable[[Any], str] | None]
+"""By title, how each column's numbers are shown. None stands for text."""
+
+
+def row_of(columns: Columns, values: Sequence[Any], children: Iterable[Row] = ()) -> Row:
+    """Values past the last column are left out."""
+    pairs = zip(values, columns.values(), strict=False)
+    cells = [number_cell(value, show) if show else text_cell(value) for value, show in pairs]
+    return Row(cells, list(children))
+
+
+def table_of(
+    title: str,
+    caption: str,
+    columns: Columns,
+    rows: Iterable[Row | Sequence[Any]],
+    essential: Container[int] = (0, 1),
+) -> Table:
+    heads = [Column(name, bool(columns[name]), n in essential) for n, name in enumerate(columns)]
+    body = [row if isinstance(row, Row) else row_of(columns, row) for row in rows]
+    return Table(title, caption, heads, body)
+
+
+def first_columns(columns: Columns, count: int | None) -> Columns:
+    return dict(list(columns.items())[:count])

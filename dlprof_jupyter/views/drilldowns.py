@@ -8,15 +8,7 @@ from typing import Any
 from dlprof_jupyter.base.units import count, duration, giga_per_second, is_known, percent, rate
 from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.views import headlines, rankings
-from dlprof_jupyter.views.blocks import (
-    Block,
-    Column,
-    Row,
-    Table,
-    ViewOptions,
-    number_cell,
-    text_cell,
-)
+from dlprof_jupyter.views.blocks import Block, Columns, Row, ViewOptions, row_of, table_of
 
 _MOST_ROWS, _MOST_CHILDREN, _LONGEST_NAME = 300, 40, 300
 
@@ -48,7 +40,7 @@ def operators(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
     ops["shapes"] = ops["shapes"].where(ops["shapes"].notna(), None)
     if len(headlines.operators_of(profile)):
         yield rankings.operators_chart(profile, options)
-    yield Table(
+    yield table_of(
         "Operators and labels",
         f"Open a row for its shapes, then the calls beneath; {headlines.basis(profile)}.",
         _columns("Operator", "Self time", "Detail"),
@@ -66,7 +58,7 @@ def primitives(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
         return _rows(calls, _caller_name, whole, _layouts)
 
     yield rankings.primitives_chart(profile, options)
-    yield Table(
+    yield table_of(
         "oneDNN and MKL calls",
         f"Open a row for its problems, then their callers and layouts; {headlines.basis(profile)}.",
         _columns("Primitive", "Time", "Implementation"),
@@ -74,7 +66,7 @@ def primitives(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
     )
     if len(profile.partitions):
         parts = profile.partitions.assign(ms=profile.partitions["total_ms"], flops=nan, bytes=nan)
-        yield Table(
+        yield table_of(
             "Graph partitions",
             "A partition's time contains its primitives, so do not add the two.",
             _columns("Partition", "Time", "Detail"),
@@ -89,7 +81,7 @@ def kernels(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
         return _rows(found, lambda one: _text(one.op) or "(no operator)", whole, _label_or_phases)
 
     yield rankings.kernels_chart(profile, options)
-    yield Table(
+    yield table_of(
         "GPU kernels",
         "Open a row for the operators that launched it. Streams overlap, so shares can pass 100%.",
         _columns("Kernel", "Time", "Phase"),
@@ -109,13 +101,9 @@ def _kernels(profile: ProfileData) -> Iterable[_Item]:
     return found.assign(ms=found["total_ms"], flops=nan, bytes=nan, kind="kernel").itertuples()
 
 
-def _columns(name: str, time: str, detail: str) -> list[Column]:
-    return [
-        Column(name, numeric=False, essential=True),
-        Column(time, essential=True),
-        *map(Column, ("Share", "Calls", "Per call", "GFLOP/s", "GB/s")),
-        Column(detail, numeric=False),
-    ]
+def _columns(name: str = "Name", time: str = "Time", detail: str = "Detail") -> Columns:
+    figures: Columns = {"Share": percent, "Calls": count, "Per call": duration}
+    return {name: None, time: duration, **figures, "GFLOP/s": rate, "GB/s": rate, detail: None}
 
 
 def _grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> dict[Any, list[_Item]]:
@@ -158,17 +146,9 @@ def _row(name: str, group: list[_Item], whole: float, detail: str, children: lis
         return giga_per_second(total(amount, amount), total("total_ms", amount)) if typical else nan
 
     ms, calls = total("ms", "ms"), total("calls", "calls")
-    cells = [
-        text_cell(headlines.shortened(name, _LONGEST_NAME)),
-        number_cell(ms, duration),
-        number_cell(ms / whole if whole else nan, percent),
-        number_cell(calls, count),
-        number_cell(ms / calls if calls else nan, duration),
-        number_cell(speed("flops"), rate),
-        number_cell(speed("bytes"), rate),
-        text_cell(detail),
-    ]
-    return Row(cells, children)
+    figures = ms, ms / whole if whole else nan, calls, ms / calls if calls else nan
+    title = headlines.shortened(name, _LONGEST_NAME)
+    return row_of(_columns(), (title, *figures, speed("flops"), speed("bytes"), detail), children)
 
 
 def _text(value: object) -> str:

@@ -9,15 +9,7 @@ from dlprof_jupyter.analysis.findings.snippets import optimize_call
 from dlprof_jupyter.base.units import counted, duration, is_known, percent
 from dlprof_jupyter.profiles.profile import ModelIdentity, ProfileData, slowest_rank_of
 from dlprof_jupyter.views import headlines
-from dlprof_jupyter.views.blocks import (
-    Block,
-    Code,
-    Figure,
-    Figures,
-    Heading,
-    Text,
-    ViewOptions,
-)
+from dlprof_jupyter.views.blocks import Block, Code, Figure, Figures, Heading, Text, ViewOptions
 
 
 def findings(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:

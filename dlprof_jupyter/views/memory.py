@@ -4,17 +4,7 @@ from collections.abc import Iterator
 
 from dlprof_jupyter.base.units import count, percent, scaled
 from dlprof_jupyter.profiles.profile import ProfileData
-from dlprof_jupyter.views.blocks import (
-    Block,
-    Chart,
-    Column,
-    Row,
-    Table,
-    Text,
-    ViewOptions,
-    number_cell,
-    text_cell,
-)
+from dlprof_jupyter.views.blocks import Block, Chart, Columns, Text, ViewOptions, table_of
 from dlprof_jupyter.views.charts import area_chart
 
 _MOST_ROWS = 500
@@ -31,27 +21,27 @@ def memory(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
         "verdict",
     )
     yield memory_chart(profile, options)
-    rows = [
-        Row(
-            [
-                text_cell(holder_name(row.op, row.module)),
-                number_cell(row.at_peak_bytes, size),
-                number_cell(row.at_peak_bytes, lambda held: percent(held, peak)),
-                number_cell(row.allocated_bytes, size),
-                number_cell(row.allocations, count),
-                text_cell(row.phase),
-            ]
-        )
-        for row in profile.memory.head(_MOST_ROWS).itertuples()
+    columns: Columns = {
+        "Allocated by": None,
+        "At peak": size,
+        "Share": lambda held: percent(held, peak),
+        "Allocated": size,
+        "Allocations": count,
+        "Phase": None,
+    }
+    values = [
+        "op",
+        "module",
+        "at_peak_bytes",
+        "at_peak_bytes",
+        "allocated_bytes",
+        "allocations",
+        "phase",
     ]
-    columns = [
-        Column("Allocated by", numeric=False, essential=True),
-        Column("At peak", essential=True),
-        *map(Column, ("Share", "Allocated", "Allocations")),
-        Column("Phase", numeric=False),
-    ]
+    table = profile.memory.head(_MOST_ROWS)[values].itertuples(index=False, name=None)
+    rows = [(holder_name(op, module), *rest) for op, module, *rest in table]
     cut = f" The largest {_MOST_ROWS} are shown." if len(profile.memory) > _MOST_ROWS else ""
-    yield Table("Who allocated it", f"Measured.{cut}", columns, rows)
+    yield table_of("Who allocated it", f"Measured.{cut}", columns, rows)
 
 
 def memory_chart(profile: ProfileData, options: ViewOptions) -> Chart:

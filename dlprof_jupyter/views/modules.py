@@ -7,53 +7,29 @@ from typing import Any
 from dlprof_jupyter.base.units import count, duration, percent
 from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.views import headlines
-from dlprof_jupyter.views.blocks import (
-    Block,
-    Chart,
-    Column,
-    Row,
-    Table,
-    ViewOptions,
-    number_cell,
-    text_cell,
-)
+from dlprof_jupyter.views.blocks import Block, Chart, Columns, Row, ViewOptions, row_of, table_of
 from dlprof_jupyter.views.charts import Box, box_chart
 from dlprof_jupyter.views.theme import colour_of
 
 _MOST_MODULES, _DEEPEST = 3000, 40
+_TIMES: Columns = {"Time": duration, "Share": percent, "Forward": duration, "Backward": duration}
+_COLUMNS: Columns = {"Module": None, **_TIMES, "Calls": count, "Type": None}
 
 
 def modules(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
     children = _children(profile)
 
-    def rows(parent: str | None, depth: int) -> list[Row]:
-        return [
-            Row(
-                [
-                    text_cell(_own_name(module)),
-                    number_cell(module.ms, duration),
-                    number_cell(module.ms / (profile.wall_ms or 1), percent),
-                    number_cell(module.forward_ms, duration),
-                    number_cell(module.backward_ms, duration),
-                    number_cell(module.calls, count),
-                    text_cell(module.type),
-                ],
-                rows(module.path, depth + 1) if depth < _DEEPEST else [],
-            )
-            for module in children[parent]
-        ]
+    def rows(parent: str | None, depth: int) -> Iterator[Row]:
+        for one in children[parent] if depth <= _DEEPEST else ():
+            times = one.ms, one.ms / (profile.wall_ms or 1), one.forward_ms, one.backward_ms
+            values = _own_name(one), *times, one.calls, one.type
+            yield row_of(_COLUMNS, values, rows(one.path, depth + 1))
 
-    columns = [
-        Column("Module", numeric=False, essential=True),
-        Column("Time", essential=True),
-        *map(Column, ("Share", "Forward", "Backward", "Calls")),
-        Column("Type", numeric=False),
-    ]
     caption = f"Times include submodules; {headlines.basis(profile)}."
     if len(profile.modules) > _MOST_MODULES:
         caption += f" The {_MOST_MODULES:,} costliest are shown."
     yield modules_chart(profile, options)
-    yield Table("Module tree", caption, columns, rows(None, 0))
+    yield table_of("Module tree", caption, _COLUMNS, rows(None, 0))
 
 
 def modules_chart(profile: ProfileData, options: ViewOptions) -> Chart:

@@ -8,24 +8,29 @@ from dlprof_jupyter.optimization.report import OptimizationReport, optimizations
 from dlprof_jupyter.profiles.profile import ModelIdentity
 from dlprof_jupyter.views.blocks import (
     Block,
-    Cell,
     Chart,
     Code,
-    Column,
+    Columns,
     Figure,
     Figures,
     Heading,
     Link,
-    Row,
     Table,
     Text,
     ViewOptions,
-    number_cell,
-    text_cell,
+    first_columns,
+    table_of,
 )
 from dlprof_jupyter.views.charts import Bar, bar_chart
 from dlprof_jupyter.views.theme import ACCENT, ink
 
+_COLUMNS: Columns = {
+    **dict.fromkeys(("Remedy", "Outcome")),
+    "Speed-up": lambda ratio: _ratio(ratio),
+    "Interval": None,
+    **dict.fromkeys(("Before", "After"), duration),
+    **dict.fromkeys(("Against", "Detail")),
+}
 _UNTRIED = (Outcome.NOT_APPLICABLE, Outcome.NOT_ALLOWED)
 _FINAL = (Outcome.CONFIRMED, Outcome.NOT_CONFIRMED)
 
@@ -47,9 +52,8 @@ def optimization(report: OptimizationReport, options: ViewOptions) -> Iterator[B
         yield Heading("The same as code")
         yield Code(report.code)
     if idle := _ending_in(found, Outcome.NOT_APPLICABLE):
-        columns = [Column("Remedy", numeric=False, essential=True), Column("Why", numeric=False)]
-        rows = [Row([text_cell(_name(one)), text_cell(one.detail)]) for one in idle]
-        yield Table("Not applicable", "", columns, rows)
+        rows = ((_name(one), one.detail) for one in idle)
+        yield table_of("Not applicable", "", dict.fromkeys(("Remedy", "Why")), rows, (0,))
 
 
 def summary(report: OptimizationReport) -> Iterator[Block]:
@@ -132,30 +136,19 @@ def _interval(trial: Trial) -> str:
 
 def _trials_table(found: SearchResult, brief: bool) -> Iterator[Table]:
     trials = [trial for trial in found.trials if trial.outcome not in _UNTRIED]
-
-    def cells(place: int, trial: Trial) -> list[Cell]:
+    rows = []
+    for place, trial in enumerate(trials):
         name, t = _name(trial), trial.timing
         earlier = (one for one in trials[:place] if _name(one) == name)
         if any(len(one.against) > len(trial.against) for one in earlier):
             name += ", alone"
         ratio, *times = (t.ratio, t.baseline_ms, t.candidate_ms) if t else (None, None, None)
-        return [
-            text_cell(name),
-            text_cell(str(trial.outcome)),
-            number_cell(ratio, _ratio),
-            text_cell(_interval(trial) or None),
-            *(number_cell(ms, duration) for ms in times),
-            text_cell(f"on top of {', '.join(trial.against)}" if trial.against else None),
-            text_cell(trial.detail),
-        ]
-
-    columns = [
-        Column("Remedy", numeric=False, essential=True),
-        Column("Outcome", numeric=False),
-        Column("Speed-up", essential=True),
-        Column("Interval", numeric=False),
-        *map(Column, ("Before", "After")),
-        *(Column(title, numeric=False) for title in ("Against", "Detail")),
-    ][: 6 if brief else None]
-    if rows := [Row(cells(*numbered)[: len(columns)]) for numbered in enumerate(trials)]:
-        yield Table("Trials", "Each remedy is timed on top of those kept before it.", columns, rows)
+        against = f"on top of {', '.join(trial.against)}" if trial.against else None
+        rows.append(
+            (name, str(trial.outcome), ratio, _interval(trial), *times, against, trial.detail)
+        )
+    if rows:
+        caption = "Each remedy is timed on top of those kept before it."
+        yield table_of(
+            "Trials", caption, first_columns(_COLUMNS, 6 if brief else None), rows, (0, 2)
+        )

@@ -4,17 +4,7 @@ from collections.abc import Iterator
 
 from dlprof_jupyter.base.units import count, counted, duration, percent, scaled
 from dlprof_jupyter.projection.results import PredictionData
-from dlprof_jupyter.views.blocks import (
-    Block,
-    Column,
-    Figure,
-    Figures,
-    Row,
-    Table,
-    Text,
-    number_cell,
-    text_cell,
-)
+from dlprof_jupyter.views.blocks import Block, Figure, Figures, Text, table_of
 
 _ROWS = 6
 
@@ -32,12 +22,9 @@ def summary(result: PredictionData) -> Iterator[Block]:
     ]
     yield Figures("", [*parts, Figure("Peak memory", scaled(result.peak_bytes, "B"), "tensors")])
     totals = result.table.groupby("name")[["total_ms", "calls"]].sum().nlargest(_ROWS, "total_ms")
-    rows = [
-        Row([text_cell(name), number_cell(ms, duration), number_cell(calls, count)])
-        for name, ms, calls in totals.itertuples()
-    ]
-    columns = [Column("Operator", numeric=False), Column("Predicted"), Column("Calls")]
-    yield Table("", "", columns, rows)
+    yield table_of(
+        "", "", {"Operator": None, "Predicted": duration, "Calls": count}, totals.itertuples()
+    )
     kernels = result.table.groupby("basis")["kernel_ms"].sum()
     if "modelled" in kernels:
         share = percent(kernels["modelled"], kernels.sum())

@@ -13,15 +13,16 @@ from dlprof_jupyter.views.blocks import (
     Action,
     Block,
     Chart,
-    Column,
+    Columns,
     Figure,
     Figures,
     Row,
     Table,
     Text,
     ViewOptions,
-    number_cell,
-    text_cell,
+    first_columns,
+    row_of,
+    table_of,
 )
 from dlprof_jupyter.views.charts import Bar, Line, Point, bar_chart, line_chart
 from dlprof_jupyter.views.theme import ACCENT, PHASE_COLOURS, colour_of, ink, legend_of
@@ -188,83 +189,53 @@ def _inputs(row: Any) -> str:
 
 
 def _replays_table(title: str, table: pd.DataFrame, most: int, brief: bool = False) -> Table:
-    def cells(name: str, calls: float, measured: float, projected: float, gain: float) -> list[Any]:
-        return [
-            text_cell(name),
-            number_cell(gain, duration),
-            *(number_cell(ms, duration) for ms in (measured, projected)),
-        ] + ([] if brief else [number_cell(calls, count)])
+    columns: Columns = {
+        "Name": None,
+        **dict.fromkeys(("To win", "Measured", "Projected"), duration),
+        **dict.fromkeys(("Efficiency", "Coverage"), percent),
+        "Bound": None,
+        **({} if brief else {"Calls": count, "Note": None}),
+    }
 
     def details(row: Any) -> Row:
         name = f"{_inputs(row)} ({row.phase})" if row.phase != "undef" else _inputs(row)
-        return Row(
-            [
-                *cells(name, row.calls, row.measured_ms, row.projected_ms, row.gain_ms),
-                *(number_cell(share, percent) for share in (row.efficiency, row.coverage)),
-                text_cell(row.bound),
-                text_cell(row.note),
-            ]
-        )
+        figures = row.gain_ms, row.measured_ms, row.projected_ms, row.efficiency, row.coverage
+        return row_of(columns, (name, *figures, row.bound, row.calls, row.note))
 
     rows, groups = [], dict(tuple(table.groupby("name")))
     for name, calls, measured, projected, gain in _by_name(table).head(most).itertuples():
         group = groups[name]
         covered = (group["coverage"] * group["measured_ms"]).sum() / (measured or 1)
-        efficiency = 1 - gain / measured if covered else None
+        figures = gain, measured, projected, 1 - gain / measured if covered else None, covered
         bounds = group.groupby("bound")["measured_ms"].sum()
-        own = [
-            *cells(name, calls, measured, projected, gain),
-            *(number_cell(share, percent) for share in (efficiency, covered)),
-            text_cell(bounds.idxmax() if len(bounds) else None),
-        ]
-        if brief:
-            rows.append(Row(own))
-        else:
-            rows.append(Row([*own, text_cell(None)], [*map(details, group.head(60).itertuples())]))
-    columns = [
-        Column("Name", numeric=False, essential=True),
-        Column("To win", essential=True),
-        *map(Column, ("Measured", "Projected", "Calls", "Efficiency", "Coverage")),
-        *(Column(name, numeric=False) for name in ("Bound", "Note")),
-    ]
-    if brief:
-        columns = [column for column in columns if column.title not in ("Calls", "Note")]
-    return Table(title, "" if brief else _BEST_CASE, columns, rows)
+        values = name, *figures, bounds.idxmax() if len(bounds) else None, calls, None
+        children = () if brief else map(details, group.head(60).itertuples())
+        rows.append(row_of(columns, values, children))
+    return table_of(title, "" if brief else _BEST_CASE, columns, rows)
 
 
 def _fusions_table(fusions: pd.DataFrame, most: int, brief: bool = False) -> Table:
-    def size(value: float) -> str:
-        return scaled(value, "B")
-
-    def factor(value: float) -> str:
-        return f"{value:.2f}×"
-
-    def details(row: Any) -> Row:
-        return Row(
-            [
-                text_cell(f"{row.module or row.shape}: {row.operators}"),
-                number_cell(row.ceiling, factor),
-                number_cell(row.training_ceiling, factor),
-                *(number_cell(ms, duration) for ms in (row.saving_ms, row.measured_ms)),
-                *(number_cell(n, size) for n in (row.bytes_saved, row.training_bytes_saved)),
-                text_cell(row.reason if row.worthwhile else f"Not worth it. {row.reason}"),
-            ]
+    top: list[Any] = list(fusions.head(most).itertuples())
+    columns: Columns = {
+        **dict.fromkeys(("Where", "Kind")),
+        **dict.fromkeys(("Ceiling", "In training"), lambda ratio: f"{ratio:.2f}×"),
+        **dict.fromkeys(("Saves", "Measured"), duration),
+        **dict.fromkeys(("Bytes saved", "Bytes in training"), lambda size: scaled(size, "B")),
+        "Why": None,
+    }
+    rows = [
+        (
+            *(f"{row.module or row.shape}: {row.operators}", row.kind),
+            *(row.ceiling, row.training_ceiling, row.saving_ms, row.measured_ms),
+            *(row.bytes_saved, row.training_bytes_saved),
+            row.reason if row.worthwhile else f"Not worth it. {row.reason}",
         )
-
-    rows = [details(row) for row in fusions.head(most).itertuples()]
-    for row, kind in zip(rows, fusions["kind"], strict=False):
-        row.cells.insert(1, text_cell(kind))
-    columns = [
-        Column("Where", numeric=False, essential=True),
-        Column("Kind", numeric=False),
-        Column("Ceiling", essential=True),
-        *map(Column, ("In training", "Saves", "Measured", "Bytes saved", "Bytes in training")),
-        Column("Why", numeric=False),
+        for row in top
     ]
-    kept = 5 if brief else len(columns)
     caption = "Roofline ceilings for the forward pass, which real kernels do not reach. "
     caption += "Rows overlap, so their savings do not add up."
-    return Table("Fusion candidates", caption, columns[:kept], [Row(r.cells[:kept]) for r in rows])
+    columns = first_columns(columns, 5 if brief else None)
+    return table_of("Fusion candidates", caption, columns, rows, (0, 2))
 
 
 def _ceiling_figures(ceilings: Ceilings) -> Iterator[Figure]:

@@ -6,12 +6,7 @@ from typing import Any
 import pandas as pd
 
 from dlprof_jupyter.profiles.profile import ProfileData
-from dlprof_jupyter.simulation.balance import (
-    activity_of,
-    balance_of,
-    steps_to_compare,
-    stretches,
-)
+from dlprof_jupyter.simulation.balance import activity_of, balance_of, steps_to_compare, stretches
 from dlprof_jupyter.simulation.engine import COMMUNICATION, COMPUTE
 from dlprof_jupyter.views.balance import balance_blocks
 from dlprof_jupyter.views.blocks import Block, Chart, Text, ViewOptions

@@ -16,21 +16,17 @@ from dlprof_jupyter.views.blocks import (
     Block,
     Chart,
     Code,
-    Column,
     Heading,
-    Row,
     Table,
     Text,
     ViewOptions,
-    number_cell,
-    text_cell,
+    table_of,
 )
 from dlprof_jupyter.views.charts import HeatCell, heat_map
 from dlprof_jupyter.views.lanes import lanes_chart
 from dlprof_jupyter.views.ranks import ranks
 
 _Columns = dict[str, tuple[str, Callable[[Any], str] | None]]
-_ESSENTIAL = ("Ranks × threads", "Throughput")
 
 
 def scale(result: ScalingData, options: ViewOptions) -> Iterator[Block]:
@@ -151,20 +147,8 @@ def _details(result: ScalingData) -> Iterator[Block]:
 
 
 def _table(title: str, caption: str, table: pd.DataFrame, columns: _Columns) -> Table:
-    return Table(
-        title,
-        caption,
-        [Column(name, show is not None, name in _ESSENTIAL) for name, show in columns.values()],
-        [
-            Row(
-                [
-                    number_cell(row[name], show) if show else text_cell(row[name])
-                    for name, (_, show) in columns.items()
-                ]
-            )
-            for row in table.to_dict("records")
-        ],
-    )
+    rows = table[list(columns)].itertuples(index=False)
+    return table_of(title, caption, dict(columns.values()), rows)
 
 
 def _times(value: Any) -> str:

@@ -7,18 +7,7 @@ from dlprof_jupyter.base.units import count, counted, duration
 from dlprof_jupyter.scheduler.planning import Schedule
 from dlprof_jupyter.scheduler.policy import Variant
 from dlprof_jupyter.scheduler.report import GraphReport, PassReport
-from dlprof_jupyter.views.blocks import (
-    Block,
-    Chart,
-    Choice,
-    Column,
-    Row,
-    Table,
-    Text,
-    ViewOptions,
-    number_cell,
-    text_cell,
-)
+from dlprof_jupyter.views.blocks import Block, Chart, Choice, Text, ViewOptions, table_of
 from dlprof_jupyter.views.charts import Box, Line, Point, box_chart, line_chart
 from dlprof_jupyter.views.theme import PHASE_COLOURS, colour_of
 
@@ -42,14 +31,11 @@ def schedule(graphs: list[GraphReport], options: ViewOptions) -> Iterator[Block]
     for one in graph.passes:
         if one.schedule and graph.chosen:
             yield _by_core(one, one.schedule, graph.chosen, graph.cores, options.dark)
-    yield Table(
+    yield table_of(
         "Plans",
         "Median time in the graph, measured while the plans took turns on your first steps.",
-        [Column("Plan", False, True), Column("Time", True, True), Column("Rounds")],
-        [
-            Row([text_cell(p.name), number_cell(p.ms, duration), number_cell(p.rounds, count)])
-            for p in graph.plans
-        ],
+        {"Plan": None, "Time": duration, "Rounds": count},
+        ((plan.name, plan.ms, plan.rounds) for plan in graph.plans),
     )
     yield from _scaling(graph, options.dark)
 
@@ -102,15 +88,10 @@ def _scaling(graph: GraphReport, dark: bool) -> Iterator[Block]:
         yield Chart(
             "How the longest operators scale", "Measured, against one thread.", plot, legend
         )
-    yield Table(
+    yield table_of(
         "Operators by thread count",
         "Measured one at a time. Calls with the same shapes are added up.",
-        [
-            Column("Operator", False, True),
-            *(Column(counted(n, "thread"), True, n in (1, counts[-1])) for n in counts),
-        ],
-        [
-            Row([text_cell(name), *(number_cell(totals[name].get(n), duration) for n in counts)])
-            for name in names
-        ],
+        {"Operator": None, **{counted(n, "thread"): duration for n in counts}},
+        ((name, *map(totals[name].get, counts)) for name in names),
+        essential=(0, 1, len(counts)),
     )

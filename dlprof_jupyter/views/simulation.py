@@ -1,24 +1,14 @@
 """The Simulation view: a rebuilt step, its idle time and its critical path."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import pandas as pd
 
 from dlprof_jupyter.base.units import duration, percent
 from dlprof_jupyter.simulation.results import SimulationData
 from dlprof_jupyter.views.balance import balance_blocks
-from dlprof_jupyter.views.blocks import (
-    Block,
-    Column,
-    Figure,
-    Figures,
-    Row,
-    Table,
-    Text,
-    ViewOptions,
-    number_cell,
-    text_cell,
-)
+from dlprof_jupyter.views.blocks import Block, Figure, Figures, Table, Text, ViewOptions, table_of
 from dlprof_jupyter.views.lanes import lanes_chart
 
 _MOST_RANKS, _MOST_ROWS = 8, 10
@@ -64,18 +54,13 @@ def _words(result: SimulationData) -> Iterator[Block]:
 
 def _tables(result: SimulationData) -> Iterator[Block]:
     def table(title: str, caption: str, times: "pd.Series[float]") -> Table:
-        rows = [
-            Row(
-                [
-                    text_cell(name if isinstance(name, str) else ": ".join(name)),  # type: ignore[arg-type]
-                    number_cell(ms, duration),
-                    number_cell(ms / result.step_ms, percent),
-                ]
+        name: Any
+        rows = []
+        for name, ms in times.nlargest(_MOST_ROWS).items():
+            rows.append(
+                (name if isinstance(name, str) else ": ".join(name), ms, ms / result.step_ms)
             )
-            for name, ms in times.nlargest(_MOST_ROWS).items()
-        ]
-        columns = [Column("Cause", False, True), Column("Time", essential=True), Column("Share")]
-        return Table(title, caption, columns, rows)
+        return table_of(title, caption, {"Cause": None, "Time": duration, "Share": percent}, rows)
 
     if len(result.idle):
         idle = result.idle.set_index("cause")["total_ms"]

@@ -1,6 +1,8 @@
 """The compact summary of a profile, as it stands under a cell."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
 
 import pandas as pd
 
@@ -8,7 +10,7 @@ from dlprof_jupyter.analysis.findings.ranking import findings_of
 from dlprof_jupyter.base.units import count, counted, duration, percent, scaled
 from dlprof_jupyter.profiles.profile import ProfileData, slowest_rank_of
 from dlprof_jupyter.views import headlines
-from dlprof_jupyter.views.blocks import Column, Figures, Row, Table, Text, text_cell
+from dlprof_jupyter.views.blocks import Columns, Figures, Table, Text, table_of
 from dlprof_jupyter.views.headlines import shortened
 from dlprof_jupyter.views.memory import holder_name
 from dlprof_jupyter.views.static_blocks import Footnotes, Ranking, Shares, StaticBlock
@@ -52,22 +54,18 @@ def summary(whole: ProfileData) -> Iterator[StaticBlock]:
     yield Footnotes([shortened(note, 600) for note in notes if note])
 
 
-def brief_table(titles: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> Table:
+def brief_table(columns: Columns, rows: Iterable[tuple[Any, ...]]) -> Table:
     """Each row is a name and its figures."""
-    columns = [Column(title, numeric=place > 0) for place, title in enumerate(titles)]
-    texts = ((shortened(name, _NAME_WIDTH), *rest) for name, *rest in rows)
-    return Table("", "", columns, [Row([*map(text_cell, row)]) for row in texts])
+    short = ((shortened(name, _NAME_WIDTH), *rest) for name, *rest in rows)
+    return table_of("", "", columns, short)
 
 
 def _tables(profile: ProfileData) -> Iterator[Table]:
     def top(title: str, table: pd.DataFrame, time: str, time_title: str) -> Table:
         totals = table.groupby("name")[[time, "calls"]].sum().nlargest(BRIEF_ROWS, time)
-        whole = headlines.whole_ms(profile)
-        rows = [
-            (name, duration(ms), percent(ms, whole), count(calls))
-            for name, ms, calls in totals.itertuples()
-        ]
-        return brief_table((title, time_title, "Share", "Calls"), rows)
+        share = partial(percent, whole=headlines.whole_ms(profile))
+        columns: Columns = {title: None, time_title: duration, "Share": share, "Calls": count}
+        return brief_table(columns, totals[[time, time, "calls"]].itertuples(name=None))
 
     calls, ops = profile.primitives, profile.ops
     yield top("Operator", headlines.operators_of(profile), "self_ms", "Self time")
@@ -75,24 +73,14 @@ def _tables(profile: ProfileData) -> Iterator[Table]:
     yield top("GPU kernel", profile.kernels, "total_ms", "Time")
     own_labels = ~ops["name"].str.match(r"Optimizer\.|enumerate\(DataLoader|ProfilerStep")
     yield top("Label", ops[(ops["kind"] == "label") & own_labels], "total_ms", "Time")
-    modules = profile.modules
-    own_time = modules["self_forward_ms"] + modules["self_backward_ms"]
+    own_time = profile.modules["self_forward_ms"] + profile.modules["self_backward_ms"]
+    modules = profile.modules.loc[own_time.nlargest(BRIEF_ROWS).index].itertuples()
     yield brief_table(
-        ("Module (own time)", "Forward", "Backward"),
-        [
-            (
-                f"{row.path} ({row.type})",
-                duration(row.self_forward_ms),
-                duration(row.self_backward_ms),
-            )
-            for row in modules.loc[own_time.nlargest(BRIEF_ROWS).index].itertuples()
-        ],
+        {"Module (own time)": None, "Forward": duration, "Backward": duration},
+        ((f"{m.path} ({m.type})", m.self_forward_ms, m.self_backward_ms) for m in modules),
     )
-    held = profile.memory[profile.memory["at_peak_bytes"] > 0].head(BRIEF_ROWS)
+    held = profile.memory[profile.memory["at_peak_bytes"] > 0].head(BRIEF_ROWS).itertuples()
     yield brief_table(
-        ("Held at the peak by", "Size"),
-        [
-            (holder_name(op, module), scaled(size, "B"))
-            for op, module, size in held[["op", "module", "at_peak_bytes"]].itertuples(index=False)
-        ],
+        {"Held at the peak by": None, "Size": lambda size: scaled(size, "B")},
+        ((holder_name(row.op, row.module), row.at_peak_bytes) for row in held),
     )
