@@ -96,11 +96,11 @@ class ViewOptions(Struct, frozen=True):
     choice: int | None = None
 
 
-def text_cell(text: Any) -> Cell:
+def _text_cell(text: Any) -> Cell:
     return (text, text) if isinstance(text, str) else (None, "")
 
 
-def number_cell(value: Any, show: Callable[[Any], str]) -> Cell:
+def _number_cell(value: Any, show: Callable[[Any], str]) -> Cell:
     return float(value) if is_known(value) else None, show(value)
 
 
@@ -111,7 +111,7 @@ Columns = Mapping[str, Callable[[Any], str] | None]
 def row_of(columns: Columns, values: Sequence[Any], children: Iterable[Row] = ()) -> Row:
     """Values past the last column are left out."""
     pairs = zip(values, columns.values(), strict=False)
-    cells = [number_cell(value, show) if show else text_cell(value) for value, show in pairs]
+    cells = [_number_cell(value, show) if show else _text_cell(value) for value, show in pairs]
     return Row(cells, list(children))
 
 

@@ -9,14 +9,13 @@ from dlprof_jupyter.views.blocks import (
     Block,
     Chart,
     Code,
-    Column,
+    Columns,
     Heading,
-    Row,
     Table,
     Text,
     ViewOptions,
-    number_cell,
-    text_cell,
+    row_of,
+    table_of,
 )
 from dlprof_jupyter.views.charts import Line, Point, line_chart
 from dlprof_jupyter.views.theme import PHASE_COLOURS
@@ -38,15 +37,13 @@ def tuning(report: TuningReport, options: ViewOptions | None) -> Iterator[Block]
             yield _curve(report, options.dark)
         yield _trials(report)
         yield from _process(report.process)
-    yield Table(
+    yield table_of(
         "Recommendations",
         f"From the graph's width of {report.width:.2f} and the cores; not measured. Pools help "
         'only under torch.compile(model, backend="dlprof").',
-        [Column("Source", False, True), *(Column(t, True, True) for t in ("Pools", "Threads"))],
-        [
-            Row([text_cell(source), number_cell(pools, count), number_cell(threads, count)])
-            for source, pools, threads in report.recommendations
-        ],
+        {"Source": None, "Pools": count, "Threads": count},
+        report.recommendations,
+        essential=range(3),
     )
 
 
@@ -97,27 +94,19 @@ def _curve(report: TuningReport, dark: bool) -> Chart:
 
 
 def _trials(report: TuningReport) -> Table:
-    columns = [Column("Setting", False, True), Column("Time", True, True)]
-    columns += [Column("95% interval"), Column("Blocks")]
-    rows = [
-        Row(
-            [
-                (trial.intra, _name(trial, report)),
-                number_cell(trial.ms, duration),
-                (trial.low_ms if is_known(trial.low_ms) else None, _interval(trial)),
-                number_cell(trial.blocks, count),
-            ]
-        )
-        for trial in report.trials
-    ]
+    columns: Columns = {"Setting": None, "Time": duration, "95% interval": None, "Blocks": count}
     if report.objective == "throughput":
-        columns.append(Column("Steps a second"))
-        for row, trial in zip(rows, report.trials, strict=True):
-            row.cells.append(number_cell(1000 / trial.ms, count))
+        columns = {**columns, "Steps a second": count}
+    rows = []
+    for one in report.trials:
+        name = _name(one, report)
+        rows.append(row_of(columns, (name, one.ms, _interval(one), one.blocks, 1000 / one.ms)))
+        # So that 16 threads sort after 2.
+        rows[-1].cells[0] = (one.intra, name)
     caption = f"{OBJECTIVES[report.objective]}, measured on a copy."
     if report.objective != "time":
         caption += " A setting is replicas × threads, with all replicas busy."
-    return Table("Settings tried", caption, columns, rows)
+    return table_of("Settings tried", caption, columns, rows)
 
 
 def _process(findings: ProcessFindings) -> Iterator[Block]:
@@ -131,11 +120,11 @@ def _process(findings: ProcessFindings) -> Iterator[Block]:
         yield Text(where)
         yield Code(code)
     if tried := [(name, ratio) for name, ratio in findings.screened if is_known(ratio)]:
-        yield Table(
+        yield table_of(
             "",
             "Measured in three rounds each, which is too few for a verdict.",
-            [Column("Option", False, True), Column("Speed-up", True, True)],
-            [Row([text_cell(name), (ratio, f"{ratio:.2f}×")]) for name, ratio in tried],
+            {"Option": None, "Speed-up": lambda ratio: f"{ratio:.2f}×"},
+            tried,
         )
     if untried := [name for name, ratio in findings.screened if not is_known(ratio)]:
         yield Text(f"Not tried, for lack of time or failing to start: {', '.join(untried)}.")
