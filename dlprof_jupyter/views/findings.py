@@ -59,7 +59,7 @@ def _trial(run: PreparedProfile, finding: Finding, remedy: str) -> Iterator[Bloc
 
     evidence, is_settled = evidence_for(remedy, _models_behind(run.profile, finding))
     yield from evidence
-    if not is_settled and "dl.optimize(" not in finding.code:
+    if not is_settled:
         yield Text("To measure it on a copy, with a function that runs one step:")
         yield Code(optimize_call(run, remedy))
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 import dlprof_jupyter as dl
 from dlprof_jupyter.analysis.findings.prepared_profile import PreparedProfile
@@ -14,7 +14,7 @@ from dlprof_jupyter.analysis.findings.snippets import optimize_call
 from dlprof_jupyter.capture.data_stacks import DataStacks, _Place
 from dlprof_jupyter.profiles.facts import Loader, Optimizer, Setup, Usage
 
-from support.findings import finding, op, planted
+from support.findings import accepted, finding, op, pasted, planted
 
 FRAMEWORK = """
 import torch
@@ -27,11 +27,6 @@ def fit(module):
         optimizer.step()
 """
 FETCH = "enumerate(DataLoader)#_{}DataLoaderIter.__next__"
-
-
-class Stream(IterableDataset):
-    def __iter__(self):
-        return iter(range(5))
 
 
 def waiting_for(loaders, ops=None, **machine):
@@ -48,10 +43,9 @@ def test_a_frameworks_variables_are_not_the_users(tmp_path, monkeypatch):
     with dl.record() as recording:
         importlib.import_module("some_framework").fit(net)
     del sys.modules["some_framework"]
-    variables = {"torch": torch, "net": net}
-    exec(finding(recording.profile, "unfused_optimizer").code, variables)
-    assert variables["optimizer"].defaults["fused"]
-    assert "`loader` stands for yours" in finding(recording.profile, "data_wait").code
+    for id in ("unfused_optimizer", "data_wait"):
+        found = finding(recording.profile, id)
+        assert "framework" in found.code and pasted(found).keys() == {"__builtins__"}
 
 
 def test_loaders_with_like_settings_stay_apart():
@@ -65,9 +59,7 @@ def test_loaders_with_like_settings_stay_apart():
 def test_every_restarted_loader_gets_its_code():
     found = waiting_for([Loader(dataset="", workers=2, starts=3, variable=n) for n in "ab"])
     assert "6 times" in found.evidence
-    variables = {"torch": torch, "a": DataLoader([1]), "b": DataLoader([2])}
-    exec(found.code, variables)
-    assert variables["a"].persistent_workers and variables["b"].persistent_workers
+    assert "persistent_workers=True where you make `a` and `b`" in found.code
 
 
 def test_the_advice_is_about_the_loader_that_is_waited_for():
@@ -75,27 +67,51 @@ def test_the_advice_is_about_the_loader_that_is_waited_for():
     times = {"SingleProcess": 590, "MultiProcessing": 10}
     fetches = [op(FETCH.format(name), ms, kind="label") for name, ms in times.items()]
     code = waiting_for(loaders, fetches).code
-    assert "slow = " in code and "quick" not in code
+    assert "`slow`" in code and "quick" not in code
 
 
-@pytest.mark.parametrize("cores", [2, 8])
-@pytest.mark.parametrize(
-    ("data", "size"), [(range(5), 2), (range(5), None), (Stream(), 2), (Stream(), None)]
-)
-@pytest.mark.filterwarnings("ignore:This DataLoader will create")
-def test_the_code_keeps_the_batches(data, size, cores):
-    batches = DataLoader(data, batch_size=size)
-    with dl.record() as recording:
-        before = repr(list(batches))
-    loaders = recording.profile.stats.setup.loaders
-    code = waiting_for(loaders, usable_cores=cores, intra_threads=2).code
-    variables = {"torch": torch, "batches": batches}
-    exec(code, variables)
-    assert variables["batches"] is not batches
-    if cores == 8:
-        variables["batches"].num_workers = 0
-        assert ("get_worker_info" in code) == isinstance(data, Stream)
-    assert repr(list(variables["batches"])) == before
+def test_a_stream_is_not_given_workers_without_a_warning():
+    code = waiting_for([Loader(dataset="IterableDataset")], intra_threads=2).code
+    assert "num_workers" in code and "get_worker_info" in code
+
+
+class Doubled(TensorDataset):
+    def __getitem__(self, index):
+        return 2 * super().__getitem__(index)[0]
+
+
+ROWS = torch.arange(30.0).view(10, 3)
+LOADERS = {
+    "shuffled": lambda: DataLoader(TensorDataset(ROWS, ROWS[:, 0]), 4, shuffle=True),
+    "own generator": lambda: DataLoader(TensorDataset(ROWS), 4, True, generator=torch.Generator()),
+    "no last batch": lambda: DataLoader(TensorDataset(ROWS), 4, drop_last=True),
+    "by columns": lambda: DataLoader(TensorDataset(ROWS.t().contiguous().t()), 4),
+    "tuples of rows": lambda: DataLoader(TensorDataset(ROWS), batch_sampler=[(1, 2), (-1, 0)]),
+    "lists as items": lambda: DataLoader(TensorDataset(ROWS), sampler=[[1, 2], [3, 4]]),
+    "unbatched": lambda: DataLoader(TensorDataset(ROWS), None),
+    "own collate": lambda: DataLoader(TensorDataset(ROWS), 4, collate_fn=lambda rows: rows[0]),
+    "subclass": lambda: DataLoader(Doubled(ROWS), 4),
+    "a list by now": lambda: [[ROWS]],
+}
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_slicing_keeps_the_batches_of_whatever_loader_has_that_name(kind):
+    def seen(loader):
+        torch.manual_seed(0)
+        passes = [[(one.tolist(), one.stride()) for one in batch] for batch in [*loader, *loader]]
+        return passes, len(loader), getattr(loader, "batch_size", None), torch.rand(1).item()
+
+    found = waiting_for([Loader(dataset="TensorDataset", expressions=("batches",))])
+    variables = pasted(found, **pasted(found, batches=LOADERS[kind]()))
+    assert seen(variables["batches"]) == seen(LOADERS[kind]())
+
+
+def test_slicing_fetches_no_single_items(monkeypatch):
+    batches = LOADERS["shuffled"]()
+    pasted(waiting_for([Loader(dataset="TensorDataset", expressions=("all[0]",))]), all=[batches])
+    monkeypatch.delattr(TensorDataset, "__getitem__")
+    assert [len(rows) for rows, _ in batches] == [4, 4, 2]
 
 
 @pytest.mark.parametrize(("workers", "is_churn"), [(0, True), (2, False)])
@@ -113,41 +129,37 @@ def test_a_line_in_a_cell_is_named_without_the_cells_number():
     assert stacks.hotspot() == "load (line 3 of its cell)"
 
 
-def test_a_loaders_own_collate_function_is_kept():
-    dataset = torch.utils.data.TensorDataset(torch.arange(4))
-    batches = DataLoader(dataset, batch_size=2, collate_fn=len)
-    with dl.record() as recording:
-        assert list(batches) == [2, 2]
-    loaders = recording.profile.stats.setup.loaders
-    variables = {"torch": torch, "batches": batches}
-    exec(waiting_for(loaders, usable_cores=2, intra_threads=2).code, variables)
-    assert list(variables["batches"]) == [2, 2]
-
-
-@pytest.mark.parametrize("kind", ["AdamW", "Lamb", "RMSprop"])
 @pytest.mark.parametrize("name", [None, "mine"])
-def test_code_says_what_to_do_when_the_optimizer_has_no_variable(kind, name):
-    setup = Setup(optimizers=[Optimizer(type=kind, package="torch", variable=name)])
+def test_code_says_what_to_do_when_the_optimizer_has_no_variable(name):
+    kind = "AdamW"
+    setup = Setup(optimizers=[Optimizer(type=kind, package="torch", expression=name)])
     ops = [op(f"Optimizer.step#{kind}.step", 500, phase="optimizer", kind="label")]
     profile = planted(ops, phases={"forward": 500, "optimizer": 500}, stats={"setup": setup})
-    for code in (
-        finding(profile, "unfused_optimizer").code,
-        optimize_call(PreparedProfile(profile), None),
-    ):
-        assert ("framework" in code) == (name is None) == ("mine" not in code)
+    code = finding(profile, "unfused_optimizer").code
+    assert ("framework" in code) == (name is None) == ("mine" not in code)
+    trial = optimize_call(PreparedProfile(profile), None)
+    assert f"optimize(step, model, {name or 'optimizer'})" in trial
 
 
-def test_the_code_covers_two_optimizers_of_one_kind():
+@pytest.mark.parametrize("text", ["a\nb", "a()", "a; b", "a.class", "a['x'] or b['y']", "a.1", ""])
+def test_what_a_file_calls_an_expression_is_checked(text):
+    found = waiting_for([Loader(dataset="TensorDataset", variable=text, expressions=(text,))])
+    assert "where yours is made" in found.code and "__class__" not in found.code
+
+
+def test_the_code_covers_two_optimizers_of_one_kind(monkeypatch):
     net = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4))
-    first, second = (torch.optim.Adam(layer.parameters()) for layer in net[1:])
-    with dl.record() as recording:
-        net(torch.ones(4)).sum().backward()
-        first.step(), second.step()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(PreparedProfile, "exceeds", lambda self, ms, share: ms > 0)
-        for id in ("frozen_backward", "unfused_optimizer"):
-            exec(
-                finding(recording.profile, id).code, {"net": net, "first": first, "second": second}
-            )
+    variables = {"net": net, "both": [torch.optim.Adam(one.parameters()) for one in net[1:]]}
+    variables["ones"] = torch.ones(4)
+
+    def profiled():
+        with dl.record() as recording:
+            exec("net(ones).sum().backward(), both[0].step(), both[1].step()", variables)
+        return recording.profile
+
+    monkeypatch.setattr(PreparedProfile, "exceeds", lambda self, ms, share: ms > 0)
+    profile = profiled()
+    accepted(finding(profile, "frozen_backward"), **variables)
     assert [layer.weight.requires_grad for layer in net] == [False, True, True]
-    assert first.param_groups[0]["fused"] and second.param_groups[0]["fused"]
+    pasted(finding(profile, "unfused_optimizer"), **variables)
+    assert profiled().ops.query("name == 'aten::_fused_adam_'")["calls"].sum() == 2

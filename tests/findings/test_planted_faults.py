@@ -1,112 +1,12 @@
 """Faults that show only in times or on other machines, each beside its fixed profile."""
 
-import math
-
 import pytest
-import torch
+from torch.utils.data import DataLoader
 
-from dlprof_jupyter.profiles.facts import Loader, Setup, Usage
+from dlprof_jupyter.profiles.facts import Loader, Setup
 
-from support.findings import finding, op, planted, primitive
-
-AMX = "Intel AVX-512 with float16, Intel DL Boost and bfloat16 support and Intel AMX"
-IN_BF16 = [op("aten::mm", 900, flops=1e10, dtypes="c10::BFloat16, c10::BFloat16")]
-SMALL = [op("aten::mm", 500, calls=12_000, bytes=None)]
-TWO_SOCKETS = {"sockets": 2, "socket_cores": 4}
-ZEN = {"cpu": "AMD EPYC", "cpu_flags": "avx2 avx512f"}
-SGEMM = [primitive("gemm", 900, library="mkl", dtype="f32", op="aten::mm")]
-
-
-def used(machine=(), setup=None, **usage):
-    return planted(machine=machine, stats={"usage": Usage(**usage), "setup": setup})
-
-
-def reordering(ms):
-    reorder = primitive("reorder", ms, layout="src:abcd dst:aBcd8b")
-    return planted(primitives=[reorder, primitive("convolution", 500)])
-
-
-def packing(times):
-    reorder = primitive("reorder", 200, calls=times, layout="src:abcd dst:ABcd8b8a")
-    return planted(primitives=[reorder, primitive("convolution", 500)])
-
-
-def convolving(implementation):
-    return planted(primitives=[primitive("convolution", 400, implementation)])
-
-
-def log_of(problems):
-    calls = [
-        primitive("convolution", 10, problem=problem, cache_misses=1, create_ms=2)
-        for problem in problems
-    ]
-    return planted([], source="log", primitives=calls, steps=[])
-
-
-def waiting(ms, machine=(), **setup):
-    phases = {"data": ms, "forward": 1000 - ms}
-    return planted(machine=machine, phases=phases, stats={"setup": Setup(**setup)})
-
-
-def with_workers(threads):
-    setup = Setup(loaders=[Loader(dataset="Images", workers=2)])
-    return used({"intra_threads": threads}, setup, worker_cpu_ms=1900, queued_ms=300)
-
-
-# The profile with the fault, the one without, and the saving.
-CASES = {
-    "reorders": (reordering(200), reordering(20), 100),
-    "weight_reorders": (packing(10), packing(1), 150),
-    "reference_kernels": (convolving("ref:any"), convolving("brg_conv_fwd:avx2"), 200),
-    "changing_shapes": (
-        log_of(f"mb1_ic8oc8_ih{n}oh{n}kh3" for n in range(20)),
-        log_of(f"mb1_ic{n}oc8_ih9oh9kh3" for n in range(20)),
-        20,
-    ),
-    "mkl_on_amd": (
-        planted(machine=ZEN, primitives=SGEMM),
-        planted(machine={**ZEN, "cpu": "Intel Xeon"}, primitives=SGEMM),
-        math.nan,
-    ),
-    "bf16_unused": (planted(machine={"isa": AMX}), planted(IN_BF16, {"isa": AMX}), 360),
-    "bf16_emulated": (planted(IN_BF16), planted(IN_BF16, {"isa": AMX}), 180),
-    "tiny_operators": (
-        planted([op("aten::add", 400, calls=50_000)]),
-        planted([op("aten::add", 400, calls=500)]),
-        200,
-    ),
-    "copies_around_products": (
-        planted([op("aten::copy_", 500), op("aten::bmm", 300)]),
-        planted([op("aten::copy_", 200), op("aten::bmm", 600)]),
-        250,
-    ),
-    "page_faults": (
-        used(step_page_faults=50_000, step_system_ms=160),
-        used(step_page_faults=30, step_system_ms=160),
-        150,
-    ),
-    "data_wait": (waiting(600), waiting(50), 300),
-    "competing_workers": (with_workers(8), with_workers(6), 100),
-    "too_many_threads": (used({"intra_threads": 32}, queued_ms=400), used(queued_ms=400), 100),
-    "idle_cores": (
-        planted(machine={"intra_threads": 2}, stats={"cpu_ms": 2000}),
-        planted(machine={"intra_threads": 2, "world_size": 4}, stats={"cpu_ms": 2000}),
-        337.5,
-    ),
-    "spinning_threads": (
-        planted(SMALL),
-        planted(SMALL, {"intra_threads": 1}, stats={"cpu_ms": 1000}),
-        math.nan,
-    ),
-    "sleeping_threads": (planted(stats={"cpu_ms": 1500}), planted(), math.nan),
-    "throttling": (used(throttled_ms=3200), used(throttled_ms=0), 100),
-    "across_sockets": (planted(machine=TWO_SOCKETS), planted(machine={"sockets": 1}), math.nan),
-    "memory_bound": (
-        used(instructions=10**9, cycles=4 * 10**9, last_level_misses=3 * 10**7),
-        used(instructions=10**10, cycles=4 * 10**9, last_level_misses=3 * 10**7),
-        math.nan,
-    ),
-}
+from support.findings import accepted, finding, op, planted, primitive
+from support.planted_faults import AMX, CASES, IN_BF16, TWO_SOCKETS, used, waiting
 
 
 @pytest.mark.parametrize("id", CASES)
@@ -131,6 +31,36 @@ def test_what_onednn_uses_counts_for_more_than_the_flags():
     assert finding(planted(machine={"isa": "AVX512", "cpu_flags": "amx_bf16"}), "bf16_unused")
 
 
+@pytest.mark.parametrize(
+    ("isa", "support"),
+    [
+        ("Intel AVX2", "none"),
+        ("Intel AVX2 with Intel DL Boost", "none"),
+        ("Intel AVX-512 with Intel DL Boost", "none"),
+        ("Intel AVX2 with Intel DL Boost, float16 and bfloat16 support", "converts"),
+        (
+            "Intel AVX2 with Intel DL Boost, float16 and bfloat16 support (preview support)",
+            "converts",
+        ),
+        ("Intel AVX-512 with Intel DL Boost and bfloat16 support", "computes"),
+        ("Intel AVX-512 with Intel DL Boost and bfloat16 support on Ymm/Zmm", "computes"),
+        ("Intel AVX-512 with float16, Intel DL Boost and bfloat16 support ", "computes"),
+        ("Intel AVX 10.1", "computes"),
+        ("Intel AVX10.2", "computes"),
+        ("Intel AVX10.1 and Intel AMX with bfloat16 and 8-bit integer support", "computes"),
+    ],
+)
+def test_bf16_is_advised_only_where_the_processor_computes_in_it(isa, support):
+    assert bool(finding(planted(machine={"isa": isa}), "bf16_unused")) == (support == "computes")
+    emulated = finding(planted(IN_BF16, {"isa": isa}), "bf16_emulated")
+    assert bool(emulated) == (support != "computes")
+    assert bool(emulated and "only convert" in emulated.evidence) == (support == "converts")
+
+
+def test_onednns_only_code_for_recurrent_layers_is_no_fallback():
+    assert not finding(planted(primitives=[primitive("rnn", 400, "ref")]), "reference_kernels")
+
+
 def test_the_largest_saving_comes_first_and_an_unknown_one_last():
     profile = waiting(300, {"isa": AMX, **TWO_SOCKETS})
     assert [one.id for one in profile.findings] == ["bf16_unused", "data_wait", "across_sockets"]
@@ -148,15 +78,14 @@ def test_the_wait_for_data_is_split():
     two_cores = {"usable_cores": 2, "intra_threads": 2}
     found = finding(waiting(600, two_cores, data_samples=samples, data_hotspot="f"), "data_wait")
     assert "decoding 70%, transforms 15%, reading 10%, collating 5%" in found.evidence
-    variables = {"torch": torch, "loader": torch.utils.data.DataLoader(range(5), batch_size=2)}
-    exec(found.code, variables)
-    assert [batch.tolist() for batch in variables["loader"]] == [[0, 1], [2, 3], [4]]
-    assert len(variables["loader"].dataset.items) == 5
+    cached = accepted(found)["CachedItems"](range(5))
+    assert [one.tolist() for one in DataLoader(cached, 2)] == [[0, 1], [2, 3], [4]]
+    assert len(cached.items) == 5
 
 
 def test_more_workers_get_cores_of_their_own():
     code = finding(waiting(600), "data_wait").code
-    assert "num_workers=2" in code and code.endswith("torch.set_num_threads(6)")
+    assert "num_workers=2" in code and "torch.set_num_threads(6)" in code
 
 
 @pytest.mark.parametrize(("python", "forks"), [("3.13.9", False), ("3.14.0rc1", True)])
@@ -169,7 +98,7 @@ def test_new_workers_can_find_a_dataset_from_the_notebook(python, forks):
 def test_workers_that_restart_every_epoch():
     loader = Loader(dataset="Images", workers=2, starts=9, variable="not a name")
     code = finding(waiting(600, loaders=[loader]), "data_wait").code
-    assert "\nloader = " in code and "persistent_workers=True" in code
+    assert "not a name" not in code and "persistent_workers=True" in code
 
 
 def test_workers_are_not_blamed_for_what_other_programs_take():

@@ -9,8 +9,9 @@ from torch.nn import functional
 import dlprof_jupyter as dl
 from benchmarks.workloads import FrozenNorm, focal_loss
 from dlprof_jupyter.analysis.findings.prepared_profile import PreparedProfile
+from dlprof_jupyter.nn import sigmoid_focal_loss
 
-from support.findings import finding
+from support.findings import accepted, finding, pasted
 
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
 
@@ -21,10 +22,11 @@ def any_share_of_the_time_counts(monkeypatch):
     monkeypatch.setattr(PreparedProfile, "exceeds", lambda self, ms, share: ms > 0)
 
 
-def profiled(step, times=3):
+def profiled(step, times=3, **variables):
+    """As a cell that has these variables."""
     with dl.record(full=True) as recording:
         for _ in range(times):
-            step()
+            exec("step()", {"step": step, **variables})
     return recording.profile
 
 
@@ -35,18 +37,12 @@ def trained(model, inputs, optimizer=None, loss=torch.sum):
             optimizer.step()
             optimizer.zero_grad()
 
-    return profiled(step)
+    return profiled(step, model=model, optimizer=optimizer)
 
 
 def inferred(model, inputs):
     with torch.no_grad():
-        return profiled(lambda: model(inputs))
-
-
-def pasted(found, **variables):
-    variables["torch"] = torch
-    exec(found.code, variables)
-    return variables
+        return profiled(lambda: model(inputs), model=model)
 
 
 def convolutions(norm=nn.Identity):
@@ -73,7 +69,11 @@ def test_reorders():
 @needs_onednn
 def test_weight_reorders():
     model = convolutions().eval()
-    assert finding(inferred(model, images()), "weight_reorders").remedy == "prepack"
+    found = finding(inferred(model, images()), "weight_reorders")
+    assert found.remedy == "prepack"
+    pasted(found, model=model)
+    inferred(model, images())
+    assert not finding(inferred(model, images()), "weight_reorders")
     assert not finding(trained(model, images()), "weight_reorders")
 
 
@@ -82,10 +82,14 @@ def test_convolutions_outside_onednn(monkeypatch):
     model, inputs = convolutions().double(), images().double()
     found = finding(inferred(model, inputs), "onednn_coverage")
     assert "float64" in found.evidence
-    inputs = pasted(found, model=model, inputs=inputs)["inputs"]
+    assert "lowers the precision" in found.code
+    model, inputs = model.float(), inputs.float()
     assert not finding(inferred(model, inputs), "onednn_coverage")
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    assert "switched off" in finding(inferred(model, inputs), "onednn_coverage").evidence
+    found = finding(inferred(model, inputs), "onednn_coverage")
+    assert "switched off" in found.evidence
+    pasted(found)
+    assert not finding(inferred(model, inputs), "onednn_coverage")
 
 
 @needs_onednn
@@ -99,7 +103,7 @@ def test_changing_shapes():
 
     found = finding(run(range(20, 30)), "changing_shapes")
     assert found.module == "model.0"
-    assert not finding(run(range(40, 50), pasted(found)["padded"]), "changing_shapes")
+    assert not finding(run(range(40, 50), accepted(found)["padded"]), "changing_shapes")
     assert not finding(run([70] * 9 + [71]), "changing_shapes")
 
 
@@ -108,6 +112,8 @@ def test_frozen_batch_norm():
     profile = trained(model, images())
     found = finding(profile, "frozen_batch_norm")
     assert (found.module, found.remedy) == ("model.1", "fold_norm")
+    pasted(found, model=model)
+    assert not finding(trained(model, images()), "frozen_batch_norm")
     profile.source = "trace"
     profile.modules = profile.modules.iloc[:0]
     assert finding(profile, "frozen_batch_norm").module is None
@@ -116,8 +122,9 @@ def test_frozen_batch_norm():
 
 def test_unfolded_batch_norm():
     model = convolutions(nn.BatchNorm2d).eval()
-    assert finding(inferred(model, images()), "unfolded_batch_norm").module == "model.1"
-    model[0], model[1] = nn.utils.fuse_conv_bn_eval(model[0], model[1]), nn.Identity()
+    found = finding(inferred(model, images()), "unfolded_batch_norm")
+    assert found.module == "model.1"
+    pasted(found, model=model)
     assert not finding(inferred(model, images()), "unfolded_batch_norm")
 
 
@@ -126,7 +133,7 @@ def test_backward_through_layers_that_no_optimizer_holds():
     sgd = torch.optim.SGD(net[2].parameters())
     found = finding(trained(net, inputs, sgd), "frozen_backward")
     assert found.module in ("net.0", "net.1")
-    pasted(found, net=net, sgd=sgd)
+    accepted(found, model=net, optimizer=sgd)
     assert [one.requires_grad for one in net.parameters()] == [False, False, True, True]
     assert not finding(trained(net, inputs, sgd), "frozen_backward")
 
@@ -135,8 +142,8 @@ def test_backward_through_frozen_layers_to_the_input():
     model, inputs = linears(), torch.randn(4, 16, requires_grad=True)
     model[0].requires_grad_(False)
     optimizer = torch.optim.SGD(model[2].parameters())
-    found = finding(trained(model, inputs, optimizer), "frozen_backward")
-    detached = pasted(found, inputs=inputs)["inputs"]
+    assert ".detach()" in finding(trained(model, inputs, optimizer), "frozen_backward").code
+    detached = inputs.detach()
     assert not finding(trained(model, detached, optimizer), "frozen_backward")
     learns_the_input = torch.optim.SGD([inputs, *model[2].parameters()])
     assert not finding(trained(model, inputs, learns_the_input), "frozen_backward")
@@ -148,7 +155,7 @@ def test_tokens_are_not_blamed_for_a_gradient_that_a_hook_asks_for():
     hook = model[0].register_forward_hook(lambda _, __, output: output.requires_grad_())
     model.disable_input_require_grads = hook.remove
     tokens, optimizer = torch.arange(4), torch.optim.SGD(model[2].parameters())
-    pasted(finding(trained(model, tokens, optimizer), "frozen_backward"), model=model)
+    accepted(finding(trained(model, tokens, optimizer), "frozen_backward"), model=model)
     assert not finding(trained(model, tokens, optimizer), "frozen_backward")
 
 
@@ -164,7 +171,7 @@ def test_autograd_in_inference():
     model, inputs = linears().eval(), torch.randn(4, 16)
     found = finding(profiled(lambda: model(inputs)), "autograd_in_inference")
     assert found.module == "model"
-    fixed = profiled(lambda: pasted(found, model=model, inputs=inputs))
+    fixed = inferred(model, inputs)
     assert not finding(fixed, "autograd_in_inference")
     assert not finding(trained(model, inputs), "autograd_in_inference")
     model.forward = torch.no_grad()(model.forward)
@@ -193,7 +200,7 @@ def test_unfused_optimizer(kind):
     stepper = getattr(torch.optim, kind)(model.parameters(), **settings)
     found = finding(trained(model, inputs, stepper), "unfused_optimizer")
     assert kind in found.title and found.remedy == "fused_optimizer"
-    pasted(found, stepper=stepper)
+    pasted(found, optimizer=stepper)
     assert not finding(trained(model, inputs, stepper), "unfused_optimizer")
 
 
@@ -220,7 +227,7 @@ def test_expensive_loss():
 
     focal = advice(lambda logits: focal_loss(logits, targets))
     assert focal.remedy == "focal_loss" and "600 × 100" in focal.evidence
-    assert not advice(lambda logits: pasted(focal, logits=logits, targets=targets)["loss"])
+    assert not advice(lambda logits: sigmoid_focal_loss(logits, targets, reduction="sum"))
     composed = advice(lambda out: ((out - targets).abs().add(1).log() * out.exp()).sum())
     assert composed.remedy == "compile"
     assert not advice(lambda out: functional.cross_entropy(out, torch.zeros(600).long()))
@@ -251,20 +258,15 @@ def test_dense_embedding(kind):
     found = finding(trained(model, tokens, optimizer), "dense_embedding")
     assert found.module == "model.0" and "20 rows of a 5,000 × 16" in found.evidence
     assert not finding(trained(model, tokens.repeat(100, 1), optimizer), "dense_embedding")
-    pasted(found, model=model)
+    assert "SparseAdam" not in found.code
+    accepted(found, model=model)
     assert not finding(trained(model, tokens, optimizer), "dense_embedding")
 
 
-def test_training_goes_on_after_an_adam_table_is_made_sparse():
+def test_a_table_under_adam_is_said_to_need_an_optimizer_of_its_own():
     model = nn.Sequential(nn.Embedding(5000, 16), nn.Linear(16, 1))
-    tokens, adam = torch.arange(4), torch.optim.AdamW(model.parameters())
-    found = finding(trained(model, tokens, adam), "dense_embedding")
-    table_optimizer = pasted(found, model=model, adam=adam)["table_optimizer"]
-    before = model[0].weight.clone()
-    assert not finding(trained(model, tokens, adam), "dense_embedding")
-    table_optimizer.step()
-    assert (model[0].weight != before).any(dim=1).sum() == 4
-    assert len(adam.state_dict()["state"]) == 2
+    profile = trained(model, torch.arange(4), torch.optim.AdamW(model.parameters()))
+    assert "SparseAdam" in finding(profile, "dense_embedding").code
 
 
 def test_a_tied_embedding_stays_dense():
@@ -276,7 +278,7 @@ def test_a_tied_embedding_stays_dense():
 def test_an_odd_module_name_is_quoted():
     model = nn.Sequential()
     model.add_module("it's\n\")", nn.Embedding(5000, 16))
-    pasted(finding(trained(model, torch.arange(4)), "dense_embedding"), model=model)
+    accepted(finding(trained(model, torch.arange(4)), "dense_embedding"), model=model)
     assert model[0].sparse
 
 
@@ -297,11 +299,3 @@ def test_well_written_models_have_no_fault_in_their_structure(trains):
 
 def test_an_lstm_that_asks_about_cudnn_is_cpu_work():
     assert not PreparedProfile(inferred(nn.LSTM(4, 4), torch.randn(3, 2, 4))).on_gpu
-
-
-def test_sliced_batches_equal_collated_ones():
-    data = torch.utils.data.TensorDataset(torch.arange(10))
-    batches = torch.utils.data.DataLoader(data, batch_size=4)
-    found = finding(profiled(lambda: list(batches)), "data_wait")
-    sliced = pasted(found, batches=batches)["batches"]
-    assert [one[0].tolist() for one in sliced] == [one[0].tolist() for one in batches]

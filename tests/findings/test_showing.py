@@ -70,7 +70,9 @@ def test_text_from_a_file_stays_text():
 
 
 def test_a_finding_offers_its_trial_and_then_shows_it():
-    offer, profile = Code('dl.optimize(step, model, allow=("bf16",))'), on_amx()
+    profile = on_amx()
+    offer = Code(optimize_call(PreparedProfile(profile), "bf16"))
+    assert 'optimize(step, model, allow=("bf16",))' in offer.code
     profile.models["model"] = model = frozenset({1})
     assert offer in shown(profile)
     publish(
@@ -93,7 +95,7 @@ def test_a_remedy_that_was_not_allowed_is_shown_as_advice():
     profile.models["model"] = model = frozenset({1})
     report = publish(model, Trial(("bf16",), (), Outcome.NOT_ALLOWED, detail=advice))
     assert advice in words(shown(profile))
-    assert Code('dl.optimize(step, model, allow=("bf16",))') in shown(profile)
+    assert Code(optimize_call(PreparedProfile(profile), "bf16")) in shown(profile)
     assert advice in repr(Optimization(None, report))
     assert advice in words(build_report("optimization", ViewOptions()))
 

@@ -1,6 +1,7 @@
 """Profiles with chosen times, and a way to look at one finding."""
 
 import math
+import re
 
 from dlprof_jupyter.api.profile import Profile
 from dlprof_jupyter.profiles.facts import Environment, Stats
@@ -53,3 +54,16 @@ def finding(profile, id):
         assert one.title and one.evidence and "nan" not in one.evidence.split()
         assert math.isnan(one.saving_ms) or (one.saving_ms > 0 and one.method)
     return next((one for one in found if one.id == id), None)
+
+
+def pasted(found, **variables):
+    exec(found.code, variables)
+    return variables
+
+
+def accepted(found, **variables):
+    """Uncomments the code beneath the explanation, and runs it."""
+    code = found.code.partition("\n\n")[2]
+    assert code.startswith("#")
+    exec(re.sub(r"(?m)^# ?", "", code), variables)
+    return variables

@@ -1,41 +1,19 @@
 """Waiting for batches, and what the workers that make them take from the model."""
 
 import math
-import re
-from collections.abc import Callable
 
+from dlprof_jupyter.analysis.findings import loader_code
 from dlprof_jupyter.analysis.findings.finding import Finding
 from dlprof_jupyter.analysis.findings.prepared_profile import PreparedProfile, matches, total
-from dlprof_jupyter.analysis.findings.snippets import variable
+from dlprof_jupyter.analysis.findings.snippets import setting_threads
 from dlprof_jupyter.base.units import duration
 from dlprof_jupyter.profiles.facts import Loader
 
-_FEWEST_SAMPLES, _MOST_LISTED = 20, 4
-_STREAM, _PERSISTENT = "IterableDataset", "persistent_workers=True"
-_FORKED = ', multiprocessing_context="fork"'
-_UNNAMED = "# `loader` stands for yours. If a framework makes it, give it these options instead.\n"
-_SHARDING = "# Each worker must yield only its share: see torch.utils.data.get_worker_info().\n"
-_BATCHES_ONCE = """\
-# Makes the batches once, if the stream ends and fits in memory. Shuffle and augment afterwards.
-{0} = list({0})"""
-_CACHE = """\
-# Keeps each item after its first use, so apply random augmentation afterwards.
-class Cached(torch.utils.data.Dataset):
-    def __init__(self, dataset):
-        self.dataset, self.items = dataset, {}
-
-    def __len__(self):
-        return len(self.dataset)
-
-    def __getitem__(self, index):
-        if index not in self.items:
-            self.items[index] = self.dataset[index]
-        return self.items[index]
-
-"""
-_SLICES = """\
-# Index the tensors once for each batch, instead of once for each item.
-{0} = torch.utils.data.DataLoader({0}.dataset, sampler={0}.batch_sampler, batch_size=None)"""
+_FEWEST_SAMPLES = 20
+_WITHOUT_WORKERS = (
+    "Leave out prefetch_factor, persistent_workers, timeout and multiprocessing_context. No "
+    f"worker_init_fn runs any more. {loader_code.OTHER_DRAWS}"
+)
 _HINTS = {
     "reading": "Keep the files in memory or on a local disk.",
     "decoding": "Decode once and keep the result, or use a faster decoder.",
@@ -65,8 +43,8 @@ def data_wait(run: PreparedProfile) -> Finding | None:
     elif restarted:
         starts = sum(one.starts for one in restarted)
         detail = f"The workers are started anew for each pass, {starts:,} times in all."
-        code = _for_each(
-            restarted, lambda one: _rebuilt(one, f"num_workers={one.workers}, {_PERSISTENT}")
+        code = loader_code.with_options(
+            restarted, "persistent_workers=True", loader_code.KEPT_WORKERS
         )
     else:
         detail = "Workers make the batches. Profile with num_workers=0 to see what takes them long."
@@ -105,9 +83,9 @@ def competing_workers(run: PreparedProfile) -> Finding | None:
         saving_ms=math.nan if queued is None else run.saving(caused, 1 / 3),
         method=None if queued is None else "a third of the wait for a core that they can cause",
         code=(
-            f"torch.set_num_threads({left})"
+            setting_threads(left)
             if left >= max(1, cores / 2)
-            else _for_each(loaders, lambda one: _rebuilt(one, "num_workers=0"))
+            else loader_code.with_options(loaders, "num_workers=0", _WITHOUT_WORKERS)
         ),
     )
 
@@ -137,36 +115,8 @@ def _split(run: PreparedProfile) -> str:
 
 
 def _faster(run: PreparedProfile, loaders: list[Loader]) -> str:
-    """The wait is not known for each loader, so each gets its code."""
     workers, threads = _more_workers(run, max(one.workers for one in loaders))
-
-    def is_sliced(loader: Loader) -> bool:
-        is_plain = loader.batches and not loader.workers and not loader.own_collate
-        return loader.dataset == "TensorDataset" and is_plain
-
-    def faster(loader: Loader) -> str:
-        if is_sliced(loader):
-            return _SLICES.format(_name(loader))
-        if workers:
-            caution = _SHARDING if loader.dataset == _STREAM else ""
-            forked = _FORKED if not loader.workers and _must_ask_for_fork(run) else ""
-            return caution + _rebuilt(loader, f"num_workers={workers}, {_PERSISTENT}{forked}")
-        if loader.dataset == _STREAM:
-            return _BATCHES_ONCE.format(_name(loader))
-        return _rebuilt(loader, "num_workers=0", f"Cached({_name(loader)}.dataset)")
-
-    code = _for_each(loaders, faster)
-    if "Cached(" in code:
-        return f"{_CACHE}\n{code}"
-    if threads and not all(map(is_sliced, loaders)):
-        return f"{code}\ntorch.set_num_threads({threads})"
-    return code
-
-
-def _must_ask_for_fork(run: PreparedProfile) -> bool:
-    """From Python 3.14, workers start afresh, and cannot find a class defined in a notebook."""
-    version = tuple(map(int, re.findall(r"\d+", run.machine.python or "")))
-    return version >= (3, 14) and (run.machine.system or "").startswith("Linux")
+    return loader_code.faster(run, loaders, workers, threads)
 
 
 def _more_workers(run: PreparedProfile, now: int) -> tuple[int | None, int | None]:
@@ -184,32 +134,3 @@ def _more_workers(run: PreparedProfile, now: int) -> tuple[int | None, int | Non
     if waiting or run.on_gpu or workers + threads <= cores:
         return workers, None
     return (workers, cores - workers) if 2 * workers < cores else (None, None)
-
-
-def _name(loader: Loader) -> str:
-    return variable(loader.variable, "loader")
-
-
-def _for_each(loaders: list[Loader], code_for: Callable[[Loader], str]) -> str:
-    by_name = {_name(one): one for one in reversed(loaders[:_MOST_LISTED])}
-    code = "\n".join(code_for(one) for one in reversed(by_name.values()))
-    unnamed = any(name != one.variable for name, one in by_name.items())
-    return _UNNAMED + code if unnamed else code
-
-
-def _rebuilt(loader: Loader, settings: str, dataset: str | None = None) -> str:
-    """It gives the same batches as before."""
-    name = _name(loader)
-    if loader.dataset == _STREAM:
-        batching = f"batch_size={name}.batch_size, drop_last={name}.drop_last"
-    elif loader.batches:
-        batching = f"batch_sampler={name}.batch_sampler"
-    else:
-        batching = f"sampler={name}.sampler, batch_size=None"
-    options = ["collate_fn", "worker_init_fn", "pin_memory"]
-    if loader.workers and _PERSISTENT in settings:
-        options.append("multiprocessing_context")
-    kept = (f"{one}={name}.{one}" for one in options)
-    arguments = (dataset or f"{name}.dataset", settings, batching, *kept)
-    listed = "".join(f"    {argument},\n" for argument in arguments)
-    return f"{name} = torch.utils.data.DataLoader(\n{listed})"

@@ -14,12 +14,11 @@ from dlprof_jupyter.analysis.findings.prepared_profile import (
     total,
 )
 from dlprof_jupyter.analysis.findings.snippets import (
+    by_hand,
     model_of,
+    model_remedy,
     module_at,
-    optimizer_of,
-    optimizing,
-    variable,
-    with_optimizer_note,
+    optimizers_of,
 )
 
 # Less than autograd takes to make one node and save its inputs.
@@ -41,6 +40,7 @@ def frozen_batch_norm(run: PreparedProfile) -> Finding | None:
     if not run.exceeds(ms, 0.015):
         return None
     where = f" in {len(norms):,} modules" if len(norms) > 1 else ""
+    module = str(norms["path"].iloc[int(times.fillna(0).argmax())]) if len(norms) else None
     return Finding(
         id="frozen_batch_norm",
         title="Fold frozen batch norm into the convolutions",
@@ -50,8 +50,8 @@ def frozen_batch_norm(run: PreparedProfile) -> Finding | None:
         ),
         saving_ms=run.saving(ms, 0.5),
         method="half of the time in those norms",
-        code=optimizing(run, "fold_norm"),
-        module=str(norms["path"].iloc[int(times.fillna(0).argmax())]) if len(norms) else None,
+        code=model_remedy(run, "fold_norm", module),
+        module=module,
         remedy="fold_norm",
     )
 
@@ -68,6 +68,7 @@ def unfolded_batch_norm(run: PreparedProfile) -> Finding | None:
     ms = total(norms, "forward_ms")
     if run.trains or not run.exceeds(ms, 0.12):
         return None
+    module = str(norms["path"].iloc[int(norms["forward_ms"].argmax())])
     return Finding(
         id="unfolded_batch_norm",
         title="Fold batch norm into the convolutions",
@@ -77,8 +78,8 @@ def unfolded_batch_norm(run: PreparedProfile) -> Finding | None:
         ),
         saving_ms=run.saving(ms, 0.5),
         method="half of the time in those norms",
-        code=optimizing(run, "fold_norm"),
-        module=str(norms["path"].iloc[int(norms["forward_ms"].argmax())]),
+        code=model_remedy(run, "fold_norm", module),
+        module=module,
         remedy="fold_norm",
     )
 
@@ -109,18 +110,21 @@ def frozen_backward(run: PreparedProfile) -> Finding | None:
     module = max(wasted, key=wasted.__getitem__)
     if unused:
         cause = f"{len(unused):,} of them have weights that need gradients and are in no optimizer"
-        roots = dict.fromkeys(model_of(run, root) for root in {p.split(".")[0] for p in unused})
-        code = _frozen_unless_optimized(run, sorted(roots))
+        code = _frozen_unless_optimized(run, unused)
     elif any(str(layer.role).endswith("embedding") for layer in layers[:first]):
         cause = "They are frozen, but the output of the embedding is made to need a gradient"
-        code = (
-            "# Only checkpointing with use_reentrant=True needs that. In transformers, gradient\n"
-            "# checkpointing switches it on, and this switches it off afterwards.\n"
-            f"{model_of(run, module)}.disable_input_require_grads()"
+        code = by_hand(
+            "In transformers, gradient checkpointing switches that on, and this switches it off "
+            "afterwards. Layers checkpointed with use_reentrant=True then stop learning, so "
+            "uncomment it only if you have none:",
+            f"{model_of(run, module) or 'model'}.disable_input_require_grads()",
         )
     else:
         cause = "They are frozen, but their input needs a gradient"
-        code = "inputs = inputs.detach()  # unless you use the gradient of the input"
+        code = by_hand(
+            "Call .detach() on the model's input, or make it without requires_grad. The input, and "
+            "whatever computed it, then gets no gradient."
+        )
     return Finding(
         id="frozen_backward",
         title="Stop the backward pass at the frozen layers",
@@ -160,7 +164,11 @@ def autograd_in_inference(run: PreparedProfile) -> Finding | None:
                 ),
                 saving_ms=run.saving(_NODE_MS * len(layers) * max(evaluations, 1)),
                 method="a floor: 1 µs for each layer with weights in each step",
-                code=f"with torch.inference_mode():\n    outputs = {module_at(run, path)}(inputs)",
+                code=by_hand(
+                    "Put `with torch.no_grad():` around the loop or the call that evaluates "
+                    f"{module_at(run, path)}. Its outputs stay the same, but no gradient can be "
+                    "taken from them."
+                ),
                 module=path,
             )
     return None
@@ -197,48 +205,52 @@ def dense_embedding(run: PreparedProfile) -> Finding | None:
         ),
         saving_ms=run.saving(ms, 0.5),
         method="half of the backward and optimizer time on whole tables",
-        code=_made_sparse(run, [module_at(run, path) for path in paths] or ["embedding"]),
+        code=_made_sparse(run, paths),
         module=run.module_of(lookups),
     )
 
 
-def _frozen_unless_optimized(run: PreparedProfile, models: list[str]) -> str:
-    # By variable and not by kind: an optimizer that is left out would have its weights frozen.
-    names = [variable(one.variable, "optimizer") for one in run.setup.optimizers]
-    listed = ", ".join(dict.fromkeys(names))
-    code = (
-        "# List every optimizer, also one that did not step in this profile.\n"
-        f"groups = [group for one in [{listed}] for group in one.param_groups]\n"
-        'trained = {parameter for group in groups for parameter in group["params"]}\n'
-        f"for module in [{', '.join(models)}]:\n"
-        "    for parameter in set(module.parameters()) - trained:\n"
-        "        parameter.requires_grad_(False).grad = None"
+def _frozen_unless_optimized(run: PreparedProfile, paths: list[str]) -> str:
+    models = sorted({model_of(run, path) for path in paths[:_MOST_LISTED]}, key=str)
+    optimizers = optimizers_of(run)
+    text = (
+        "This freezes the weights that are in no optimizer, which changes more than speed: "
+        "gradient clipping no longer counts them, and they need requires_grad_(True) before any "
+        "optimizer can train them. List every optimizer, also one that did not step in this "
+        "profile, and uncomment."
     )
-    return with_optimizer_note(run, code, *(one.type for one in run.setup.optimizers))
+    for role, names in (("model", models), ("optimizer", optimizers)):
+        if None in names:
+            text += f" `{role}` stands for yours."
+    weights = ", ".join(f"*{one or 'model'}.parameters()" for one in models)
+    listed = ", ".join(one or "optimizer" for one in optimizers)
+    return by_hand(
+        text,
+        "optimized_weights = {\n"
+        f'    w for one in [{listed}] for group in one.param_groups for w in group["params"]\n'
+        "}\n"
+        f"for unused_weight in {{{weights}}} - optimized_weights:\n"
+        "    unused_weight.requires_grad_(False).grad = None",
+    )
 
 
-def _made_sparse(run: PreparedProfile, modules: list[str]) -> str:
-    listed = "".join(f"    {module},\n" for module in modules)
-    code = (
-        "# Weight decay, fused updates and clip_grad_norm_ do not take sparse gradients.\n"
-        f"tables = [\n{listed}]\n"
-        "for table in tables:\n"
-        "    table.sparse, table.weight.grad = True, None"
+def _made_sparse(run: PreparedProfile, paths: list[str]) -> str:
+    text = "Pass sparse=True where the embeddings are made"
+    text += ", or uncomment the code below. " if paths else ". "
+    if all(one.type in _TAKE_SPARSE for one in run.setup.optimizers) and run.setup.optimizers:
+        text += "Their optimizer must have no weight decay and no fused=True for them"
+    else:
+        text += (
+            "Adam and most others refuse sparse gradients, so take the tables out of your "
+            "optimizer, give them to torch.optim.SparseAdam, and call its step() and zero_grad() "
+            "too. Training then changes: a row is updated only when it is looked up, and has no "
+            "weight decay. Your optimizer's older checkpoints no longer load"
+        )
+    tables = (module_at(run, path) for path in paths)
+    return by_hand(
+        f"{text}. Leave the tables out of clip_grad_norm_, which takes no sparse gradients.",
+        "\n".join(f"{one}.sparse = True\n{one}.zero_grad()" for one in tables),
     )
-    dense_only = [one for one in run.setup.optimizers if one.type not in _TAKE_SPARSE]
-    if not dense_only:
-        return code
-    name = optimizer_of(run, dense_only[0].type)
-    code += (
-        f"\n    {name}.state.pop(table.weight, None)\n"
-        f"    for group in {name}.param_groups:\n"
-        '        group["params"] = [one for one in group["params"] if one is not table.weight]\n\n'
-        f"# Call its step() and zero_grad() beside those of `{name}`.\n"
-        "table_optimizer = torch.optim.SparseAdam(\n"
-        f'    [table.weight for table in tables], lr={name}.param_groups[0]["lr"]\n'
-        ")"
-    )
-    return with_optimizer_note(run, code, dense_only[0].type)
 
 
 def _one_call(sites: pd.DataFrame) -> "pd.Series[str]":

@@ -11,7 +11,7 @@ from dlprof_jupyter.analysis.findings.prepared_profile import (
     named,
     total,
 )
-from dlprof_jupyter.analysis.findings.snippets import model_of, optimizing
+from dlprof_jupyter.analysis.findings.snippets import by_hand, comment, model_remedy
 
 # In oneDNN's tags a capital letter is a blocked dimension. Only weights block the first, or with
 # groups the second and third, and early versions spell them with o and i.
@@ -23,6 +23,14 @@ _ROUNDS_OF_NEW_SHAPES = 4
 _MANY_SHAPES = 16
 # The time of a smaller reorder is that of waking the threads, which the next call would pay.
 _SMALL_REORDER_BYTES = 32_768
+_PADDING = """\
+import torch
+
+def padded(batch, dims=(-1, -2), multiple=32):
+    amounts = [0] * (2 * batch.dim())
+    for dim in dims:
+        amounts[2 * (~dim % batch.dim()) + 1] = -batch.shape[dim] % multiple
+    return torch.nn.functional.pad(batch, amounts)"""
 
 
 def reorders(run: PreparedProfile) -> Finding | None:
@@ -32,8 +40,6 @@ def reorders(run: PreparedProfile) -> Finding | None:
     if convolutions.empty or not run.exceeds(total(calls), 0.05):
         return None
     module = run.module_of(calls)
-    volumes = total(calls[matches(calls["layout"], r":(abcde|ncdhw)\b")]) > total(calls) / 2
-    layout = "torch.channels_last_3d" if volumes else "torch.channels_last"
     return Finding(
         id="reorders",
         title="Use the channels-last layout",
@@ -44,10 +50,7 @@ def reorders(run: PreparedProfile) -> Finding | None:
         ),
         saving_ms=run.saving(total(calls), 0.5),
         method="half of the time in those reorders",
-        code=(
-            "# The activations follow the weights. Where .view() then fails, use .reshape().\n"
-            f"{model_of(run, module)}.to(memory_format={layout})"
-        ),
+        code=model_remedy(run, "channels_last", module),
         module=module,
         remedy="channels_last",
     )
@@ -62,7 +65,6 @@ def weight_reorders(run: PreparedProfile) -> Finding | None:
     if run.trains or not repeated or not run.exceeds(total(calls), 0.05):
         return None
     module = run.module_of(calls)
-    model = model_of(run, module)
     return Finding(
         id="weight_reorders",
         title="Pack the weights once",
@@ -72,19 +74,15 @@ def weight_reorders(run: PreparedProfile) -> Finding | None:
         ),
         saving_ms=run.saving(total(calls), 0.75),
         method="three quarters of the time in those reorders",
-        code=(
-            "import torch._inductor.config\n\n"
-            "# Freezing packs the weights. Call the model under torch.no_grad().\n"
-            "torch._inductor.config.freezing = True\n"
-            f"{model} = torch.compile({model}.eval())"
-        ),
+        code=model_remedy(run, "prepack", module),
         module=module,
         remedy="prepack",
     )
 
 
 def reference_kernels(run: PreparedProfile) -> Finding | None:
-    calls = run.onednn[run.onednn["kind"] != "reorder"]
+    # The only implementation of recurrent layers is called "ref", and is built on tuned kernels.
+    calls = run.onednn[~run.onednn["kind"].isin(("reorder", "rnn"))]
     reference = matches(calls["implementation"], _REFERENCE)
     unfolded = matches(calls["implementation"], r"(^|:)gemm:(jit|blas)") & matches(
         calls["kind"], "convolution"
@@ -93,6 +91,11 @@ def reference_kernels(run: PreparedProfile) -> Finding | None:
     if not run.exceeds(total(slow), 0.05):
         return None
     worst = slow.iloc[int(slow["total_ms"].fillna(0).to_numpy().argmax())]
+    module = run.module_of(slow)
+    hint = comment(
+        "Tuned kernels cover float32 in channels-last best. To learn why one was passed over, "
+        "start Python with ONEDNN_VERBOSE=dispatch."
+    )
     return Finding(
         id="reference_kernels",
         title="Avoid oneDNN's fallback implementations",
@@ -103,12 +106,8 @@ def reference_kernels(run: PreparedProfile) -> Finding | None:
         ),
         saving_ms=run.saving(total(calls[reference]) / 2 + total(calls[unfolded]) / 4),
         method="half of the time in reference code, and a quarter of that in GEMM convolutions",
-        code=(
-            "# Tuned kernels cover float32 in channels-last best. To learn why one was passed\n"
-            "# over, start Python with ONEDNN_VERBOSE=dispatch.\n"
-            f"{model_of(run)}.to(dtype=torch.float32, memory_format=torch.channels_last)"
-        ),
-        module=run.module_of(slow),
+        code=f"{hint}\n{model_remedy(run, 'channels_last', module)}",
+        module=module,
         remedy="channels_last",
     )
 
@@ -122,7 +121,14 @@ def onednn_coverage(run: PreparedProfile) -> Finding | None:
     if not run.exceeds(total(native), 0.1):
         return None
     module = run.module_of(native)
-    in_double = f"{model_of(run, module)}.float()\ninputs = inputs.float()  # for each batch"
+    if switched_off:
+        code = "import torch\n\ntorch.backends.mkldnn.enabled = True"
+    else:
+        code = by_hand(
+            "This lowers the precision from float64 to float32, or from 16 digits to 7, and "
+            "changes the results. To accept that, call .float() on the model before its optimizer "
+            "is made, and on each batch and its real-valued targets."
+        )
     return Finding(
         id="onednn_coverage",
         title="Let oneDNN run the convolutions",
@@ -133,7 +139,7 @@ def onednn_coverage(run: PreparedProfile) -> Finding | None:
         ),
         saving_ms=run.saving(total(native), 1 / 3),
         method="a third of the time in those convolutions",
-        code="torch.backends.mkldnn.enabled = True" if switched_off else in_double,
+        code=code,
         module=module,
     )
 
@@ -146,6 +152,7 @@ def mkl_on_amd(run: PreparedProfile) -> Finding | None:
     products = named(products.assign(name=products["op"]), ("aten::mm", "aten::addmm"))
     if not run.exceeds(total(products), 0.3):
         return None
+    module = run.module_of(products.drop(columns="name"))
     return Finding(
         id="mkl_on_amd",
         title="Try oneDNN for the linear layers",
@@ -153,8 +160,8 @@ def mkl_on_amd(run: PreparedProfile) -> Finding | None:
             f"Matrix products in MKL take {run.amount(total(products))}. MKL is tuned for "
             "Intel's processors, and oneDNN can use this one's AVX-512."
         ),
-        code=optimizing(run, "onednn_linear"),
-        module=run.module_of(products.drop(columns="name")),
+        code=model_remedy(run, "onednn_linear", module),
+        module=module,
         remedy="onednn_linear",
     )
 
@@ -176,14 +183,11 @@ def changing_shapes(run: PreparedProfile) -> Finding | None:
         ),
         saving_ms=run.saving(ms, 0.5),
         method="half of that creation time, since padding adds work",
-        code=(
-            "# Pad each batch to one of a few sizes; mask the padding where it matters. With over\n"
-            "# 1,024 primitives in use, also raise ONEDNN_PRIMITIVE_CACHE_CAPACITY before start.\n"
-            "def padded(batch, dims=(-1, -2), multiple=32):\n"
-            "    amounts = [0] * (2 * batch.dim())\n"
-            "    for dim in dims:\n"
-            "        amounts[2 * (~dim % batch.dim()) + 1] = -batch.shape[dim] % multiple\n"
-            "    return torch.nn.functional.pad(batch, amounts)"
+        code=by_hand(
+            "Pad each batch to one of a few sizes, as this function does. The padding changes the "
+            "results unless you mask it. With over 1,024 primitives in use, also raise "
+            "ONEDNN_PRIMITIVE_CACHE_CAPACITY before Python starts.",
+            _PADDING,
         ),
         module=run.module_of(late, "create_ms"),
     )

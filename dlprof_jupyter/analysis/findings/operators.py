@@ -14,10 +14,14 @@ from dlprof_jupyter.analysis.findings.prepared_profile import (
     total,
 )
 from dlprof_jupyter.analysis.findings.snippets import (
+    NO_SECOND_DERIVATIVES,
+    by_hand,
+    comment,
+    compiling,
     model_of,
-    optimizer_of,
-    variable,
-    with_optimizer_note,
+    optimizer_remedy,
+    optimizers_of,
+    remedy_call,
 )
 
 # The share of its time that a fused update saves at least, going by its passes over memory.
@@ -25,6 +29,9 @@ _FUSED_GAINS = {"Adam": 0.5, "AdamW": 0.5, "Adagrad": 1 / 3, "SGD": 0.25}
 _ELEMENTWISE = r"^aten::(mul|add|r?sub|div|pow|exp|log|log1p|neg|abs|sigmoid|clamp|where|sqrt)_?$"
 _LARGE_LOSS, _PASSES_OF_A_COMPOSED_LOSS = 50_000, 4
 _TINY_MS, _MANY_IN_A_STEP, _MANY_IN_A_RUN = 0.025, 150, 2000
+_COMPILED_LOSS = by_hand(
+    f"Put @torch.compile above the function that computes the loss. {NO_SECOND_DERIVATIVES}"
+)
 _COPIES = ("aten::copy_", "aten::cat", "aten::stack")
 
 
@@ -73,6 +80,7 @@ def expensive_loss(run: PreparedProfile) -> Finding | None:
     ms = total(alike, "self_ms") if focal else _composed_loss_ms(run, alike)
     if not run.exceeds(ms, 0.06 if focal else 0.15):
         return None
+    module = run.module_of(alike[alike["phase"] == "loss"])
     what = "A focal loss written as separate operators" if focal else "The loss"
     return Finding(
         id="expensive_loss",
@@ -83,13 +91,8 @@ def expensive_loss(run: PreparedProfile) -> Finding | None:
         ),
         saving_ms=run.saving(ms, 0.6 if focal else 1 / 3),
         method=f"{'three fifths' if focal else 'a third'} of the time in those passes",
-        code=(
-            "from dlprof_jupyter.nn import sigmoid_focal_loss\n\n"
-            'loss = sigmoid_focal_loss(logits, targets, alpha=0.25, gamma=2, reduction="sum")'
-            if focal
-            else "criterion = torch.compile(criterion)  # the function that computes the loss"
-        ),
-        module=run.module_of(alike[alike["phase"] == "loss"]),
+        code=_fused_focal_loss(run, module) if focal else _COMPILED_LOSS,
+        module=module,
         remedy="focal_loss" if focal else "compile",
     )
 
@@ -114,11 +117,7 @@ def tiny_operators(run: PreparedProfile) -> Finding | None:
         ),
         saving_ms=run.saving(ms, 0.5),
         method="half of the time in those calls, not counting the time to compile",
-        code=(
-            f"{model_of(run, module)}.compile()"
-            if len(run.profile.modules)
-            else "step = torch.compile(step)"
-        ),
+        code=compiling(run, module),
         module=module,
         remedy="compile",
     )
@@ -147,6 +146,11 @@ def copies_around_products(run: PreparedProfile) -> Finding | None:
     ms = total(worse, "copies")
     if not run.exceeds(ms, 0.1):
         return None
+    module = str(worse["copies"].idxmax()) or None
+    hint = comment(
+        "Convert and concatenate fixed operands once, outside the step. A product reads a "
+        "transposed matrix as it is, without .contiguous(). Compiling merges the rest."
+    )
     return Finding(
         id="copies_around_products",
         title="Copy less around the matrix products",
@@ -156,12 +160,8 @@ def copies_around_products(run: PreparedProfile) -> Finding | None:
         ),
         saving_ms=run.saving(ms, 0.5),
         method="half of the time in those copies",
-        code=(
-            "# Convert and concatenate fixed operands once, outside the step. A product reads a\n"
-            "# transposed matrix as it is, without .contiguous(). Compiling merges the rest.\n"
-            + (f"{model_of(run)}.compile()" if any(worse.index) else "step = torch.compile(step)")
-        ),
-        module=str(worse["copies"].idxmax()) or None,
+        code=f"{hint}\n{compiling(run, module)}",
+        module=module,
         remedy="compile",
     )
 
@@ -170,33 +170,47 @@ def _faster_optimizer(
     run: PreparedProfile, kind: str, package: str, updates: pd.DataFrame
 ) -> tuple[float, str, str | None] | None:
     """The share saved, the code and the remedy."""
-    name = optimizer_of(run, kind)
+    names = optimizers_of(run, kind)
     if kind in _FUSED_GAINS and package == "torch":
         # Without momentum SGD makes one pass already, and no fused update takes sparse gradients.
         one_pass = kind == "SGD" and not matches(updates["name"], "mul_").any()
         if one_pass or run.ran("sparse_backward|sparse_coo"):
             return None
-        names = [variable(one.variable, "") for one in run.setup.optimizers if one.type == kind]
-        groups = " + ".join(f"{one}.param_groups" for one in dict.fromkeys(names))
-        code = f"for group in {groups}:\n    group.update(fused=True, foreach=False)"
-        if not names or not all(names):
-            code = (
-                "# Add fused=True where yours is made, and keep its other settings. If a\n"
-                "# framework makes it, use its option, as in optim='adamw_torch_fused'.\n"
-                f"optimizer = torch.optim.{kind}({model_of(run)}.parameters(), fused=True)"
+        known = [name for name in names if name]
+        parts = [optimizer_remedy(known, "fused_optimizer")] if known else []
+        if None in names:
+            parts.append(
+                by_hand(
+                    f"Pass fused=True where you make the {kind} that no variable is known to hold. "
+                    'If a framework makes it, use its option, as in optim="adamw_torch_fused".'
+                )
             )
-        return _FUSED_GAINS[kind], code, "fused_optimizer"
+        return _FUSED_GAINS[kind], "\n".join(parts), "fused_optimizer"
     if "lamb" in kind.lower():
-        code = (
-            "from dlprof_jupyter.nn import Lamb\n\n"
-            "# This starts with fresh moments. Give it the settings that yours has.\n"
-            f"{name} = Lamb({model_of(run)}.parameters(), lr={name}.param_groups[0]['lr'])"
+        code = by_hand(
+            "Make the optimizer with dlprof_jupyter.nn.Lamb(parameters, lr, betas, eps, "
+            "weight_decay) instead. It starts with fresh moments, corrects their bias, decouples "
+            "weight decay and does not clip. Where yours differs in that, so will training."
         )
-        return 0.5, with_optimizer_note(run, code, kind), None
+        return 0.5, code, None
     if kind in ("RMSprop", "NAdam", "RAdam", "Adamax", "Adadelta") and package == "torch":
-        code = f"update = torch.compile({name}.step)  # call update() in place of {name}.step()"
-        return 0.25, with_optimizer_note(run, code, kind), None
+        name = names[0] or "optimizer"
+        code = by_hand(
+            f"Uncomment this, and call compiled_update() in place of {name}.step(). If the "
+            "learning rate changes, make it a tensor, or each new value is compiled anew.",
+            f"import torch\n\ncompiled_update = torch.compile({name}.step)",
+        )
+        return 0.25, code, None
     return None
+
+
+def _fused_focal_loss(run: PreparedProfile, module: str | None) -> str:
+    model = model_of(run, module)
+    hint = comment(
+        "This finds a focal loss that is a function or a module of its own. In place of one that "
+        "is written out in the loop, call dlprof_jupyter.nn.sigmoid_focal_loss."
+    )
+    return f"{hint}\n{remedy_call('focal_loss', **({'model': model} if model else {}))}"
 
 
 def _composed_loss_ms(run: PreparedProfile, alike: pd.DataFrame) -> float:

@@ -1,6 +1,7 @@
 """Whether bfloat16 is used where it helps, and only there."""
 
 import re
+from enum import Enum, auto
 
 from dlprof_jupyter.analysis.findings.finding import Finding
 from dlprof_jupyter.analysis.findings.prepared_profile import (
@@ -11,7 +12,7 @@ from dlprof_jupyter.analysis.findings.prepared_profile import (
     shape_text,
     total,
 )
-from dlprof_jupyter.analysis.findings.snippets import model_of
+from dlprof_jupyter.analysis.findings.snippets import by_hand, model_remedy
 from dlprof_jupyter.profiles.facts import Environment
 
 _HEAVY_KINDS = ("convolution", "deconvolution", "inner_product", "matmul", "gemm")
@@ -21,57 +22,69 @@ _HALVES = "c10::(BFloat16|Half)"
 # With no `dtype` argument, or writing into a 16-bit result.
 _NARROW_SUM = rf"^{_HALVES}, (ScalarList, Scalar, )?$|^{_HALVES}, .*{_HALVES}$"
 _FEWEST_TERMS = 16
+_LOWER_PRECISION = (
+    "This lowers the precision: products and convolutions run in bfloat16, with two or three "
+    "digits where float32 has seven. Results and training change, so check the model's accuracy."
+)
+
+
+class _Bf16(Enum):
+    """What a processor can do with bfloat16."""
+
+    UNKNOWN = auto()
+    NOTHING = auto()
+    CONVERT = auto()
+    COMPUTE = auto()
+    AMX = auto()
 
 
 def bf16_unused(run: PreparedProfile) -> Finding | None:
-    unit = _bf16_unit(run.machine)
-    if not unit or _heavy_ms(run, "c10::BFloat16", "bf16", 0)[0]:
+    support = _bf16_support(run.machine)
+    if support not in (_Bf16.COMPUTE, _Bf16.AMX) or _heavy_ms(run, "c10::BFloat16", "bf16", 0)[0]:
         return None
     ms, module = _heavy_ms(run, "float", "f32", _FLOPS_WORTH_CONVERTING)
     if not run.exceeds(ms, 0.3):
         return None
-    fraction = 0.4 if unit == "AMX" else 0.2
+    fraction, unit = (0.4, "AMX") if support is _Bf16.AMX else (0.2, "bfloat16 instructions")
     return Finding(
         id="bf16_unused",
         title="Run the matrix work in bfloat16",
         evidence=(
             f"Large float32 products and convolutions take {run.amount(ms)}, on a processor "
-            f"with {unit}. Results change slightly, so check the model's accuracy."
+            f"with {unit}. bfloat16 has less precision, so results change."
         ),
         saving_ms=run.saving(ms, fraction),
         method=f"{fraction:.0%} of the time in those calls",
-        code=(
-            'with torch.autocast("cpu", dtype=torch.bfloat16):\n'
-            f"    outputs = {model_of(run, module)}(inputs)\n"
-            "outputs = outputs.float()  # the loss stays in float32"
-        ),
+        code=model_remedy(run, "bf16", module, _LOWER_PRECISION),
         module=module,
         remedy="bf16",
     )
 
 
 def bf16_emulated(run: PreparedProfile) -> Finding | None:
-    if _bf16_unit(run.machine) != "":
+    support = _bf16_support(run.machine)
+    if support not in (_Bf16.NOTHING, _Bf16.CONVERT):
         return None
     ms, module = _heavy_ms(run, "c10::BFloat16", "bf16", 0)
     if not run.exceeds(ms, 0.1):
         return None
-    model = model_of(run, module)
+    lack = "has no instructions for them"
+    if support is _Bf16.CONVERT:
+        lack = "can only convert bfloat16, and computes in float32"
     return Finding(
         id="bf16_emulated",
         title="Use float32: bfloat16 is emulated here",
         evidence=(
             f"bfloat16 products and convolutions take {run.amount(ms)}, and the processor "
-            f"({run.machine.isa or run.machine.cpu}) has no instructions for them."
+            f"({run.machine.isa or run.machine.cpu}) {lack}."
         ),
         saving_ms=run.saving(ms, 0.2),
         method="a fifth of the time in those calls",
-        code=(
-            "# If a framework switches autocast on, use its option instead: bf16=False for\n"
-            '# Trainer, or precision="32" for Lightning.\n'
-            f"{model}.float()\n"
-            'with torch.autocast("cpu", enabled=False):\n'
-            f"    outputs = {model}(inputs.float() if inputs.is_floating_point() else inputs)"
+        code=by_hand(
+            "Take out torch.autocast, or switch it off with bf16=False for Trainer or "
+            'precision="32" for Lightning. If the weights are bfloat16, call .float() on the model '
+            "before its optimizer is made, and on each batch. This raises the precision to "
+            "float32, so results change, and those tensors take twice the memory."
         ),
         module=module,
     )
@@ -93,21 +106,27 @@ def bf16_loss(run: PreparedProfile) -> Finding | None:
             f"{worst['name']} reduces {shape_text(worst['largest'])} values to a {kind} loss, "
             f"which keeps {digits} digits. This costs accuracy rather than time."
         ),
-        code="loss = criterion(outputs.float(), targets)  # and float32 targets, if they are real",
+        code=by_hand(
+            "Call .float() on the outputs, and on real-valued targets, where they go into the "
+            "loss. This raises its precision to float32, so it and its gradients change slightly."
+        ),
         module=run.module_of(narrow),
     )
 
 
-def _bf16_unit(machine: Environment) -> str | None:
-    """Empty if the processor has none, and None if that is unknown."""
+def _bf16_support(machine: Environment) -> _Bf16:
     isa, flags = machine.isa or "", machine.cpu_flags
     # What oneDNN says that it uses counts for more than what the processor offers.
     if isa.startswith("Intel "):
-        native = re.search(r"bfloat16|AVX10|float16", isa)
-        return "AMX" if "AMX" in isa else "bfloat16 instructions" if native else ""
+        if "AMX" in isa:
+            return _Bf16.AMX
+        if not re.search(r"bfloat16|AVX ?10", isa):
+            return _Bf16.NOTHING
+        # With AVX2, "bfloat16 support" is AVX-NE-CONVERT, and there are no backward kernels.
+        return _Bf16.CONVERT if isa.startswith("Intel AVX2") else _Bf16.COMPUTE
     if flags is None:
-        return None
-    return "AMX" if "amx_bf16" in flags else "bfloat16 instructions" if "bf16" in flags else ""
+        return _Bf16.UNKNOWN
+    return _Bf16.AMX if "amx_bf16" in flags else _Bf16.COMPUTE if "bf16" in flags else _Bf16.NOTHING
 
 
 def _heavy_ms(

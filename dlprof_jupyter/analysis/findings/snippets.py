@@ -1,61 +1,119 @@
-"""The user's own objects as Python source. A name from a profile is checked or quoted."""
+"""The code of findings. What runs when pasted changes only speed; all else is commented out.
 
-import keyword
+It binds no name that a user may have, so not `dl` either. A name from a profile is checked.
+"""
+
+import ast
 import re
+import textwrap
+from collections.abc import Sequence
 
 from dlprof_jupyter.analysis.findings.prepared_profile import PreparedProfile
 
-_UNNAMED_OPTIMIZER = """\
-# `optimizer` stands for yours. If a framework makes it, put this where that happens: in
-# Lightning's configure_optimizers, or before Trainer(..., optimizers=(optimizer, None)).
-"""
-_STEPS_OPTIMIZER = "# `optimizer` is the one that `step` uses. If a framework hides it, make one.\n"
-STEP_NOTE = "# `step` is a function that runs one step and returns its loss or output.\n"
+_WIDTH = 88
+_EXPRESSION = re.compile(
+    r"[^\W\d]\w*(\.get_submodule\('[\w -]+'\)|\.\w+|\[(-?\d+|'[\w ./-]*')\])*",
+)
+_CHANGE_MORE_THAN_SPEED = ("bf16", "int8", "cut_backward")
+NO_SECOND_DERIVATIVES = "Compiled code has no second derivatives, as in a gradient penalty."
 
 
-def variable(name: str | None, otherwise: str) -> str:
-    return name if name and name.isidentifier() and not keyword.iskeyword(name) else otherwise
+def comment(text: str) -> str:
+    return "\n".join(f"# {line}" for line in textwrap.wrap(text, _WIDTH, break_on_hyphens=False))
 
 
-def model_of(run: PreparedProfile, path: str | None = None) -> str:
-    """The variable that holds this module, or else the model that takes the most time."""
-    modules = run.profile.modules
-    roots = modules[modules["parent"].isna() & modules["path"].notna()]
-    if path is None and len(roots):
-        path = str(roots["path"].iloc[int(roots["forward_ms"].fillna(0).to_numpy().argmax())])
-    name = (path or "").partition(".")[0]
-    # A model that no variable holds goes by the name of its class.
-    return variable(None if name in set(roots["type"]) else name, "model")
+def by_hand(text: str, code: str = "") -> str:
+    """Comments alone: what to edit and what that changes, then any code to start from."""
+    lines = "\n".join(f"# {line}".rstrip() for line in code.splitlines())
+    return f"{comment(text)}\n\n{lines}".rstrip()
+
+
+def checked(expression: str | None) -> str | None:
+    """None unless it is a variable, with or without attributes and indices."""
+    if not (expression and _EXPRESSION.fullmatch(expression)):
+        return None
+    try:
+        ast.parse(expression, mode="eval")
+    except SyntaxError:
+        return None
+    return expression
+
+
+def model_of(run: PreparedProfile, path: str | None = None) -> str | None:
+    """The outermost module around this one, or else the one that takes the most time."""
+    return checked(run.setup.models.get(_outermost(run, path)))
 
 
 def module_at(run: PreparedProfile, path: str) -> str:
+    """For code that is commented out, where `model` may stand for the user's."""
     # A module that is no attribute of its caller, as in `<ReLU>`, cannot be reached.
-    inner = re.split(r"\.?<", path)[0].partition(".")[2]
-    return model_of(run, path) + (f".get_submodule({inner!r})" if inner else "")
+    inner = re.split(r"\.?<", path.removeprefix(_outermost(run, path)))[0].lstrip(".")
+    model = model_of(run, path) or "model"
+    return f"{model}.get_submodule({inner!r})" if inner else model
 
 
-def optimizer_of(run: PreparedProfile, kind: str | None = None) -> str:
-    fitting = (one.variable for one in run.setup.optimizers if kind in (None, one.type))
-    return variable(next(fitting, None), "optimizer")
+def optimizers_of(run: PreparedProfile, kind: str | None = None) -> list[str | None]:
+    """With None for each one that a cell cannot reach."""
+    fitting = [one for one in run.setup.optimizers if kind in (None, one.type)]
+    return list(dict.fromkeys(checked(one.expression) for one in fitting)) or [None]
 
 
-def with_optimizer_note(run: PreparedProfile, code: str, *kinds: str) -> str:
-    """For code that names optimizers of these kinds, which may have no variable of the user's."""
-    names = [variable(one.variable, "") for one in run.setup.optimizers if one.type in kinds]
-    return code if names and all(names) else _UNNAMED_OPTIMIZER + code
+def remedy_call(remedy: str, **objects: str) -> str:
+    return f"import dlprof_jupyter\n\n{_assignment(f'undo_{remedy}', remedy, **objects)}"
+
+
+def model_remedy(run: PreparedProfile, remedy: str, path: str | None, changes: str = "") -> str:
+    """Applies the remedy to the model. One that `changes` more than speed is left to the user."""
+    model = model_of(run, path)
+    code = remedy_call(remedy, model=model or "model")
+    if model is None:
+        where = "No variable is known to hold your model, so put this where it is made."
+        return by_hand(f"{changes} {where} `model` stands for it.".strip(), code)
+    return by_hand(f"{changes} To accept that, uncomment:", code) if changes else code
+
+
+def optimizer_remedy(optimizers: Sequence[str], remedy: str) -> str:
+    lines = [
+        _assignment(f"undo_{remedy}_{n}" if n > 1 else f"undo_{remedy}", remedy, optimizer=one)
+        for n, one in enumerate(optimizers, 1)
+    ]
+    return "\n".join(["import dlprof_jupyter\n", *lines])
+
+
+def compiling(run: PreparedProfile, path: str | None) -> str:
+    changes = f"The first call of each shape takes seconds or more. {NO_SECOND_DERIVATIVES}"
+    if run.profile.modules.empty:
+        return by_hand(f"Put @torch.compile above the function that does this work. {changes}")
+    return model_remedy(run, "compile", path, changes)
+
+
+def setting_threads(count: int) -> str:
+    return f"import torch\n\ntorch.set_num_threads({count})"
 
 
 def optimize_call(run: PreparedProfile, remedy: str | None) -> str:
-    """The call of `dl.optimize` that tries this remedy."""
-    arguments, note = ["step", model_of(run)], ""
+    """The call of `dl.optimize` that tries this remedy. Only the user can write its step."""
+    text = "Define `step`, which runs one step and returns its loss or output, and uncomment."
+    objects = {"model": model_of(run)}
     if run.setup.optimizers or run.phases.get("optimizer"):
-        arguments.append(name := optimizer_of(run))
-        if name not in {one.variable for one in run.setup.optimizers}:
-            note = _STEPS_OPTIMIZER
-    if remedy in ("bf16", "int8", "cut_backward"):
+        objects["optimizer"] = optimizers_of(run)[0]
+    text += "".join(f" `{role}` stands for yours." for role, name in objects.items() if not name)
+    arguments = ["step", *(name or role for role, name in objects.items())]
+    if remedy in _CHANGE_MORE_THAN_SPEED or (remedy == "compile" and run.trains):
         arguments.append(f'allow=("{remedy}",)')
-    return f"{note}dl.optimize({', '.join(arguments)})"
+    return by_hand(
+        text, f"import dlprof_jupyter\n\ndlprof_jupyter.optimize({', '.join(arguments)})"
+    )
 
 
-def optimizing(run: PreparedProfile, remedy: str) -> str:
-    return f"import dlprof_jupyter as dl\n\n{STEP_NOTE}{optimize_call(run, remedy)}.apply()"
+def _assignment(variable: str, remedy: str, **objects: str) -> str:
+    arguments = [f"{role}={name}" for role, name in objects.items()]
+    return f"{variable} = dlprof_jupyter.apply_remedies({', '.join([*arguments, remedy])}=True)"
+
+
+def _outermost(run: PreparedProfile, path: str | None) -> str:
+    modules = run.profile.modules
+    roots = modules[modules["parent"].isna() & modules["path"].notna()]
+    costliest_first = roots.sort_values("forward_ms", ascending=False, kind="stable")["path"]
+    around = (str(one) for one in costliest_first if not path or f"{path}.".startswith(f"{one}."))
+    return next(around, (path or "").partition(".")[0])

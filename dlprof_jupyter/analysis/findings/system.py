@@ -4,7 +4,11 @@ import math
 
 from dlprof_jupyter.analysis.findings.finding import Finding
 from dlprof_jupyter.analysis.findings.prepared_profile import HEAVY, PreparedProfile, named, total
-from dlprof_jupyter.analysis.findings.snippets import STEP_NOTE
+from dlprof_jupyter.analysis.findings.snippets import (
+    by_hand,
+    compiling,
+    setting_threads,
+)
 from dlprof_jupyter.base.units import counted, duration
 
 _MANY_FAULTS = 2000
@@ -14,7 +18,15 @@ _MANY_FAULTS_BESIDE_WORKERS = 20_000
 _FAULT_MS = 0.004
 # Operators shorter than this gain little from more threads.
 _PARALLEL_MS = 0.2
-_TUNE = f"import dlprof_jupyter as dl\n\n{STEP_NOTE}dl.tune(step).apply()"
+_TUNE = by_hand(
+    "Put %%dltune at the top of a cell that runs one step. It times the thread counts on a copy, "
+    "and applies one that is clearly better."
+)
+_KEEP_MEMORY = """\
+import dlprof_jupyter
+
+# Memory then stays at its peak, and only a restart undoes this.
+dlprof_jupyter.apply_remedies(allocator=True);"""
 
 
 def page_faults(run: PreparedProfile) -> Finding | None:
@@ -38,13 +50,7 @@ def page_faults(run: PreparedProfile) -> Finding | None:
         ),
         saving_ms=min(0.75 * step_ms * run.steps, run.whole_ms / 2),
         method="three quarters of the system time, at most 4 µs a fault, shared among the threads",
-        code=(
-            "import ctypes\n\n"
-            "# Memory then stays at its peak, and only a restart undoes this.\n"
-            'libc = ctypes.CDLL("libc.so.6")\n'
-            "libc.mallopt(-4, 0)  # M_MMAP_MAX\n"
-            "libc.mallopt(-1, -1)  # M_TRIM_THRESHOLD"
-        ),
+        code=_KEEP_MEMORY,
         remedy="allocator",
     )
 
@@ -69,7 +75,7 @@ def too_many_threads(run: PreparedProfile) -> Finding | None:
         evidence=evidence,
         saving_ms=run.saving(queued, 0.25) if queued else math.nan,
         method="a quarter of the main thread's wait for a core" if queued else None,
-        code=f"torch.set_num_threads({cores})",
+        code=setting_threads(cores),
     )
 
 
@@ -94,7 +100,7 @@ def idle_cores(run: PreparedProfile) -> Finding | None:
         ),
         saving_ms=run.saving(ms, (1 - threads / cores) / 2),
         method="half of what perfect scaling of those calls would save",
-        code=f"torch.set_num_threads({cores})",
+        code=setting_threads(cores),
         module=run.module_of(heavy),
     )
 
@@ -149,7 +155,7 @@ def throttling(run: PreparedProfile) -> Finding | None:
         ),
         saving_ms=run.saving(ms, 0.25),
         method="a quarter of the stopped time, since the quota still limits the work",
-        code=f"torch.set_num_threads({max(1, min(cores, threads - 1))})  # or raise the quota",
+        code=f"{setting_threads(max(1, min(cores, threads - 1)))}  # or raise the quota",
     )
 
 
@@ -160,18 +166,20 @@ def across_sockets(run: PreparedProfile) -> Finding | None:
     if sockets < 2 or not cores or threads < 2 or not run.exceeds(_parallel_ms(run), 0.3):
         return None
     subject = f"This rank's {threads} threads" if ranks > 1 else f"The {threads} threads"
-    launch = (
-        "# Memory stays where it was first touched, so bind the process from its start.\n"
-        'subprocess.run(["numactl", "--cpunodebind=0", "--membind=0", "python", "train.py"])'
+    launch = by_hand(
+        "Memory stays where it was first touched, so bind the process from its start. In a "
+        "terminal, with your script for train.py:",
+        "numactl --cpunodebind=0 --membind=0 python train.py",
     )
     if threads > cores or ranks > 1:
         processes = max(ranks, sockets)
-        launch = (
-            "# Binds each rank to a socket. The script must use torch.distributed.\n"
-            f'bound = "exec numactl -l -N $((LOCAL_RANK % {sockets})) python train.py"\n'
-            f'threads = ["env", "OMP_NUM_THREADS={max(1, cores * sockets // processes)}"]\n'
-            f'ranks = ["torchrun", "--nproc-per-node={processes}", "--no-python"]\n'
-            'subprocess.run([*threads, *ranks, "sh", "-c", bound])'
+        launch = by_hand(
+            "This binds each rank to a socket. The script must use torch.distributed, and more "
+            "ranks make a larger batch unless each takes its share. In a terminal, with your "
+            "script for train.py:",
+            f"OMP_NUM_THREADS={max(1, cores * sockets // processes)} "
+            f"torchrun --nproc-per-node={processes} --no-python \\\n"
+            f"    sh -c 'exec numactl -l -N $((LOCAL_RANK % {sockets})) python train.py'",
         )
     verb = "run" if threads > cores else "are free to move"
     return Finding(
@@ -181,7 +189,7 @@ def across_sockets(run: PreparedProfile) -> Finding | None:
             f"{subject} {verb} across {sockets} sockets of {cores} cores. Memory that belongs "
             "to another socket is slower to reach, so one rank for each socket often does better."
         ),
-        code=f"import subprocess\n\n{launch}",
+        code=launch,
     )
 
 
@@ -201,7 +209,7 @@ def memory_bound(run: PreparedProfile) -> Finding | None:
             f"{misses:.0f} times in 1,000 instructions, so they mostly wait for memory. Fused "
             "operators or a smaller batch keep more in cache."
         ),
-        code="step = torch.compile(step)",
+        code=compiling(run, None),
         remedy="compile",
     )
 
