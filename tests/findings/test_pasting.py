@@ -203,6 +203,12 @@ def check_pasted(codes, holder="variables", optimizer="AdamW"):
     )
 
 
+def test_the_twin_shows_code_that_changes_training():
+    for harm in ("cnn.stem.requires_grad_(False)", "dl.generator = t.Generator()"):
+        with pytest.raises(AssertionError, match="not close"):
+            check_pasted([harm])
+
+
 def test_no_finding_is_left_out():
     sources = "".join(path.read_text() for path in Path(findings.__file__).parent.glob("*.py"))
     assert {id for id, _ in advice("variables")} == {*re.findall(r'\bid="(\w+)"', sources), "trial"}

@@ -65,6 +65,9 @@ def unfolded_batch_norm(run: PreparedProfile) -> Finding | None:
         if layer.role == "eval_norm" and str(types.get(before.path)).startswith("Conv")
     ]
     norms = modules[modules["path"].isin(paths)]
+    if len(sites := run.profile.call_sites):
+        # A norm that is folded already is still called, but computes nothing.
+        norms = norms[norms["path"].isin(_one_call(sites))]
     ms = total(norms, "forward_ms")
     if run.trains or not run.exceeds(ms, 0.12):
         return None

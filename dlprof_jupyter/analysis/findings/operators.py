@@ -207,8 +207,8 @@ def _faster_optimizer(
 def _fused_focal_loss(run: PreparedProfile, module: str | None) -> str:
     model = model_of(run, module)
     hint = comment(
-        "This finds a focal loss that is a function or a module of its own. In place of one that "
-        "is written out in the loop, call dlprof_jupyter.nn.sigmoid_focal_loss."
+        "This finds a function or module with `focal` in its name. In place of any other focal "
+        "loss, call dlprof_jupyter.nn.sigmoid_focal_loss."
     )
     return f"{hint}\n{remedy_call('focal_loss', **({'model': model} if model else {}))}"
 
