@@ -40,7 +40,8 @@ def optimize(
     subject = given.unwrapped()
     found = search_remedies(subject, budget, allow)
     report = OptimizationReport(found, code_for(given, found.plan), identity_of(model))
-    optimizations.publish(report)
+    # The panel keeps many reports, and an artifact can be as large as the model.
+    optimizations.publish(report._replace(found=found._replace(artifacts={})))
     return Optimization(subject, report)
 
 

@@ -48,7 +48,7 @@ def words(blocks):
 
 
 def publish(model, *trials):
-    report = OptimizationReport(SearchResult({}, None, list(trials), "", []), "", model)
+    report = OptimizationReport(SearchResult({}, {}, None, list(trials), "", []), "", model)
     optimizations.publish(report)
     return report
 
