@@ -6,14 +6,14 @@ python -m benchmarks.optimize [--budget SECONDS] [WORKLOAD...]
 import argparse
 import statistics
 import time
-from contextlib import ExitStack
+from functools import partial
 
 import dlprof_jupyter as dl
 from benchmarks import optimize as importable
 from benchmarks.workloads import WORKLOADS, build
-from dlprof_jupyter.trials.serving import kept
+from dlprof_jupyter.base.progress import Deadline
+from dlprof_jupyter.trials.pool import Pool
 from dlprof_jupyter.trials.timing import block_ms, sample, speedup_of
-from dlprof_jupyter.trials.worker import Worker
 
 # The usual way, with its default options.
 COMPILE_ALONE = """
@@ -22,31 +22,35 @@ model._compiled_call_impl = torch.compile(lambda *a, **k: model._call_impl(*a, *
 """
 
 
-def prepare(name: str, code: str) -> None:
-    workload = build(name)
-    exec(code, {"step": workload.step, "model": workload.model, "optimizer": workload.optimizer})
-    kept["step"] = workload.step
-    sample(workload.step, 0.2, fewest=2)
+class Prepared:
+    def __init__(self, name: str, code: str) -> None:
+        workload = build(name)
+        exec(
+            code, {"step": workload.step, "model": workload.model, "optimizer": workload.optimizer}
+        )
+        self._step = workload.step
+        sample(workload.step, 0.2, fewest=2)
 
-
-def timed_block() -> float:
-    return block_ms(kept["step"], 0.2)
+    def block(self) -> float:
+        return block_ms(self._step, 0.2)
 
 
 def remeasured(name: str, code: str, seconds: float = 10) -> tuple[float, float, float]:
     """Eager milliseconds, and the speed-ups of the code and of torch.compile."""
-    with ExitStack() as stack:
-        workers = [stack.enter_context(Worker()) for _ in range(3)]
-        for worker, source in zip(workers, ("", code, COMPILE_ALONE), strict=True):
-            worker.start(importable.prepare, name, source)
-        for worker in workers:
-            worker.result()
+    block = importable.Prepared.block
+    with Pool(Deadline(3600)) as pool:
+        copies = [
+            pool.host(partial(importable.Prepared, name, c)) for c in ("", code, COMPILE_ALONE)
+        ]
+        for copy in copies:
+            copy.start(block)
+        for copy in copies:
+            copy.result()
         rounds: list[list[float]] = []
-        started = time.perf_counter()
-        while len(rounds) < 7 or time.perf_counter() - started < seconds:
-            order = workers[:: 1 if len(rounds) % 2 else -1]
-            times = {worker: worker.call(importable.timed_block) for worker in order}
-            rounds.append([times[worker] for worker in workers])
+        deadline = Deadline(seconds)
+        while len(rounds) < 7 or deadline.left:
+            times = {copy: copy.call(block) for copy in copies[:: 1 if len(rounds) % 2 else -1]}
+            rounds.append([times[copy] for copy in copies])
     ours, compiled = (speedup_of([(one[0], one[n]) for one in rounds]) for n in (1, 2))
     return ours.baseline_ms, ours.ratio, compiled.ratio
 

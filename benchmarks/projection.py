@@ -21,7 +21,6 @@ import dlprof_jupyter as dl
 from benchmarks import projection as importable
 from benchmarks.held_out import HELD_OUT
 from benchmarks.workloads import WORKLOADS, Workload
-from dlprof_jupyter.trials.serving import kept
 from dlprof_jupyter.trials.timing import sample
 from dlprof_jupyter.trials.worker import Worker
 
@@ -29,6 +28,8 @@ BUILDERS: dict[str, Any] = WORKLOADS | HELD_OUT
 # Threads, and the batch as a share of the workload's usual one.
 SETTINGS = ((2, 1.5), (1, 0.5))
 SHORT = "--short" in sys.argv
+_steps = []
+"""In the worker: the real step."""
 
 
 def built(name: str, share: float) -> Workload:
@@ -39,19 +40,19 @@ def built(name: str, share: float) -> Workload:
 
 def prepare(name: str, share: float, threads: int) -> None:
     torch.set_num_threads(threads)
-    kept["step"] = built(name, share).step
-    sample(kept["step"], 0.5, fewest=2)
+    _steps[:] = [built(name, share).step]
+    sample(_steps[-1], 0.5, fewest=2)
 
 
 def real_ms(threads: int) -> float:
     """Predictions are for a quiet machine, so this is the quietest of three blocks."""
     torch.set_num_threads(threads)
-    return min(statistics.median(sample(kept["step"], 0.4)) for _ in range(3))
+    return min(statistics.median(sample(_steps[-1], 0.4)) for _ in range(3))
 
 
 def profile_of_steps() -> Any:
     with dl.record() as recording:
-        sample(kept["step"], 1, fewest=3)
+        sample(_steps[-1], 1, fewest=3)
     return recording.profile
 
 

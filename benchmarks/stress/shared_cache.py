@@ -22,7 +22,7 @@ for number in range({_WRITES}):
 """
 _PROJECT_FROM_THE_CACHE = """
 from unittest import mock
-with mock.patch("dlprof_jupyter.projection.replay.bench.Worker", side_effect=AssertionError):
+with mock.patch("dlprof_jupyter.trials.pool.Worker", side_effect=AssertionError):
     assert profile.project().coverage == first.coverage > 0.5
 """
 

@@ -19,12 +19,13 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
-from torch.utils._pytree import tree_leaves
 
 from dlprof_jupyter.base.errors import TrialError
 from dlprof_jupyter.capture.recording import Recording
 from dlprof_jupyter.profiles.profile import ProfileData
+from dlprof_jupyter.torch_compat.trees import tree_leaves
 from dlprof_jupyter.trials.copying import Snapshot
+from dlprof_jupyter.trials.timing import sample, typical
 
 Step = Callable[[], object]
 
@@ -65,7 +66,7 @@ def measure(snapshot: Snapshot, threads: int, seconds: float, batch: int | None)
         measured.profile = profile_of(step, _PROFILED_STEPS)
     if resize is not None and batch and ranks > 1 and batch % ranks == 0:
         resize(batch // ranks)
-        measured.shared_batch_ms = statistics.median(timed_blocks(step, seconds / 2))
+        measured.shared_batch_ms = typical(timed_blocks(step, seconds / 2))[0]
     return measured
 
 
@@ -120,10 +121,7 @@ def timed_blocks(step: Step, seconds: float, on_warm: Step = lambda: None) -> li
 def block_of(step: Step, steps: int) -> float:
     """Milliseconds per step on the slowest rank, which every rank is told."""
     distributed.barrier()
-    started = time.perf_counter()
-    for _ in range(steps):
-        step()
-    elapsed = torch.tensor(1e3 * (time.perf_counter() - started) / steps, dtype=torch.float64)
+    elapsed = torch.tensor(statistics.fmean(sample(step, fewest=steps)), dtype=torch.float64)
     distributed.all_reduce(elapsed, distributed.ReduceOp.MAX)
     return elapsed.item()
 

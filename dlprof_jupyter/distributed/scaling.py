@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable
-from statistics import median
 from typing import Any
 
 import pandas as pd
@@ -19,6 +18,7 @@ from dlprof_jupyter.formats.loading import merged
 from dlprof_jupyter.machine.memory import free_bytes
 from dlprof_jupyter.machine.topology import Topology, read_topology
 from dlprof_jupyter.trials.copying import names_used_by, snapshot_of
+from dlprof_jupyter.trials.timing import speedup_between, typical
 
 _FEWEST_SECONDS, _MOST_SECONDS = 0.3, 6.0
 _USABLE_MEMORY = 0.9
@@ -79,7 +79,7 @@ def scale(
 def summarise(
     results: dict[Layout, list[Measured]], reasons: dict[Layout, str], topology: Topology
 ) -> ScalingData:
-    times = {layout: median(ranks[0].blocks) for layout, ranks in results.items()}
+    times = {layout: typical(ranks[0].blocks)[0] for layout, ranks in results.items()}
     base = min(times)
     first = results[base][0]
 
@@ -90,7 +90,8 @@ def summarise(
     for layout in sorted({*results, *reasons}):
         row: dict[str, Any] = {**layout._asdict(), "problem": reasons.get(layout)}
         if layout in results:
-            measured, ms = results[layout][0], times[layout]
+            measured = results[layout][0]
+            ms, shortest, longest = typical(measured.blocks)
             alone = times.get(Layout(1, layout.threads), math.nan)
             shared, basis = ms if layout.ranks == 1 else measured.shared_batch_ms, "measured"
             if math.isnan(shared):
@@ -100,8 +101,8 @@ def summarise(
             row |= {
                 "step_ms": ms,
                 "throughput": throughput(layout, ms),
-                "low": throughput(layout, max(measured.blocks)),
-                "high": throughput(layout, min(measured.blocks)),
+                "low": throughput(layout, longest),
+                "high": throughput(layout, shortest),
                 "samples_per_s": 1e3 * layout.ranks * (first.batch or math.nan) / ms,
                 "weak_efficiency": alone / ms,
                 "strong_efficiency": times[base] / shared / cores if base.ranks == 1 else math.nan,
@@ -113,8 +114,8 @@ def summarise(
     order = sorted(times, key=lambda layout: times[layout] / layout.ranks)
     best, notes = order[0], []
     if len(order) > 1:
-        slowest, rival = max(results[best][0].blocks), min(results[order[1]][0].blocks)
-        if slowest / best.ranks >= rival / order[1].ranks:
+        first_two = ([ms / one.ranks for ms in results[one][0].blocks] for one in order[1::-1])
+        if not speedup_between(*first_two).wins:
             notes.append(
                 f"There is no clear difference from {order[1].ranks} × {order[1].threads}."
             )

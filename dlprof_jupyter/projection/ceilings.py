@@ -1,6 +1,5 @@
 """In the worker: this machine's peak arithmetic for each type, and its bandwidth at each size."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 
@@ -11,6 +10,7 @@ from dlprof_jupyter.machine.caches import read_caches
 from dlprof_jupyter.machine.memory import free_bytes
 from dlprof_jupyter.projection.roofline import Ceilings, Level
 from dlprof_jupyter.torch_compat.kernels import int8_product
+from dlprof_jupyter.trials.timing import sample
 
 _PROBE_SECONDS = 0.02
 _MOST_BYTES = 1 << 30
@@ -47,12 +47,7 @@ def measure_ceilings(_: str) -> Ceilings:
 
 
 def _fastest(run: Callable[[], object], seconds: float = _PROBE_SECONDS) -> float:
-    times: list[float] = []
-    while len(times) < 2 or sum(times[1:]) < seconds:
-        started = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - started)
-    return min(times)
+    return min(*sample(run), *sample(run, seconds)) / 1e3
 
 
 def _peak(name: str) -> float:

@@ -11,9 +11,9 @@ import torch
 
 from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.projection.links import Node, link
-from dlprof_jupyter.projection.replay.bench import OUT_OF_TIME, Bench
 from dlprof_jupyter.projection.replay.calls import Call, Refusal, Replay
 from dlprof_jupyter.projection.replay.recorded import RecordedSite, call_at, is_composite, site_tree
+from dlprof_jupyter.projection.replay.replayer import OUT_OF_TIME, Replayer
 from dlprof_jupyter.projection.replay.stopwatch import outputs_of, time_call
 
 # A composite operator picks its kernels by state that is not recorded, such as autocast or
@@ -45,7 +45,7 @@ class RecordedOperators:
         calls = profile.primitives
         self._onednn = set(zip(calls["op"], calls["op_shapes"], strict=True))
 
-    def replayed(self, bench: Bench, threads: int) -> list[Unit]:
+    def replayed(self, replayer: Replayer, threads: int) -> list[Unit]:
         """What torch refuses as a whole is tried again as the operators inside it."""
         units = []
         waiting = [site for site in self._sites.values() if site.parent is None]
@@ -60,7 +60,7 @@ class RecordedOperators:
             for site, call in chosen:
                 weights[call] = weights.get(call, 0) + site.row.total_ms
             longest_first = sorted(weights, key=weights.__getitem__, reverse=True)
-            results = bench.measure(time_call, longest_first, threads, "Replaying")
+            results = replayer.measure(time_call, longest_first, threads, "Replaying")
             waiting = []
             for site, call in chosen:
                 if isinstance(result := results[call], Replay):
@@ -72,12 +72,12 @@ class RecordedOperators:
                     waiting += site.children
         return units
 
-    def forward_graph(self, bench: Bench) -> list[Node]:
+    def forward_graph(self, replayer: Replayer) -> list[Node]:
         flow: list[Any] = list(self._profile.dataflow.itertuples())
         sites = [self._sites.get(use.site) for use in flow]
         calls = [self._call(site) if site else None for site in sites]
         usable = (call for call in calls if isinstance(call, Call))
-        shapes = bench.measure(outputs_of, usable, 1, "Linking operators")
+        shapes = replayer.measure(outputs_of, usable, 1, "Linking operators")
 
         def uses(piece: Iterable[Any]) -> Iterator[tuple[Node, list[Any], list[int]]]:
             for use, site, call in piece:

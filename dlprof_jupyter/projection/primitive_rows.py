@@ -12,8 +12,8 @@ from dlprof_jupyter.projection.primitives.replaying import (
     call_of,
     replay_primitive,
 )
-from dlprof_jupyter.projection.replay.bench import Bench
 from dlprof_jupyter.projection.replay.calls import Refusal
+from dlprof_jupyter.projection.replay.replayer import Replayer
 from dlprof_jupyter.projection.replay.stopwatch import identity_of, most_bytes
 
 Timings = Mapping[LibraryCall, PrimitiveTiming | Refusal]
@@ -25,10 +25,10 @@ def time_primitive(call: LibraryCall) -> PrimitiveTiming:
     return replay_primitive(call, _SECONDS_EACH, most_bytes())
 
 
-def rebuilt(primitives: pd.DataFrame, bench: Bench, threads: int) -> Timings:
+def rebuilt(primitives: pd.DataFrame, replayer: Replayer, threads: int) -> Timings:
     """For a bare log, whose operators are not known."""
     longest_first = primitives.sort_values("total_ms", ascending=False).itertuples()
-    return bench.measure(time_primitive, map(call_of, longest_first), threads, "Replaying")
+    return replayer.measure(time_primitive, map(call_of, longest_first), threads, "Replaying")
 
 
 def seen_inside(primitives: pd.DataFrame, times: Mapping[str, float]) -> Timings:

@@ -18,8 +18,8 @@ from dlprof_jupyter.projection.ceilings import measure_ceilings
 from dlprof_jupyter.projection.fusion import fusion_table
 from dlprof_jupyter.projection.operator_rows import RecordedOperators, Unit, row_of
 from dlprof_jupyter.projection.primitive_rows import primitive_rows, rebuilt, seen_inside
-from dlprof_jupyter.projection.replay.bench import OUT_OF_TIME, Bench
 from dlprof_jupyter.projection.replay.calls import Replay
+from dlprof_jupyter.projection.replay.replayer import OUT_OF_TIME, Replayer
 from dlprof_jupyter.projection.replay.stopwatch import time_call
 from dlprof_jupyter.projection.results import (
     COLUMNS,
@@ -55,11 +55,11 @@ def _projected(
     if profile.environment.cpu != processor_name():
         own = min(own, count_cores().usable)
     threads = threads or own
-    with Bench(deadline, max(own, threads, *others)) as bench:
+    with Replayer(deadline, max(own, threads, *others)) as replayer:
         by_operator = profile.call_sites["shapes"].notna().any()
         replay = _of_operators if by_operator else _of_log
-        projection = replay(profile, bench, own, threads, others)
-        projection.notes = list(_notes(profile, projection, bench, own))
+        projection = replay(profile, replayer, own, threads, others)
+        projection.notes = list(_notes(profile, projection, replayer, own))
     if whole.projection is not None:
         projection.step_curve = whole.projection.step_curve | projection.step_curve
     projection.step_ms = projection.step_curve.get(threads, math.nan)
@@ -80,21 +80,21 @@ def _check(profile: ProfileData) -> None:
 
 
 def _of_operators(
-    profile: ProfileData, bench: Bench, own: int, threads: int, others: list[int]
+    profile: ProfileData, replayer: Replayer, own: int, threads: int, others: list[int]
 ) -> ProjectionData:
     operators = RecordedOperators(profile)
-    units = operators.replayed(bench, own)
+    units = operators.replayed(replayer, own)
     calls = [unit.call for unit in sorted(units, key=lambda u: -u.measured_ms) if unit.call]
 
     def replays_on(count: int) -> list[Replay | None]:
-        results: dict[Any, Any] = bench.measure(time_call, calls, count, f"Replaying on {count}")
+        results: dict[Any, Any] = replayer.measure(time_call, calls, count, f"Replaying on {count}")
         found = (results.get(unit.call) for unit in units)
         return [result if isinstance(result, Replay) else None for result in found]
 
     replays = {own: [unit.replay for unit in units]}
     replays[threads] = replays.get(threads) or replays_on(threads)
-    ceilings = _ceilings(bench, threads)
-    graph = operators.forward_graph(bench) if ceilings else []
+    ceilings = _ceilings(replayer, threads)
+    graph = operators.forward_graph(replayer) if ceilings else []
     replays |= {count: replays_on(count) for count in others if count not in replays}
     rows = (
         row_of(unit, replay.best_ms if replay else None)
@@ -117,17 +117,17 @@ def _of_operators(
 
 
 def _of_log(
-    profile: ProfileData, bench: Bench, own: int, threads: int, _: list[int]
+    profile: ProfileData, replayer: Replayer, own: int, threads: int, _: list[int]
 ) -> ProjectionData:
-    timings = {count: rebuilt(profile.primitives, bench, count) for count in {own, threads}}
-    ceilings = _ceilings(bench, threads)
+    timings = {count: rebuilt(profile.primitives, replayer, count) for count in {own, threads}}
+    ceilings = _ceilings(replayer, threads)
     rows = primitive_rows(profile.primitives, timings[own], timings[threads])
     table = _ranked("primitives", rows, ceilings)
     return ProjectionData(threads=threads, table=table, primitives=table, ceilings=ceilings)
 
 
-def _ceilings(bench: Bench, threads: int) -> Ceilings | None:
-    found = bench.measure(measure_ceilings, ["ceilings"], threads, "Measuring the machine")
+def _ceilings(replayer: Replayer, threads: int) -> Ceilings | None:
+    found = replayer.measure(measure_ceilings, ["ceilings"], threads, "Measuring the machine")
     return ceilings if isinstance(ceilings := found["ceilings"], Ceilings) else None
 
 
@@ -196,15 +196,15 @@ def _role(unit: Unit) -> tuple[str, ...]:
 
 
 def _notes(
-    profile: ProfileData, projection: ProjectionData, bench: Bench, own: int
+    profile: ProfileData, projection: ProjectionData, replayer: Replayer, own: int
 ) -> Iterator[str]:
     table, there = projection.table, profile.environment
-    if (table["note"] == OUT_OF_TIME.reason).any() or not bench.deadline.left:
+    if (table["note"] == OUT_OF_TIME.reason).any() or not replayer.deadline.left:
         yield (
-            f"The budget of {bench.deadline.seconds:g} s ran out. What was measured is kept, "
+            f"The budget of {replayer.deadline.seconds:g} s ran out. What was measured is kept, "
             "so projecting again goes on from there."
         )
-    yield from bench.notes()
+    yield from replayer.notes()
     if there.cpu is None:
         isa = f" (it states only {there.isa})" if there.isa else ""
         yield (

@@ -37,7 +37,8 @@ LONG_STEP_MS = 100.0
 FEWEST_ROUNDS, MOST_ROUNDS = 3, 7
 HOPELESS = 1.1
 """A plan leaves the race when it took this many times the leader's time in every round."""
-LEAST_GAIN = 1.02
+EARLY_RISK, LAST_RISK = 0.02, 0.3
+"""Of taking a plan that is no faster. A wrong choice between near equals costs little."""
 
 # Graphs with dynamic shapes learn each shape that keeps coming.
 SIGHTINGS, MOST_SHAPES = 3, 16

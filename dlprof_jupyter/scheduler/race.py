@@ -1,11 +1,11 @@
 """Lets plans take turns on the user's real steps, and picks one. It is told the times."""
 
-import math
 import random
 import statistics
 from dataclasses import dataclass, field
 
 from dlprof_jupyter.scheduler import policy
+from dlprof_jupyter.trials.timing import speedup_of
 
 
 @dataclass
@@ -74,11 +74,11 @@ class Race:
             for plan in self._running
             if not plan or min(ratios(plan, leader)) < policy.HOPELESS
         ]
-        gains = ratios(0, leader)
-        is_clear = len(self._running) <= 2 and min(gains) > policy.HOPELESS
-        if len(self._running) == 1 or (is_clear and rounds >= policy.FEWEST_ROUNDS):
+        is_last = rounds >= policy.MOST_ROUNDS
+        has_no_rival = len(self._running) <= 2 and rounds >= policy.FEWEST_ROUNDS
+        pairs = list(zip(times[0], times[leader], strict=True))
+        risk = policy.LAST_RISK if is_last else policy.EARLY_RISK
+        if (is_last or has_no_rival) and speedup_of(pairs, risk).wins:
             self.winner = leader
-        elif rounds >= policy.MOST_ROUNDS:
-            is_steady = sum(gain > 1 for gain in gains) >= math.ceil(0.7 * rounds)
-            wins = is_steady and statistics.median(gains) > policy.LEAST_GAIN
-            self.winner = leader if wins else 0
+        elif is_last or len(self._running) == 1:
+            self.winner = 0

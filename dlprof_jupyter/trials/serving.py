@@ -14,9 +14,6 @@ from typing import IO, Any
 from dlprof_jupyter.base.errors import DlprofError
 from dlprof_jupyter.trials.sandbox import confinement
 
-kept: dict[str, Any] = {}
-"""Where functions leave things for later calls to the same worker."""
-
 _replies: IO[bytes] | None = None
 
 

@@ -88,6 +88,19 @@ def test_layers_are_merged_and_weights_packed_once():
     assert not [name for name in counts if "reorder" in name]
 
 
+def test_a_profile_shows_merged_work_in_the_convolution():
+    model = nn.Sequential(nn.Conv2d(4, 4, 3), batch_norm(4), nn.ReLU()).eval()
+    dl.apply_remedies(model=model, fold_norm=True)
+    step = torch.no_grad()(lambda: model(torch.ones(1, 4, 8, 8)))
+    step()
+    with dl.record() as recording:
+        step()
+    sites = recording.profile.call_sites
+    assert sites["module"][sites["name"] == "mkldnn::_convolution_pointwise"].tolist() == [
+        "model.0"
+    ]
+
+
 def test_activations_stay_channels_last_between_convolutions():
     block = [nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.MaxPool2d(2)]
     model, _ = with_twin(nn.Sequential(*block, *copy.deepcopy(block)), channels_last=True)

@@ -15,7 +15,7 @@ import dlprof_jupyter as dl
 from dlprof_jupyter.analysis.traffic import dense
 from dlprof_jupyter.api.profile import project_with_curve
 from dlprof_jupyter.base.progress import Deadline
-from dlprof_jupyter.projection.replay import bench
+from dlprof_jupyter.projection.replay import replayer
 from dlprof_jupyter.projection.replay.calls import Call, Refusal, Replay
 from dlprof_jupyter.projection.replay.stopwatch import time_call
 from dlprof_jupyter.trials.worker import Worker
@@ -107,7 +107,7 @@ def test_fusion_candidates_follow_the_real_links(projected):
 
 def test_a_second_projection_measures_nothing(projected, monkeypatch):
     profile, first = projected[0], projected[0].projection
-    monkeypatch.setattr(bench, "Worker", None)
+    monkeypatch.setattr("dlprof_jupyter.trials.pool.Worker", None)
     assert profile.project().projected_ms == first.projected_ms
 
 
@@ -144,7 +144,7 @@ def test_a_crashing_replay_costs_only_itself(monkeypatch):
     monkeypatch.syspath_prepend(os.path.dirname(__file__))
     from test_project import crash_on_odd as importable
 
-    with bench.Bench(Deadline(120), 1) as measuring:
+    with replayer.Replayer(Deadline(120), 1) as measuring:
         results = measuring.measure(importable, [2, 3, 4], 1, "")
     assert (results[2], results[4]) == (2, 4)
     assert "signal 6" in results[3].reason

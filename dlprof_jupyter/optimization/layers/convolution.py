@@ -43,8 +43,14 @@ class Work(NamedTuple):
     images: Tensor
     stages: tuple[Merged, ...]
     following: tuple[nn.Module, ...]
+    ahead: list[tuple[tuple[Merged, ...], Tensor | None]] | None = None
+    """What the first convolution computed in advance, until it is used."""
 
     def compute(self) -> Tensor:
+        if self.ahead:
+            (stages, outputs), self.stages[0].convolution.usual = self.ahead.pop(), self.stages
+            if outputs is not None and stages == self.stages:
+                return outputs
         if len(self.stages) == 1:
             outputs = _infer(self.stages[0], self.images)
         else:
@@ -80,6 +86,8 @@ class Convolution(Handler):
 
     def __init__(self, module: nn.Conv2d) -> None:
         super().__init__(module)
+        self.usual: tuple[Merged, ...] = ()
+        """What was merged on the last call."""
         self._alone: Derived[tuple[Tensor, Tensor | None]] = Derived()
         self._folded: Derived[tuple[Tensor, Tensor | None]] = Derived()
 
@@ -176,7 +184,8 @@ class Convolution(Handler):
         if not self.is_ready():
             return None
         if (work := work_awaiting(conv, images)) and self._can_follow(work):
-            return Work(work.images, (*work.stages, Merged(self)), work.following[1:]).handed_on()
+            stages = (*work.stages, Merged(self))
+            return work._replace(stages=stages, following=work.following[1:]).handed_on()
         region.settle()
         if not self.takes(images):
             return None
@@ -187,7 +196,19 @@ class Convolution(Handler):
             return None
         if self.packs and region.is_inside() and type(images) is not Relaid and not is_last(images):
             images = relaid(images)
-        return Work(images, (Merged(self),), following).handed_on()
+        ahead = [(self.usual, self._in_advance(images))] if following else None
+        return Work(images, (Merged(self),), following, ahead).handed_on()
+
+    def _in_advance(self, images: Tensor) -> Tensor | None:
+        """So that a profile shows the time in this layer, and not in the last that joins it."""
+        work = Work(images, self.usual, ())
+        for convolution, affine, _ in self.usual:
+            follows = convolution is self or (
+                convolution.is_ready() and convolution._can_follow(work)
+            )
+            if not follows or (affine and len(affine.scale) != len(convolution.module.weight)):
+                return None
+        return work.compute() if self.usual else None
 
     def _following(self) -> tuple[nn.Module, ...]:
         following = tuple(self.options.get("fold_norm", ()))
@@ -199,7 +220,7 @@ class Convolution(Handler):
     def _can_follow(self, work: Work) -> bool:
         conv, first = self.module, work.stages[0].convolution
         return (
-            "fuse_depthwise" in first.options
+            first.options.get("fuse_depthwise") is not None
             and not needs_gradient(conv.weight, conv.bias)
             and conv.weight.shape[1:] == (len(first.module.weight), 1, 1)
             and (conv.padding, conv.stride, conv.groups) == ((0, 0), (1, 1), 1)

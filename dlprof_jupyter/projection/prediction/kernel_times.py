@@ -14,8 +14,8 @@ from dlprof_jupyter.projection.prediction.interpolation import (
     Replayed,
     ReplayInterpolator,
 )
-from dlprof_jupyter.projection.replay.bench import OUT_OF_TIME, Bench
 from dlprof_jupyter.projection.replay.calls import Call, Replay
+from dlprof_jupyter.projection.replay.replayer import OUT_OF_TIME, Replayer
 from dlprof_jupyter.projection.replay.stopwatch import time_call
 from dlprof_jupyter.projection.roofline import Ceilings
 
@@ -27,24 +27,26 @@ class Kernel(NamedTuple):
 
 
 def kernel_times(
-    trace: Trace, bench: Bench, threads: int, ceilings: Ceilings
+    trace: Trace, replayer: Replayer, threads: int, ceilings: Ceilings
 ) -> dict[Call, Kernel]:
-    known = bench.known(time_call, threads)
+    known = replayer.known(time_call, threads)
     models, calls = ReplayInterpolator(known), dict.fromkeys(kernel_calls(trace))
     made = {one.call: one.made for one in trace.calls}
     modelled = {call: models.estimate(call) for call in calls if call not in known}
     unmodelled = (call for call in calls if not modelled.get(call))
-    replays = bench.measure(time_call, unmodelled, threads, "Timing operators")
+    replays = replayer.measure(time_call, unmodelled, threads, "Timing operators")
     if any(result is OUT_OF_TIME for result in replays.values()):
         raise TrialError(
-            f"The budget of {bench.deadline.seconds:g} s ran out while timing operators. What was "
-            "measured is kept: predict again, or raise budget."
+            f"The budget of {replayer.deadline.seconds:g} s ran out while timing operators. "
+            "What was measured is kept: predict again, or raise budget."
         )
     kernels = {}
     for call in calls:
         if isinstance(replay := replays.get(call), Replay):
             kernels[call] = Kernel(replay.typical_ms, "replayed", replay.allocations)
-        elif model := modelled.get(call) or _from_a_part(call, made[call], models, bench, threads):
+        elif model := modelled.get(call) or _from_a_part(
+            call, made[call], models, replayer, threads
+        ):
             blocks = _rescaled(model.nearest, [*call.tensors(), *made[call]])
             kernels[call] = Kernel(model.typical_ms, "modelled", blocks)
         else:
@@ -54,7 +56,11 @@ def kernel_times(
 
 
 def _from_a_part(
-    call: Call, made: Sequence[TensorSpec], models: ReplayInterpolator, bench: Bench, threads: int
+    call: Call,
+    made: Sequence[TensorSpec],
+    models: ReplayInterpolator,
+    replayer: Replayer,
+    threads: int,
 ) -> Modelled | None:
     """For a call too large to replay: the same call on a part of its batch."""
     model = models.estimate(call, at_any_distance=True)
@@ -70,7 +76,9 @@ def _from_a_part(
             for one in call.arguments
         )
         part, scale = Call(call.name, call.overload, arguments), batch[0] / size
-        if isinstance(replay := bench.measure(time_call, [part], threads, "Timing")[part], Replay):
+        if isinstance(
+            replay := replayer.measure(time_call, [part], threads, "Timing")[part], Replay
+        ):
             return Modelled(replay.typical_ms * scale, Replayed(part, replay), scale)
     return None
 

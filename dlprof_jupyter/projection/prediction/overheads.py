@@ -96,9 +96,7 @@ def _cold_call_ms() -> float:
 
     def ms(layer: nn.Module, is_cold: bool) -> float:
         (sweep.neg_ if is_cold else partial(layer, data))()
-        started = time.perf_counter()
-        layer(data)
-        return 1e3 * (time.perf_counter() - started)
+        return sample(partial(layer, data))[0]
 
     return statistics.fmean(
         max(0.0, statistics.median(ms(layer, True) - ms(layer, False) for _ in range(15)))

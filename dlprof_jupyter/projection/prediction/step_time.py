@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import accumulate
 from typing import Any, TypeVar
 
@@ -20,12 +21,12 @@ from dlprof_jupyter.projection.prediction.cold_caches import cold_ms
 from dlprof_jupyter.projection.prediction.dry_run import Trace, TracedCall, kernel_calls
 from dlprof_jupyter.projection.prediction.kernel_times import Kernel, kernel_times
 from dlprof_jupyter.projection.prediction.overheads import calibrate, measure_fault_ms
-from dlprof_jupyter.projection.prediction.tracing import PAGE, count_page_faults, trace_copy
-from dlprof_jupyter.projection.replay.bench import OUT_OF_TIME, Bench, cpus_in_use
+from dlprof_jupyter.projection.prediction.tracing import PAGE, Tracer
 from dlprof_jupyter.projection.replay.calls import Call, Refusal
+from dlprof_jupyter.projection.replay.replayer import OUT_OF_TIME, Replayer, cpus_in_use
 from dlprof_jupyter.projection.results import PredictionData, table_of
 from dlprof_jupyter.trials.copying import snapshot_of
-from dlprof_jupyter.trials.worker import Worker
+from dlprof_jupyter.trials.pool import Hosted, Pool
 
 T = TypeVar("T")
 
@@ -33,6 +34,8 @@ T = TypeVar("T")
 _DOUBT = {"replayed": 0.1, "modelled": 0.2, "roofline": 3.0, "overhead": 0.4}
 # glibc always maps blocks of this size afresh.
 _ALWAYS_MAPPED = 32 << 20
+# Page faults are counted last, when the replays may have spent the budget.
+_GRACE_SECONDS = 120
 
 
 def predict(
@@ -47,18 +50,19 @@ def predict(
     environment = KEEP_MEMORY if keeps_memory() else {}
     with (
         snapshot_of(step, *inputs) as snapshot,
-        Worker(environment, cpus_in_use(threads)) as tracer,
-        Bench(deadline, threads) as bench,
+        Pool(deadline, _GRACE_SECONDS, environment, cpus_in_use(threads)) as pool,
+        Replayer(deadline, threads) as replayer,
     ):
         announce("Tracing a copy of the step in a worker process.")
+        tracer = pool.host(partial(Tracer, snapshot))
         try:
-            trace = tracer.call(trace_copy, snapshot, timeout=deadline.left)
+            trace = tracer.call(Tracer.trace, timeout=deadline.left)
         except TrialError as error:
             raise TrialError(f"The step could not be traced. {error}") from error
-        ceilings = _needed(bench, measure_ceilings, "ceilings", threads)
-        overheads = _needed(bench, calibrate, "overheads", 1)
-        fault_ms = _needed(bench, measure_fault_ms, "page fault", threads)
-        kernels = kernel_times(trace, bench, threads, ceilings)
+        ceilings = _needed(replayer, measure_ceilings, "ceilings", threads)
+        overheads = _needed(replayer, calibrate, "overheads", 1)
+        fault_ms = _needed(replayer, measure_fault_ms, "page fault", threads)
+        kernels = kernel_times(trace, replayer, threads, ceilings)
         peak_bytes = _peak_bytes(trace, kernels)
         faults = _page_faults(trace, kernels, peak_bytes, tracer)
     losses = cold_ms(trace, ceilings, overheads.cold_call_ms, peak_bytes)
@@ -81,12 +85,12 @@ def predict(
         peak_bytes=peak_bytes,
         table=table,
         depends_on_data=bool(trace.guessed or trace.from_data or trace.varies),
-        notes=[*_notes(trace, table, peak_bytes), *bench.notes()],
+        notes=[*_notes(trace, table, peak_bytes), *replayer.notes()],
     )
 
 
-def _needed(bench: Bench, function: Callable[[Any], T], job: str, threads: int) -> T:
-    result = bench.measure(function, [job], threads, "Calibrating")[job]
+def _needed(replayer: Replayer, function: Callable[[Any], T], job: str, threads: int) -> T:
+    result = replayer.measure(function, [job], threads, "Calibrating")[job]
     if isinstance(result, Refusal):
         advice = " Raise budget; what was measured is kept." if result is OUT_OF_TIME else ""
         raise TrialError(f"This machine could not be calibrated: {result.reason}.{advice}")
@@ -103,13 +107,13 @@ def _peak_bytes(trace: Trace, kernels: Mapping[Call, Kernel]) -> int:
 
 
 def _page_faults(
-    trace: Trace, kernels: Mapping[Call, Kernel], peak_bytes: int, tracer: Worker
+    trace: Trace, kernels: Mapping[Call, Kernel], peak_bytes: int, tracer: Hosted[Tracer]
 ) -> float:
     allocations = {call: kernel.allocations for call, kernel in kernels.items()}
     if not any(allocations.values()):
         return 0
     if peak_bytes < free_bytes() / 2:
-        return statistics.fmean(tracer.call(count_page_faults, allocations))
+        return statistics.fmean(tracer.call(Tracer.page_faults, allocations))
     sizes = (size for call in kernel_calls(trace) for size in allocations[call])
     return 0 if keeps_memory() else sum(size for size in sizes if size >= _ALWAYS_MAPPED) / PAGE
 

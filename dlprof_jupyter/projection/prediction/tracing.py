@@ -1,7 +1,6 @@
 """In the worker: what a copy of the step calls, how long its Python takes, and its page faults."""
 
 import gc
-import time
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -13,7 +12,7 @@ from dlprof_jupyter.projection.prediction.dry_run import DryRun, Trace, unwritte
 from dlprof_jupyter.projection.replay.calls import Call
 from dlprof_jupyter.torch_compat.torch_internals import is_compiled
 from dlprof_jupyter.trials.copying import Snapshot
-from dlprof_jupyter.trials.serving import kept
+from dlprof_jupyter.trials.timing import sample
 
 PAGE = 4096
 
@@ -21,15 +20,28 @@ _TIMED_SECONDS, _FEWEST_TIMED, _MOST_TIMED = 0.1, 2, 5
 _SETTLING_STEPS, _COUNTED_STEPS = 2, 3
 
 
-def trace_copy(snapshot: Snapshot) -> Trace:
+class Tracer:
     """A compiled model is traced as if it were not compiled."""
-    step, *inputs = snapshot.restore()
-    torch.compiler.set_stance("force_eager")
-    kept["step"], kept["dry run"] = partial(step, *inputs), DryRun()
-    trace = steady_trace(kept["dry run"], kept["step"])
-    modules = (one for one in gc.get_objects() if issubclass(type(one), torch.nn.Module))
-    trace.is_compiled = any(map(is_compiled, modules))
-    return trace
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        step, *inputs = snapshot.restore()
+        self._step, self._dry_run = partial(step, *inputs), DryRun()
+        torch.compiler.set_stance("force_eager")
+
+    def trace(self) -> Trace:
+        trace = steady_trace(self._dry_run, self._step)
+        modules = (one for one in gc.get_objects() if issubclass(type(one), torch.nn.Module))
+        trace.is_compiled = any(map(is_compiled, modules))
+        return trace
+
+    def page_faults(self, allocations: Mapping[Call, tuple[int, ...]]) -> list[int]:
+        """Asks the real allocator for what each call would, in order, and writes to every page."""
+        counts = []
+        for _ in range(_SETTLING_STEPS + _COUNTED_STEPS):
+            before = faults_so_far()
+            self._dry_run.run(self._step, False, partial(_allocated, allocations))
+            counts.append(faults_so_far() - before)
+        return counts[_SETTLING_STEPS:]
 
 
 def steady_trace(dry_run: DryRun, step: Callable[[], object]) -> Trace:
@@ -37,29 +49,19 @@ def steady_trace(dry_run: DryRun, step: Callable[[], object]) -> Trace:
     dry_run.run(step, counts_memory=True)
     trace = dry_run.run(step, counts_memory=True)
     gaps: list[list[float]] = []
-    started = time.perf_counter()
-    for runs in range(_MOST_TIMED):
-        if runs >= _FEWEST_TIMED and time.perf_counter() - started > _TIMED_SECONDS:
-            break
+
+    def once_more() -> None:
         again = dry_run.run(step, counts_memory=False)
         if [one.name for one in again.calls] == [one.name for one in trace.calls]:
             gaps.append(again.gaps_ms)
         else:
             trace.varies = True
+
+    sample(once_more, _TIMED_SECONDS, fewest=_FEWEST_TIMED, most=_MOST_TIMED)
     if gaps:
         trace.gaps_ms = [min(each) for each in zip(*gaps, strict=True)]
     trace.python_calls = dry_run.count_python_calls(step)
     return trace
-
-
-def count_page_faults(allocations: Mapping[Call, tuple[int, ...]]) -> list[int]:
-    """Asks the real allocator for what each call would, in order, and writes to every page."""
-    counts = []
-    for _ in range(_SETTLING_STEPS + _COUNTED_STEPS):
-        before = faults_so_far()
-        kept["dry run"].run(kept["step"], False, partial(_allocated, allocations))
-        counts.append(faults_so_far() - before)
-    return counts[_SETTLING_STEPS:]
 
 
 def faults_so_far() -> int:

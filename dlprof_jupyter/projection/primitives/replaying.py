@@ -7,10 +7,10 @@ the logged problem. Call this in a worker process, since a strange shape may cra
 import functools
 import re
 import statistics
-import time
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -23,6 +23,7 @@ from dlprof_jupyter.projection.primitives import layouts, problems
 from dlprof_jupyter.projection.primitives.benchdnn import time_with_benchdnn
 from dlprof_jupyter.projection.primitives.recipes import RECIPES
 from dlprof_jupyter.projection.primitives.tensors import Run
+from dlprof_jupyter.trials.timing import sample
 
 _FEWEST_CALLS, _MOST_CALLS = 2, 500
 _QUANTILE = 0.1
@@ -128,13 +129,8 @@ def _distance(logged: LibraryCall, replayed: LibraryCall) -> int:
 
 
 def _best_ms(run: Run, replayed: LibraryCall, seconds: float) -> float:
-    def repeat() -> None:
-        end = time.perf_counter() + max(seconds, _SHORTEST_SECONDS)
-        for calls in range(1, _MOST_CALLS + 1):
-            run()
-            if calls >= _FEWEST_CALLS and time.perf_counter() >= end:
-                break
-
+    seconds = max(seconds, _SHORTEST_SECONDS)
+    repeat = partial(sample, run, seconds, fewest=_FEWEST_CALLS, most=_MOST_CALLS)
     times = sorted(line.ms for line in _lines_of(repeat) if line.call == replayed)
     if len(times) < _FEWEST_CALLS or not any(times):
         raise _NotReplayed("the library's timer gave no reading")

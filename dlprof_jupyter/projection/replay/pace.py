@@ -3,7 +3,6 @@
 Such spells last seconds and can double a time, and the system does not count them as waiting.
 """
 
-import time
 from collections.abc import Callable, Iterable
 from functools import cache
 
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 
 from dlprof_jupyter.machine import store
+from dlprof_jupyter.trials.timing import sample
 
 Pace = tuple[float, float]
 """Seconds for a fixed run of tiny calls, and for a fixed product on all threads."""
@@ -62,9 +62,4 @@ def _operands() -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
 
 
 def _least_seconds(run: Callable[[], object]) -> float:
-    times = []
-    for _ in range(6):
-        started = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - started)
-    return min(times)
+    return min(sample(run, fewest=6)) / 1e3

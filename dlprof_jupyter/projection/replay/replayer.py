@@ -4,7 +4,7 @@ import hashlib
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, get_type_hints
@@ -23,7 +23,7 @@ from dlprof_jupyter.machine.topology import read_topology
 from dlprof_jupyter.projection.replay.calls import Refusal
 from dlprof_jupyter.projection.replay.pace import Pace, PaceHistory, pace_now, slower_of
 from dlprof_jupyter.trials.kernel_choice import KernelChoice
-from dlprof_jupyter.trials.worker import Worker
+from dlprof_jupyter.trials.pool import Pool
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -36,28 +36,24 @@ _BUSY_SHARE = 0.1
 _MOST_CRASHES = 5
 # What was measured in a slow spell is measured again, for this long or this share of the time.
 _SLOWED, _PATIENCE_SECONDS, _REPEAT_SHARE = 1.3, 1.5, 0.3
+_QUIET = {f"{name}_VERBOSE": None for name in ("ONEDNN", "DNNL", "MKL")}
 _SETTINGS = ("OMP_", "KMP_", "GOMP_", "MKL_", "ONEDNN_", "DNNL_", "ATEN_", "DLPROF_BENCHDNN")
 
 
-class Bench:
+class Replayer(ExitStack):
     """Use it in a `with` block. A worker starts only when something has to be measured."""
 
     def __init__(self, deadline: Deadline, most_threads: int) -> None:
+        super().__init__()
         self.deadline = deadline
         self._patience = _PATIENCE_SECONDS
-        self._cpus = cpus_in_use(most_threads)
-        self._worker: Worker | None = None
+        cpus = cpus_in_use(most_threads)
+        pool = self.enter_context(Pool(deadline, environment={**KEEP_MEMORY, **_QUIET}, cpus=cpus))
+        self._jobs = pool.host(_JobRunner)
         self._crashes: list[str] = []
         self._has_recalled_busy = False
         self._busy_ns = self._running_ns = 0
-        self._machine = _machine_key(len(self._cpus or ()))
-
-    def __enter__(self) -> "Bench":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._worker is not None:
-            self._worker.close()
+        self._machine = _machine_key(len(cpus or ()))
 
     @property
     def was_busy(self) -> bool:
@@ -69,13 +65,6 @@ class Bench:
             yield BUSY_NOTE
         if self._crashes:
             yield f"Some measurements are missing; a second try repeats them. {self._crashes[0]}"
-
-    def start(self) -> Worker:
-        """Callers that know they will measure can overlap the start with other work."""
-        if self._worker is None or not self._worker.alive:
-            quiet = {f"{name}_VERBOSE": None for name in ("ONEDNN", "DNNL", "MKL")}
-            self._worker = Worker({**KEEP_MEMORY, **quiet}, self._cpus)
-        return self._worker
 
     def known(self, function: Callable[[Job], Result], threads: int) -> dict[Job, Result]:
         """Everything that the store holds for this function."""
@@ -155,14 +144,14 @@ class Bench:
             return _Run(OUT_OF_TIME)
         if len(self._crashes) >= _MOST_CRASHES:
             return _Run(Refusal("too many replays crashed before it"))
-        worker = self.start()
         try:
-            run, waiting = worker.call(
-                _run_job, function, job, threads, KernelChoice.current(), timeout=self.deadline.left
-            )
+            kernels = KernelChoice.current()
+            run, waiting = self._jobs.call(_JobRunner.run, function, job, threads, kernels)
         except WorkerLost as error:
-            self._crashes += [str(error)[:200]] * bool(self.deadline.left)
-            return _Run(Refusal(str(error)[:200]) if self.deadline.left else OUT_OF_TIME)
+            if not self.deadline.left:
+                return _Run(OUT_OF_TIME)
+            self._crashes.append(str(error)[:200])
+            return _Run(Refusal(self._crashes[-1]))
         except TrialError as error:
             return _Run(Refusal(str(error).removeprefix("MemoryError: ")[:200]))
         self._running_ns += round(1e9 * run.seconds)
@@ -203,19 +192,22 @@ def _is_slowed(run: _Run, history: PaceHistory) -> bool:
     return is_timing and run.pace is not None and history.slowness(run.pace) > _SLOWED
 
 
-def _run_job(
-    function: Callable[[Any], Any], job: Any, threads: int, kernels: KernelChoice
-) -> tuple[_Run, int]:
-    kernels.apply()
-    if torch.get_num_threads() != threads:
-        torch.set_num_threads(threads)
-    before = pace_now()
-    started, waited = time.perf_counter(), _waited_ns()
-    result = function(job)
-    # With more threads than cores, waiting is part of what is being measured.
-    waited = _waited_ns() - waited if threads <= len(_own_cpus()) else 0
-    seconds = time.perf_counter() - started
-    return _Run(result, slower_of(before, pace_now()), seconds), waited
+class _JobRunner:
+    """In the worker."""
+
+    def run(
+        self, function: Callable[[Any], Any], job: Any, threads: int, kernels: KernelChoice
+    ) -> tuple[_Run, int]:
+        kernels.apply()
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+        before = pace_now()
+        started, waited = time.perf_counter(), _waited_ns()
+        result = function(job)
+        # With more threads than cores, waiting is part of what is being measured.
+        waited = _waited_ns() - waited if threads <= len(_own_cpus()) else 0
+        seconds = time.perf_counter() - started
+        return _Run(result, slower_of(before, pace_now()), seconds), waited
 
 
 def _own_cpus() -> set[int]:

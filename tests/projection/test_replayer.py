@@ -3,7 +3,8 @@ import torch
 
 from dlprof_jupyter.base.errors import WorkerLost
 from dlprof_jupyter.base.progress import Deadline
-from dlprof_jupyter.projection.replay import bench
+from dlprof_jupyter.projection.replay import replayer
+from dlprof_jupyter.trials.pool import Hosted
 
 
 def doubled(number: int) -> int:
@@ -15,8 +16,8 @@ def notes_after(monkeypatch, tmp_path):
     monkeypatch.setenv("DLPROF_CACHE", str(tmp_path))
 
     def measure(call):
-        monkeypatch.setattr(bench.Bench, "start", lambda _: type("Worker", (), {"call": call})())
-        with bench.Bench(Deadline(60), 1) as one:
+        monkeypatch.setattr(Hosted, "call", call)
+        with replayer.Replayer(Deadline(60), 1) as one:
             one.measure(doubled, [1], 1, "")
             return list(one.notes())
 
@@ -24,14 +25,14 @@ def notes_after(monkeypatch, tmp_path):
 
 
 def test_a_replay_from_busy_cores_keeps_its_note_in_the_store(notes_after):
-    def busy(*_, timeout):
-        return bench._Run(2, (1.0, 1.0), seconds=1), 10**9
+    def busy(*_):
+        return replayer._Run(2, (1.0, 1.0), seconds=1), 10**9
 
-    assert notes_after(busy) == notes_after(None) == [bench.BUSY_NOTE]
+    assert notes_after(busy) == notes_after(None) == [replayer.BUSY_NOTE]
 
 
 def test_a_lost_worker_is_noted(notes_after):
-    def killed(*_, timeout):
+    def killed(*_):
         raise WorkerLost("It was killed.")
 
     (note,) = notes_after(killed)
@@ -46,12 +47,12 @@ def test_replays_run_the_kernels_that_the_caller_has_chosen(monkeypatch):
     answers = []
     for enabled in (True, False):
         monkeypatch.setattr(torch.backends.mkldnn, "enabled", enabled)
-        with bench.Bench(Deadline(60), 1) as one:
+        with replayer.Replayer(Deadline(60), 1) as one:
             # A worker's torch starts with the defaults.
-            def call(_, function, *arguments, timeout):
+            def call(_, method, *arguments):
                 torch.backends.mkldnn.enabled = True
-                return function(*arguments)
+                return method(None, *arguments)
 
-            monkeypatch.setattr(one, "start", type("Worker", (), {"call": call}))
+            monkeypatch.setattr(Hosted, "call", call)
             answers.append(one.measure(uses_onednn, [1], torch.get_num_threads(), "")[1])
     assert answers == [True, False]
