@@ -3,6 +3,9 @@ import errno
 import gzip
 import json
 import os
+import signal
+import subprocess
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -56,6 +59,35 @@ def test_a_full_disk_leaves_the_old_file(tmp_path, profile, monkeypatch):
     with pytest.raises(dl.DlprofError, match="kept: No space"):
         profile.save(tmp_path / "kept")
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("kept", "old")]
+
+
+def test_a_killed_save_leaves_only_the_old_file(tmp_path):
+    try:
+        os.close(os.open(tmp_path, os.O_TMPFILE | os.O_WRONLY))
+    except (AttributeError, OSError):
+        pytest.skip("this file system has no files without names")
+    (tmp_path / "kept").write_text(LOG)
+    script = """
+import os, signal, sys, dlprof_jupyter as dl
+os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+dl.load(sys.argv[1]).save(sys.argv[1])
+"""
+    killed = subprocess.run([sys.executable, "-c", script, tmp_path / "kept"])
+    assert killed.returncode == -signal.SIGKILL
+    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("kept", LOG)]
+
+
+def test_where_drafts_need_names_a_later_save_removes_old_ones(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+    old, in_use, other = (tmp_path / f".dlprof-{part}.tmp" for part in ("a" * 12, "b" * 12, "mine"))
+    for file in (old, in_use, other):
+        file.touch()
+    for file in (old, other):
+        os.utime(file, (0, 0))
+    profile = loaded(tmp_path, LOG)
+    profile.save(tmp_path / "source")
+    assert dl.load(tmp_path / "source") == profile
+    assert set(tmp_path.iterdir()) == {in_use, other, tmp_path / "source"}
 
 
 def test_an_export_that_runs_out_of_room_replaces_no_file(tmp_path, profile, monkeypatch):

@@ -14,7 +14,6 @@ from itertools import count
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from dlprof_jupyter.analysis.traffic import TensorSpec
 from dlprof_jupyter.base.errors import TrialError
@@ -29,6 +28,7 @@ from dlprof_jupyter.torch_compat.operators import (
     shapes_only_mode,
     sparse_values,
 )
+from dlprof_jupyter.torch_compat.trees import tree_map_only
 
 _MOST_REAL_ELEMENTS, _SCALAR_ELEMENTS = 1 << 20, 64
 _MOST_OPERATORS = 500_000
