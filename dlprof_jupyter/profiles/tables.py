@@ -116,6 +116,7 @@ SCHEMAS: dict[str, dict[str, str]] = {
         "recorded": FLAG,
         "warmup": FLAG,
         "kind": REPEATED_TEXT,
+        "samples": OPTIONAL_COUNT,
         "rank": OPTIONAL_COUNT,
     },
     "memory": {
