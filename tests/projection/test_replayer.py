@@ -1,9 +1,12 @@
 import pytest
 import torch
 
+import dlprof_jupyter as dl
 from dlprof_jupyter.base.errors import WorkerLost
 from dlprof_jupyter.base.progress import Deadline
 from dlprof_jupyter.projection.replay import replayer
+from dlprof_jupyter.projection.replay.recorded import call_at, site_tree
+from dlprof_jupyter.projection.replay.stopwatch import time_call
 from dlprof_jupyter.trials.pool import Hosted
 
 
@@ -56,3 +59,20 @@ def test_replays_run_the_kernels_that_the_caller_has_chosen(monkeypatch):
             monkeypatch.setattr(Hosted, "call", call)
             answers.append(one.measure(uses_onednn, [1], torch.get_num_threads(), "")[1])
     assert answers == [True, False]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad])
+def test_a_fused_optimizer_is_replayed_on_parameters_like_its_own(kind, dtype):
+    model = torch.nn.Linear(24, 40, dtype=getattr(torch, dtype))
+    optimizer = kind(model.parameters(), fused=True)
+    with dl.record() as recording:
+        model(model.weight.detach()).sum().backward()
+        optimizer.step()
+    sites = site_tree(recording.profile.call_sites).values()
+    (call,) = (call_at(site) for site in sites if site.row.name.startswith("aten::_fused_"))
+    assert [(one.shape, one.dtype) for one in call.arguments[0]] == [
+        ((40, 24), dtype),
+        ((40,), dtype),
+    ]
+    assert time_call(call).best_ms > 0

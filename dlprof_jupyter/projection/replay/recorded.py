@@ -1,6 +1,7 @@
 """A profile's call sites as a tree, and each turned back into a call that torch accepts."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from math import prod
@@ -25,6 +26,8 @@ class RecordedSite:
     """Of `Profile.call_sites`."""
     parent: "RecordedSite | None" = None
     children: "list[RecordedSite]" = field(default_factory=list)
+    gradient_dtypes: dict[tuple[int, ...], str] = field(default_factory=dict)
+    """Of the profile's parameters, by shape."""
 
     def walk(self) -> "Iterator[RecordedSite]":
         waiting = [self]
@@ -56,8 +59,13 @@ class RecordedSite:
 
 def site_tree(call_sites: pd.DataFrame) -> dict[int, RecordedSite]:
     rows: list[Any] = list(call_sites.itertuples(index=False))
-    sites = {row.site: RecordedSite(row) for row in rows if isinstance(row.name, str)}
+    dtypes: dict[tuple[int, ...], str] = {}
+    named = (row for row in rows if isinstance(row.name, str))
+    sites = {row.site: RecordedSite(row, gradient_dtypes=dtypes) for row in named}
     for number, site in sites.items():
+        if site.row.name == "torch::autograd::AccumulateGrad":
+            with suppress(ValueError, TypeError):
+                dtypes |= {one.shape: one.dtype for one in site.tensor_arguments() if one}
         # A caller comes before what it calls, which also keeps a damaged file free of cycles.
         if not pd.isna(site.row.parent) and site.row.parent < number:
             site.parent = sites.get(site.row.parent)
@@ -131,10 +139,13 @@ def _argument(
     if element := _replayable(dtype):
         return _tensor(site, shape, strides, element) if kind == "Tensor" else _MISMATCH
     if dtype == "TensorList":
-        if kind != "List[Tensor]" or not shape:
+        # A fused optimizer passes empty lists for the state that it does not keep.
+        if kind != "List[Tensor]" or not (shape or name.startswith("aten::_fused_")):
             return _MISMATCH
         layouts = zip(shape, strides or [None] * len(shape), strict=True)
-        return tuple(_tensor(site, *layout, _dtype_nearby(site)) for layout in layouts)
+        known = site.gradient_dtypes if name.startswith("aten::_fused_") else {}
+        usual = _dtype_nearby(site)
+        return tuple(_tensor(site, *one, known.get(tuple(one[0]), usual)) for one in layouts)
     if dtype == "ScalarList" and kind.startswith("List[") and isinstance(value, list):
         accepted = _NUMBERS.get(kind[5:-1], ())
         return tuple(value) if all(type(item) in accepted for item in value) else _MISMATCH
