@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from dlprof_jupyter.machine.cores import read_text
+from dlprof_jupyter.machine.cgroups import read_text
 
 _UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 

@@ -8,6 +8,9 @@ from pathlib import Path
 
 import psutil
 
+from dlprof_jupyter.machine.cgroups import cgroup_folders
+from dlprof_jupyter.machine.cgroups import read_text as read_text
+
 
 @dataclass(frozen=True)
 class Cores:
@@ -52,15 +55,7 @@ def _physical_cores_among(cpus: set[int], root: Path) -> int:
 
 def cgroup_quota(root: Path) -> float | None:
     """The tightest quota, in cores, on this process's cgroup or any above it (v1 and v2)."""
-    mount = root / "sys/fs/cgroup"
-    quotas = []
-    for line in read_text(root / "proc/self/cgroup").splitlines():
-        controllers, _, path = line.partition(":")[2].partition(":")
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        group = Path(path.lstrip("/"))
-        for base in (mount / controllers, mount / "cpu") if controllers else (mount,):
-            quotas += [_quota_in(base / level) for level in (group, *group.parents)]
+    quotas = map(_quota_in, cgroup_folders("cpu", root))
     return min((quota for quota in quotas if quota), default=None)
 
 
@@ -72,10 +67,3 @@ def _quota_in(folder: Path) -> float | None:
     if len(fields) == 2 and all(field.isdigit() and int(field) for field in fields):
         return int(fields[0]) / int(fields[1])
     return None
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
-        return ""

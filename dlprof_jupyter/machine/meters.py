@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from dlprof_jupyter.machine.cores import read_text
+from dlprof_jupyter.machine.cgroups import cgroup_folders, read_text
 from dlprof_jupyter.machine.counters import Counters
 
 if sys.platform != "win32":
@@ -76,10 +76,5 @@ def processor_flags() -> str | None:
 
 def _limited_groups(root: Path) -> list[Path]:
     """The cgroups around this process that have ever been held to a quota period."""
-    mount, folders = root / "sys/fs/cgroup", set()
-    for line in read_text(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):
-            group, base = Path(path.lstrip("/")), mount / ("cpu" if controllers else "")
-            folders |= {base / level for level in (group, *group.parents)}
+    folders = cgroup_folders("cpu", root)
     return [one for one in folders if re.search(r"nr_periods [1-9]", read_text(one / "cpu.stat"))]

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import psutil
 
-from dlprof_jupyter.machine.cores import cgroup_quota, read_text
+from dlprof_jupyter.machine.cgroups import read_text
+from dlprof_jupyter.machine.cores import cgroup_quota
 
 # Cores of one design differ by a few percent in their rated capacity.
 _SLOW_CAPACITY = 0.8
