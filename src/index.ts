@@ -130,11 +130,16 @@ function followPreferences(settings: ISettingRegistry | null, themes: IThemeMana
     preferences.update({ dark: document.body.dataset.jpThemeLight === 'false' });
   themes?.themeChanged.connect(readTheme);
   readTheme();
-  void settings?.load(PLUGIN).then((loaded) => {
-    const read = () => preferences.update(loaded.composite);
-    loaded.changed.connect(read);
-    read();
-  });
+  settings
+    ?.load(PLUGIN)
+    .then((loaded) => {
+      const read = () => preferences.update(loaded.composite);
+      loaded.changed.connect(read);
+      read();
+    })
+    .catch((reason: unknown) => {
+      console.warn(`${TITLE} could not load its settings, and uses the defaults.`, reason);
+    });
   return preferences;
 }
 

@@ -28,11 +28,11 @@ class History:
     def add(self, profile: "Profile", prompt: int | None = None, cell: str | None = None) -> None:
         self._made += 1
         self.entries.append(Entry(self._made, profile, prompt, cell))
-        self.resize(self._size)
+        del self.entries[: -self._size]
 
     def resize(self, size: int) -> None:
+        """Holds from the next profile on. Lab saves a setting at each key: 50 comes after 5."""
         self._size = max(1, size)
-        del self.entries[: -self._size]
 
     def get(self, entry_id: int) -> Entry:
         for entry in self.entries:
