@@ -26,6 +26,7 @@ def process_state():
             label.__enter__,
             label.__exit__,
             torch.autograd.profiler._prepare_profiler,
+            torch.profiler.profile.start,
         ),
         "profiling": torch.autograd.profiler._is_profiler_enabled,
         "signals": (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGURG)),

@@ -34,6 +34,8 @@ class Stratum:
     phase: str
     by_time: bool = False
     """Holds the pieces of spans in which recording started or stopped; they have no count."""
+    was_cut: bool = False
+    """Its spans hold more events than fit, so it may never have one that is recorded whole."""
     seen: bool = False
     sample: Sample | None = None
     owed_spans: int = 0
@@ -95,6 +97,9 @@ class Ledger:
             self.recorded_ns += ns
             self.span = None
         else:
+            pieces = self._strata.get(stratum)
+            if stratum.sample is None and pieces is not None and pieces.was_cut:
+                stratum = pieces
             if stratum.sample is None and stratum.seen:
                 self.unsampled_ns += ns
             stratum.owed_spans += 1
@@ -106,14 +111,23 @@ class Ledger:
         """Inside a span, this cuts it into pieces."""
         whole = self._current
         if whole is not None and recording != self.recording:
-            if not whole.by_time:
-                whole = self._strata.setdefault(whole, Stratum(whole.phase, by_time=True))
+            whole = self._pieces_of(whole)
             self._current, whole.stall_ns = whole, max(whole.stall_ns, stall_ns)
             self.end(now)
             self.recording = recording
             self._current, self._since = whole, now
             self.span = Span(whole, self._graph_phase) if recording else None
         self.recording = recording
+
+    def note_cut(self) -> None:
+        """Recording is about to stop in an operator, and cannot go on until that has ended."""
+        if (whole := self._current) is not None:
+            self._pieces_of(whole).was_cut = True
+
+    def _pieces_of(self, whole: Stratum) -> Stratum:
+        if whole.by_time:
+            return whole
+        return self._strata.setdefault(whole, Stratum(whole.phase, by_time=True))
 
     def prepare_samples(self) -> None:
         """Give every span a sample to add its events to; like spans share one."""

@@ -1,19 +1,18 @@
 """Collects what oneDNN and MKL print.
 
-Both print through C's `stdout` variable. Pointing that variable at a buffer in memory leaves
+Both print through C's `stdout` variable. Pointing that variable at a file in memory leaves
 descriptor 1 alone, so Python's output, progress bars and subprocesses are not involved at all.
 """
 
-import ctypes
 import functools
 import os
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
 import torch
 
+from dlprof_jupyter.base.c_streams import CStdout
 from dlprof_jupyter.formats import verbose_lines
 from dlprof_jupyter.torch_compat.torch_internals import set_library_verbosity
 
@@ -21,50 +20,10 @@ _LINE = re.compile(rf"(?:{verbose_lines.MARKER.pattern})[^\n]*\n?")
 _EXEC_AND_CREATE = 2
 
 
-class _CStdout:
-    """One buffer for the life of the process: another thread may be inside printf at any time."""
-
-    def __init__(self) -> None:
-        self._libc = libc = ctypes.PyDLL(None)
-        if sys.platform != "darwin" and not hasattr(libc, "gnu_get_libc_version"):
-            raise OSError("stdout can be assigned only under glibc and on macOS")
-        self._variable = ctypes.c_void_p.in_dll(
-            libc, "__stdoutp" if sys.platform == "darwin" else "stdout"
-        )
-        self._real: int | None = None
-        self._address, self._size = ctypes.c_void_p(), ctypes.c_size_t()
-        libc.open_memstream.restype = ctypes.c_void_p
-        libc.ftell.restype = ctypes.c_long
-        self._buffer = ctypes.c_void_p(
-            libc.open_memstream(ctypes.byref(self._address), ctypes.byref(self._size))
-        )
-
-    def divert(self) -> None:
-        self._real, self._variable.value = self._variable.value, self._buffer.value
-
-    def position(self) -> int:
-        return int(self._libc.ftell(self._buffer))
-
-    def restore(self) -> bytes:
-        if self._real is None:
-            return b""
-        self._variable.value, self._real = self._real, None
-        self._libc.flockfile(self._buffer)
-        self._libc.fflush(self._buffer)
-        text = ctypes.string_at(self._address, self.position())
-        self._libc.rewind(self._buffer)
-        self._libc.funlockfile(self._buffer)
-        return text
-
-    def print(self, text: bytes) -> None:
-        self._libc.fwrite(text, ctypes.c_size_t(1), ctypes.c_size_t(len(text)), self._variable)
-        self._libc.fflush(self._variable)
-
-
 @functools.cache
-def _c_stdout() -> _CStdout | None:
+def _c_stdout() -> CStdout | None:
     try:
-        return _CStdout()
+        return CStdout()
     except (OSError, TypeError, ValueError, AttributeError):
         return None
 
@@ -108,18 +67,15 @@ class LibraryLog:
         if self._stdout is None:
             return ""
         set_library_verbosity(*self._levels_before)
-        text = self._stdout.restore().decode("latin-1")
-        if others := _LINE.sub("", text):
-            self._stdout.print(others.encode("latin-1"))
-        return text
+        return _restore(self._stdout)
 
     def drop(self) -> None:
         """Stop without passing anything on, for a forked child: its parent will."""
         if self._stdout is not None:
             set_library_verbosity(*self._levels_before)
-            self._stdout.restore()
+            self._stdout.abandon()
 
-    def _prime(self, stdout: _CStdout) -> None:
+    def _prime(self, stdout: CStdout) -> None:
         """Learn the levels in force, which have no getter, and get the slow first line out."""
         # oneDNN reads this once, when it first prints a call.
         previous = os.environ.get("ONEDNN_VERBOSE_TIMESTAMP")
@@ -127,9 +83,9 @@ class LibraryLog:
         stdout.divert()
         try:
             _call_both_libraries()
-            before = stdout.restore()
-            onednn = 2 if b",create:" in before else int(b",exec," in before)
-            self._levels_before = (onednn, int(b"MKL_VERBOSE" in before))
+            before = _restore(stdout)
+            onednn = 2 if ",create:" in before else int(",exec," in before)
+            self._levels_before = (onednn, int("MKL_VERBOSE" in before))
             self.start()
             _call_both_libraries()
         finally:
@@ -138,8 +94,19 @@ class LibraryLog:
                 del os.environ["ONEDNN_VERBOSE_TIMESTAMP"]
             else:
                 os.environ["ONEDNN_VERBOSE_TIMESTAMP"] = previous
-        for line in (before.decode("latin-1") + text).splitlines():
+        for line in (before + text).splitlines():
             _header.update(verbose_lines.header_facts(line))
+
+
+def _restore(stdout: CStdout) -> str:
+    text = stdout.restore().decode("latin-1")
+    if others := _LINE.sub("", text):
+        stdout.print(others.encode("latin-1"))
+    return text
+
+
+def count_lines(text: str) -> int:
+    return sum(1 for _ in _LINE.finditer(text))
 
 
 def timed_lines(text: str) -> Iterator[tuple[int, verbose_lines.Timed]]:

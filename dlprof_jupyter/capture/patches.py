@@ -11,7 +11,6 @@ import torch
 import torch._dynamo
 from torch.autograd import profiler
 
-from dlprof_jupyter.base.errors import DlprofError
 from dlprof_jupyter.torch_compat.torch_internals import never_compile
 
 _dynamo: Any = torch._dynamo
@@ -48,7 +47,6 @@ class Patches:
                 (torch.utils.data.DataLoader, "__iter__", _loader_start),
                 (profiler.record_function, "__enter__", _label_enter),
                 (profiler.record_function, "__exit__", _label_exit),
-                (profiler, "_prepare_profiler", _second_profiler),
             )
         ]
         for _, _, original, wrapper in self._replaced:
@@ -145,18 +143,6 @@ def _label_exit(patches: Patches, original: Any) -> Any:
         finally:
             if listener := patches.listener:
                 listener.label_left(label)
-
-    return wrapper
-
-
-def _second_profiler(patches: Patches, original: Any) -> Any:
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if patches.listener:
-            raise DlprofError(
-                "torch.profiler cannot start inside %%dlprof or dl.record(): two profilers at "
-                "once can crash the process. Use one or the other."
-            )
-        return original(*args, **kwargs)
 
     return wrapper
 

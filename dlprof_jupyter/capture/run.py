@@ -36,9 +36,9 @@ from dlprof_jupyter.machine.topology import read_topology
 from dlprof_jupyter.profiles.facts import Environment, Stats, Usage
 from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.profiles.tables import from_rows, stacked
+from dlprof_jupyter.torch_compat.other_profilers import other_profilers_refused
 from dlprof_jupyter.torch_compat.torch_internals import (
     never_compile,
-    profiler_is_running,
     wait_for_gpus,
 )
 
@@ -107,11 +107,8 @@ class Run:
         if not _only_run.acquire(blocking=False):
             raise DlprofError("Profiles cannot be nested: %%dlprof or dl.record() is running.")
         undo.callback(_release)
-        if profiler_is_running():
-            raise DlprofError(
-                "torch.profiler is running, and two profilers at once can crash the process. "
-                "Stop it before using %%dlprof or dl.record()."
-            )
+        self._refusal = undo.enter_context(ExitStack())
+        self._refusal.enter_context(other_profilers_refused())
         _current = self
 
     def _profile(
@@ -172,7 +169,12 @@ class Run:
                 "Code without steps was sampled by time, so its call counts are estimates. "
                 "Mark steps with r.step() in dl.record(), or use --full."
             )
-        if sampler.was_blocked:
+        if sampler.was_cut:
+            yield (
+                "A long Python loop inside an operator or a backward pass was recorded in part. "
+                "What followed it there may be missing; --full records everything."
+            )
+        elif sampler.was_blocked:
             yield "Recording was held up at times, because a thread was inside an operator."
         if self._memory and sampled and sampler.whole_until is not None:
             seconds = sampler.whole_until / 1e9
@@ -206,6 +208,7 @@ class Run:
         """DataLoader workers must neither record nor print."""
         self.in_child = True
         self._patches.remove()
+        self._refusal.close()
         self._witness.data.drop_in_child()
         self._collector.drop_in_child()
         _release()

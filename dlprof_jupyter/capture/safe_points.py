@@ -11,7 +11,7 @@ from collections.abc import Collection, Hashable, Iterator
 from types import FrameType
 
 from dlprof_jupyter.capture.patches import is_call_wrapper
-from dlprof_jupyter.torch_compat.torch_internals import may_hold_a_range
+from dlprof_jupyter.torch_compat.torch_internals import may_hold_a_range, pack_hook_code
 
 _NEVER_CALL_TORCH = {*sys.stdlib_module_names, "zmq", "ipykernel", "IPython", "tornado", "debugpy"}
 
@@ -23,10 +23,11 @@ class SafePoints:
         self._inside_operator: dict[int, Hashable] = {}
 
     def outside_operators(self, frame: FrameType | None) -> bool:
+        pack_hook = pack_hook_code()
         for caller in _stack(frame):
             if caller in self._outer:
                 break
-            if may_hold_a_range(caller):
+            if may_hold_a_range(caller) or caller.f_code is pack_hook:
                 return False
         return True
 

@@ -1,21 +1,23 @@
 """Decides what is recorded: a short run whole, and windows spread over a long one."""
 
 import math
+import operator
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-import psutil
-
 from dlprof_jupyter.base.interrupts import interrupts_deferred
 from dlprof_jupyter.capture.clock import Clock
 from dlprof_jupyter.capture.collector import Collector
 from dlprof_jupyter.capture.digest import Digest
 from dlprof_jupyter.capture.ledger import Ledger
+from dlprof_jupyter.capture.library_log import count_lines
+from dlprof_jupyter.capture.loop_detector import LoopDetector
 from dlprof_jupyter.capture.safe_points import SafePoints, is_importing, position_of
 from dlprof_jupyter.capture.step_finder import StepFinder
+from dlprof_jupyter.machine.memory import used_bytes
 from dlprof_jupyter.torch_compat.torch_internals import is_capturing_a_cuda_graph, wait_for_gpus
 
 _MS = 1_000_000
@@ -30,10 +32,11 @@ _WINDOW_EVENTS = 2_000
 _DUTY = 0.004
 # With no step in sight for this long, the timer takes over.
 _PATIENCE_NS = 150 * _MS
-# Where stopping would cut an operator short, it waits for this much time and growth in memory.
-# Another thread may never leave its operators; our own soon does, unless it loops inside one.
+# Another thread may never leave its operators. It is cut short after this time and growth.
 _LIMITS_BESIDE_THREADS = (400 * _MS, 16 << 20)
-_LIMITS_INSIDE_OPERATOR = (3000 * _MS, 128 << 20)
+# Our own thread is cut short only in a loop, once memory has grown as by a chunk of events.
+# If it was tensors that had grown, more is asked for the next time.
+_LEAST_GROWTH, _MOST_GROWTH = 6 << 20, 96 << 20
 
 
 class Sampler:
@@ -52,24 +55,31 @@ class Sampler:
         """When `on_timer` should next be called."""
         self.whole_until: int | None = None
         self.failure: Exception | None = None
-        self.was_blocked = False
+        self.was_blocked = self.was_cut = False
         self.shared = False
         """Whether more than one thread runs models."""
-        self.safe_points = SafePoints()
+        self.safe_points, self.loops = SafePoints(), LoopDetector()
+        self.awaits_safe_point = False
+        """Whether recording should go on as soon as it can."""
         self._full, self._clock, self._ledger = full, clock, ledger
         self._steps, self._collector, self._digest = steps, collector, digest
         self._owner = threading.get_ident()
-        self._process = psutil.Process()
         self._events = self._window_events = 0
         self._events_per_step: float | None = None
         self._events_per_ns = 0.0
-        self._opened = self._opened_rss = self._chunk_steps = 0
+        self._opened = self._chunk_steps = 0
+        self._opened_bytes, self._growth_to_cut = (0, 0), _LEAST_GROWTH
         self._window_steps = 0
         self._next_window = self._earliest_window = 0.0
         self._window_began_paused = 0
         self._step_ns = 0.0
         self._last_step = 0
         self._has_just_opened = False
+
+    @property
+    def lead_ns(self) -> int:
+        """How long before it is due the timer starts asking, to know a loop by then."""
+        return 60 * _MS if self._collector.running and not self._full else 0
 
     def begin(self) -> None:
         with self._paused(0):
@@ -96,25 +106,42 @@ class Sampler:
         self.due = now + (_PATIENCE_NS if self._collector.running else self._step_is_overdue_ns)
         return now
 
+    def between_spans(self, now: int) -> int:
+        """Unlike the timer, this comes straight after an operator that held recording up."""
+        frame = sys._getframe(1)
+        if self.safe_points.outside_operators(frame) and self.safe_points.may_restart():
+            now = self._switch(now, frame, record=True)
+            self.due = now + self._wait_ns(now)
+        return now
+
     def on_timer(self, now: int, frame: FrameType | None) -> None:
         """Called inside a span, when no step has ended for a while. No `frame`: from our thread."""
         in_a_step = now - self._last_step < self._step_is_overdue_ns
         if not self._collector.running:
             if now >= self._next_window or self._last_step > self._opened:
-                self._window_steps = 0
+                if not self.awaits_safe_point:
+                    self._window_steps = 0
                 self._switch(now, frame, record=True)
         elif self.whole_until is None:
             self._switch(now, frame, record=None)
         else:
             affordable = self._window_events < _OVERDRAFT * WHOLE_EVENTS
             self._switch(now, frame, record=self._window_steps > 0 and in_a_step and affordable)
+        is_held_up = self._collector.running and not self.safe_points.outside_operators(frame)
+        self.due = now + (0 if is_held_up and not self._full else self._wait_ns(now))
+
+    def _wait_ns(self, now: int) -> int:
         if not self._collector.running:
             wait = max(self._next_window - now, 20 * _MS)
-        elif self.whole_until is None or self._window_steps > 0:
-            wait = _PATIENCE_NS
         else:
-            wait = min(max(_WINDOW_EVENTS / (self._events_per_ns or 1e-9), 10 * _MS), _PATIENCE_NS)
-        self.due = now + int(min(wait, 60_000 * _MS))
+            is_brief = self.whole_until is not None and self._window_steps <= 0
+            events = _WINDOW_EVENTS if is_brief else _CHUNK_EVENTS
+            wait = min(max(events / (self._events_per_ns or 1e-9), 10 * _MS), _PATIENCE_NS)
+        return int(min(wait, 60_000 * _MS))
+
+    def forget_growth(self) -> None:
+        """Compiling and importing are Python loops that take memory, but make few events."""
+        self.loops, self._opened_bytes = LoopDetector(), used_bytes()
 
     def before_fork(self, now: int, frame: FrameType) -> bool:
         """Stop, so that the child inherits no profiler. True if `after_fork` should restart."""
@@ -161,20 +188,26 @@ class Sampler:
             return now
         if running and not self._may_stop(now, frame, forced=not self._full):
             return now
+        outside = self.safe_points.outside_operators(frame)
+        if not running and not outside:
+            self._begin_window()
+            self.awaits_safe_point = True
+            return now
         # A GPU would work through the pause unseen, so it catches up first, on the run's clock.
         if wait_for_gpus():
             now = self._clock.now()
         with interrupts_deferred(), self._paused(now):
             try:
                 if running:
-                    self._read(now)
+                    events = self._read(now)
+                    if not outside:
+                        self._note_cut(events)
                 else:
-                    self._window_events, self._window_began_paused = 0, self._clock.paused_ns
+                    self._begin_window()
                 wanted = self._whole_may_go_on() if record is None else record
-                safe = self.safe_points.outside_operators(frame) and self.safe_points.may_restart()
                 if not wanted:
                     self._rest(now)
-                elif safe:
+                elif outside and self.safe_points.may_restart():
                     self._open(now)
                 else:
                     self._wait_for_safe_point(now)
@@ -184,6 +217,18 @@ class Sampler:
                 self._rest(now)
         return now
 
+    def _note_cut(self, events: int) -> None:
+        self.was_cut = True
+        if events > 2 * _WINDOW_EVENTS:
+            self._ledger.note_cut()
+            self._growth_to_cut = _LEAST_GROWTH
+        else:
+            self._growth_to_cut = min(4 * self._growth_to_cut, _MOST_GROWTH)
+
+    def _begin_window(self) -> None:
+        if not self.awaits_safe_point:
+            self._window_events, self._window_began_paused = 0, self._clock.paused_ns
+
     def _may_stop(self, now: int, frame: FrameType | None, forced: bool) -> bool:
         if self._collector.follows_one_thread and threading.get_ident() != self._owner:
             return False
@@ -192,12 +237,21 @@ class Sampler:
         shared = self.whole_until is None and (self.shared or self._digest.saw_other_threads)
         if outside and not shared and not self.safe_points.busy_threads():
             return True
-        ns, size = _LIMITS_BESIDE_THREADS if outside else _LIMITS_INSIDE_OPERATOR
-        grown = self._process.memory_info().rss - self._opened_rss
-        return forced and now - self._opened > ns and grown > size and not is_importing(frame)
+        if outside:
+            ns, size = _LIMITS_BESIDE_THREADS
+            is_long = now - self._opened > ns
+        else:
+            is_long, size = self.loops.sees_a_loop, self._growth_to_cut
+        if not forced or not is_long:
+            return False
+        if is_importing(frame):
+            self.forget_growth()
+            return False
+        return max(map(operator.sub, used_bytes(), self._opened_bytes)) > size
 
     def _open(self, now: int) -> None:
-        self._opened, self._opened_rss = now, self._process.memory_info().rss
+        self._opened, self.awaits_safe_point = now, False
+        self.forget_growth()
         self._chunk_steps = self._ledger.unsampled_ns = 0
         self._collector.start(track_memory=self.whole_until is None)
         # The timer is answered between two calls, so lateness is the length of the last one.
@@ -215,14 +269,14 @@ class Sampler:
                 self._collector.mark(self._ledger.span, self.driver, now)
             self._collector.resume_ranges()
 
-    def _read(self, now: int) -> None:
+    def _read(self, now: int) -> int:
         busy = {thread: position_of(at) for thread, at in self.safe_points.busy_threads().items()}
         chunk = self._collector.stop(bool(busy), late_ns=self._clock.now() - now)
         self.safe_points.note_stop({event.thread for event in chunk.events}, busy)
         self._ledger.prepare_samples()
         self._digest.add(chunk)
         self._ledger.settle()
-        count = len(chunk.events) + len(chunk.marks) + chunk.log.count("\n")
+        count = len(chunk.events) + len(chunk.marks) + count_lines(chunk.log)
         self._events += count
         self._window_events += count
         self._events_per_ns = count / max(1, now - self._opened)
@@ -230,9 +284,11 @@ class Sampler:
             self._events_per_step = (self._window_events if self.whole_until else count) / (
                 self._chunk_steps
             )
+        return count
 
     def _wait_for_safe_point(self, now: int) -> None:
         self.was_blocked |= self._ledger.recording
+        self.awaits_safe_point = True
         self._stop_ledger(now)
         self._next_window = self._earliest_window = now + 2 * _MS
 
@@ -247,6 +303,7 @@ class Sampler:
         if self.whole_until is None:
             self.whole_until = now
             cost = cost * _WINDOW_EVENTS // max(self._events, _WINDOW_EVENTS)
+        self.awaits_safe_point = False
         self._stop_ledger(now)
         self._earliest_window = now + 5 * cost
         gap = max(min(0.6 * now, max(cost / _DUTY, 1000 * _MS)), 2 * cost)

@@ -3,7 +3,9 @@
 import _thread
 import signal
 import threading
+import time
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 
 from dlprof_jupyter.capture.clock import Clock
@@ -28,7 +30,8 @@ class Timer:
     ) -> None:
         self._clock, self._sampler, self._on_timer = clock, sampler, on_timer
         self._stopped = threading.Event()
-        self._unanswered = 0
+        self._unanswered = self._asked = 0
+        self._thread_time = _own_thread_clock()
         self._on_main = threading.current_thread() is threading.main_thread()
         if self._on_main:
             self._previous = signal.signal(_SIGNAL, self._answer)
@@ -44,15 +47,20 @@ class Timer:
     def _watch(self) -> None:
         wait = _RETRY_SECONDS
         while not self._stopped.wait(wait):
-            remaining = (self._sampler.due - self._clock.now()) / 1e9
+            until_due = (self._sampler.due - self._clock.now()) / 1e9
+            remaining = until_due - self._sampler.lead_ns / 1e9
             # An unanswered signal stays pending, and each wake-up takes a core from the operator.
             retry = _RETRY_SECONDS * (1 + self._unanswered)
             wait = min(max(remaining, retry), _LONGEST_SLEEP_SECONDS)
             if remaining > 0:
                 continue
             if self._on_main:
+                if not self._unanswered:
+                    self._asked = self._thread_time()
                 self._unanswered += 1
                 _thread.interrupt_main(signal.Signals(_SIGNAL))
+            if until_due > 0:
+                continue
             if not self._on_main or (self._unanswered > _UNANSWERED_LIMIT and self._main_waits()):
                 self._on_timer(None)
 
@@ -61,9 +69,17 @@ class Timer:
         return bool(busy) and threading.main_thread().native_id not in busy
 
     def _answer(self, _: int, frame: FrameType | None) -> None:
+        self._sampler.loops.note_answer(self._thread_time() - self._asked)
         self._unanswered = 0
         if not self._stopped.is_set() and frame is not None and not is_bookkeeping(frame):
             self._on_timer(frame)
+
+
+def _own_thread_clock() -> Callable[[], int]:
+    """This thread's CPU time, readable from others. Unlike wall time, it ignores other load."""
+    if hasattr(time, "pthread_getcpuclockid"):
+        return partial(time.clock_gettime_ns, time.pthread_getcpuclockid(threading.get_ident()))
+    return time.process_time_ns
 
 
 never_compile(Timer._answer)

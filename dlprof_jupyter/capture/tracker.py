@@ -160,7 +160,7 @@ class Tracker:
                 return
             now = self._clock.now()
             phase = self._ledger.phase or "other"
-            self._ledger.end(now)
+            now = self._end_span(now)
             self._steps.mark(now, recorded_so_far=not self._ledger.unrecorded_ns)
             now = self._step_ended(now)
             self._begin_span(("marked", phase), phase, now)
@@ -172,6 +172,7 @@ class Tracker:
 
     def compile_ended(self) -> None:
         if self._compiling is not None:
+            self._sampler.forget_growth()
             self._compiling.close()
             self._compiling = None
 
@@ -238,7 +239,7 @@ class Tracker:
             now = self._clock.now()
             if phase in ("data", "forward") and self._ledger.span is not None:
                 self._ledger.span.graph_phase = "forward"
-            self._ledger.end(now)
+            now = self._end_span(now)
             if phase == "backward":
                 steps.backward_begins()
             elif phase in ("data", "forward") and steps.input_begins(
@@ -257,8 +258,7 @@ class Tracker:
             if self._finished or entered not in spans:
                 return
             del spans[spans.index(entered) :]
-            now = self._clock.now()
-            self._ledger.end(now)
+            now = self._end_span(self._clock.now())
             phase = self._previous_phase = entered.phase
             if phase in ("forward", "loss", "backward"):
                 self.last_pass_ended = now
@@ -272,6 +272,10 @@ class Tracker:
             if outer is None or (outer == "optimizer" and phase != "backward"):
                 outer = "other"
             self._begin_span((entered.key, outer), outer, now)
+
+    def _end_span(self, now: int) -> int:
+        self._ledger.end(now)
+        return self._sampler.between_spans(now) if self._sampler.awaits_safe_point else now
 
     def _step_ended(self, now: int) -> int:
         self._repeats.clear()

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from types import FrameType
+from functools import partial
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -51,10 +52,6 @@ _PLAIN_TORCH = (
 )
 
 
-def profiler_is_running() -> bool:
-    return bool(profiler._is_profiler_enabled or _C._autograd._profiler_enabled())
-
-
 def is_compiler_bookkeeping(signature: Signature) -> bool:
     return bool(
         (_COMPILER_RANGE if signature.kind == OP else _COMPILER_LABEL).match(signature.name)
@@ -63,11 +60,22 @@ def is_compiler_bookkeeping(signature: Signature) -> bool:
 
 def may_hold_a_range(frame: FrameType) -> bool:
     module = frame.f_globals.get("__name__") or ""
-    if module == "torch.autograd" or module.startswith("torch."):
+    # torch.autograd's own functions enter the engine through torch.autograd.graph.
+    if module.startswith("torch.") and module != "torch.autograd":
         return not module.startswith(_PLAIN_TORCH)
     # From torch 2.14, no frame of torch's stands above the static forward of an autograd Function.
     name, arguments = frame.f_code.co_name, frame.f_code.co_varnames
     return name == "__torch_dispatch__" or (name == "forward" and arguments[:1] != ("self",))
+
+
+def pack_hook_code() -> CodeType | None:
+    """Operators call this thread's hook for saved tensors with no frame of torch's in between."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    hook = hooks[0] if hooks else None
+    while isinstance(hook, partial):
+        hook = hook.func
+    function = hook if hasattr(hook, "__code__") else type(hook).__call__
+    return getattr(function, "__code__", None)
 
 
 def set_library_verbosity(onednn: int, mkl: int) -> None:
@@ -134,8 +142,6 @@ def close_range(handle: Any) -> None:
 class Session:
     """One start and stop of torch's profiler."""
 
-    _prepare = staticmethod(_C._autograd._prepare_profiler)
-
     def __init__(self, memory: bool, with_gpu: bool = True) -> None:
         self.on_gpu = with_gpu and torch.cuda.is_available()
         self._activities = {ProfilerActivity.CPU}
@@ -146,7 +152,7 @@ class Session:
         state = _C._profiler.ProfilerState.KINETO
         config = _C._profiler.ProfilerConfig(state, True, memory, False, False, False, experimental)
         with kineto_lines_dropped():
-            self._prepare(config, self._activities)
+            _C._autograd._prepare_profiler(config, self._activities)
             _C._autograd._enable_profiler(config, self._activities)
         profiler._run_on_profiler_start()
 

@@ -104,6 +104,8 @@ def test_a_label_may_outlive_the_recording():
 
 
 def test_no_model_or_descriptor_is_kept():
+    with dl.record():
+        pass
     trainer = Trainer()
     model, descriptors = weakref.ref(trainer.model), psutil.Process().num_fds()
     with dl.record() as r:

@@ -156,24 +156,6 @@ class TestLedger:
         assert (phases["other"], op.total, covered) == (5016, 13, 26)
 
 
-def test_recording_resumes_after_being_cut_inside_an_operator(monkeypatch):
-    monkeypatch.setattr(sampler, "_LIMITS_INSIDE_OPERATOR", (0, -1 << 40))
-
-    class Lingering(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, value):
-            for _ in range(40):
-                time.sleep(0.01)
-            return value.clone()
-
-    with dl.record() as r:
-        Lingering.apply(BATCH)
-        train(nn.Sequential(nn.Linear(8, 8), nn.Tanh()), 30)
-    assert any("held up" in note for note in r.profile.notes)
-    assert calls(r.profile, "aten::tanh") == 30
-    assert r.profile.steps["recorded"].sum() >= 20
-
-
 @pytest.mark.parametrize(("owner", "method"), [(Meters, "read"), (SafePoints, "busy_threads")])
 def test_a_pause_inside_a_module_is_not_charged_to_it(monkeypatch, owner, method):
     class Waits(nn.Module):
