@@ -97,7 +97,7 @@ def write_benchdnn(profile: ProfileData, folder: Path) -> list[Path]:
         if skipped:
             header.append(f"# {skipped} primitives of this profile are in no file: no driver fits.")
         contents[folder / f"{driver}.txt"] = "\n".join([*header, *lines, ""]).encode()
-    write_files(contents)
+    write_files(contents, unnamed=contents)
     return list(contents)
 
 

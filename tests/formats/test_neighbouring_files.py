@@ -24,3 +24,13 @@ def test_a_csv_export_replaces_an_earlier_one_until_that_is_edited(tmp_path, pro
     with pytest.raises(dl.DlprofError, match=r"run-modules\.csv"):
         profile.export(tmp_path / "run.csv")
     assert modules.read_text() == edited
+
+
+def test_a_benchdnn_export_replaces_only_its_own_files(tmp_path, profile):
+    folder = tmp_path / "cases"
+    written = profile.export(folder, "benchdnn")
+    assert profile.export(folder, "benchdnn") == written
+    (folder / "conv.txt").write_text("my own cases")
+    with pytest.raises(dl.DlprofError, match=r"conv\.txt"):
+        profile.export(folder, "benchdnn")
+    assert (folder / "conv.txt").read_text() == "my own cases"
