@@ -49,16 +49,16 @@ def conv_chain(batch: int) -> Built:
     return nn.Sequential(*(m for layer in layers for m in layer)), (torch.randn(batch, 64, 14, 14),)
 
 
-class Case(NamedTuple):
+class Benchmark(NamedTuple):
     build: Callable[[int], Built]
     batches: tuple[int, int]
     wide: bool
 
 
 CASES = {
-    "towers": Case(towers, (16, 256), True),
-    "dlrm": Case(dlrm, (128, 2048), True),
-    "inception": Case(inception, (1, 16), True),
-    "mlp_chain": Case(mlp_chain, (16, 256), False),
-    "conv_chain": Case(conv_chain, (1, 16), False),
+    "towers": Benchmark(towers, (16, 256), True),
+    "dlrm": Benchmark(dlrm, (128, 2048), True),
+    "inception": Benchmark(inception, (1, 16), True),
+    "mlp_chain": Benchmark(mlp_chain, (16, 256), False),
+    "conv_chain": Benchmark(conv_chain, (1, 16), False),
 }

@@ -38,7 +38,7 @@ for name, table in tables_of(made).items():
 def run(kernel: Kernel, mode: str, steps: int) -> list[str]:
     kernel.must_run(_SETUP)
     peak_before = kernel.value("peak_mb()")
-    cell = f"%%dlprof -o made {'--full' * (mode == 'full')}\n"
+    cell = f"%%dlprof -o made {'--full' if mode == 'full' else ''}\n"
     seconds = kernel.must_run(f"{cell}for _ in range({steps}):\n    chain(values)")
     grown = kernel.value("peak_mb()") - peak_before
     counts = kernel.value("made.ops.groupby('name').calls.sum().to_dict()")

@@ -7,7 +7,7 @@ from typing import Any, Self
 from dlprof_jupyter.api.profile import Profile
 from dlprof_jupyter.api.result import Result, returning
 from dlprof_jupyter.distributed import network, scaling, sharding
-from dlprof_jupyter.distributed.results import ScalingData, time_to_train
+from dlprof_jupyter.distributed.results import ScalingData
 from dlprof_jupyter.distributed.sharding_plan import ShardingPlanData
 from dlprof_jupyter.distributed.training_time import TrainingTimeData
 from dlprof_jupyter.simulation.collectives import Network
@@ -37,7 +37,7 @@ class Scaling(Result, ScalingData):
         most_ranks: int = 64,
     ) -> TrainingTime:
         """From (global batch, epochs to converge) points and the size of the training set."""
-        return TrainingTime._from(time_to_train(self, points, samples, most_ranks))
+        return TrainingTime._from(self._time_to_train(points, samples, most_ranks))
 
     @classmethod
     def _from(cls, data: Any) -> Self:

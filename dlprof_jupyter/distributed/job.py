@@ -95,7 +95,7 @@ def _silent_death(statuses: dict[int, int], reported: Collection[int]) -> str | 
     if status >= 0:
         return f"Rank {rank} ended with status {status}."
     names = {-one.value: one.name for one in signal.Signals}
-    perhaps = ", perhaps for lack of memory" * (status == -signal.SIGKILL)
+    perhaps = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
     return f"Rank {rank} was ended by {names.get(status, f'signal {-status}')}{perhaps}."
 
 

@@ -21,7 +21,6 @@ from torch.optim.optimizer import (
 )
 
 from dlprof_jupyter.base.errors import TrialError
-from dlprof_jupyter.capture.recording import Recording
 from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.torch_compat.trees import tree_leaves
 from dlprof_jupyter.trials.copying import Snapshot
@@ -127,6 +126,9 @@ def block_of(step: Step, steps: int) -> float:
 
 
 def profile_of(step: Step, steps: int) -> ProfileData:
+    # Recording imports Dynamo, which ranks that are only timed can do without.
+    from dlprof_jupyter.capture.recording import Recording
+
     with Recording("dl.scale", full=True, memory=False, deliver=lambda data: data) as recording:
         for _ in range(steps):
             step()

@@ -56,21 +56,18 @@ class ScalingData:
         is_enough = len(row) > 1 or Layout(ranks, threads) in row
         return fit_scaling(row if is_enough and len(times) <= SMALL_TABLE else times)
 
+    def _time_to_train(self, points: Any, samples: int | None, most_ranks: int) -> TrainingTimeData:
+        batch, threads = self.batch, self.threads
+        if batch is None:
+            raise ArgumentError("The batch size is unknown. Pass batch= to dl.scale.")
+
+        def step_ms(ranks: int, local: int) -> float:
+            model = self._model(ranks, threads)
+            share = self._update_share + (1 - self._update_share) * local / batch
+            return model.compute_ms(ranks, threads) * share + model.exchange_ms(ranks)
+
+        ran = int(self.table["ranks"][self.table["step_ms"].notna()].max())
+        return training_time(step_ms, batch, Layout(ran, threads), points, samples, most_ranks)
+
 
 scalings = Reports[ScalingData]("scale")
-
-
-def time_to_train(
-    scaling: ScalingData, points: Any, samples: int | None, most_ranks: int
-) -> TrainingTimeData:
-    batch, threads = scaling.batch, scaling.threads
-    if batch is None:
-        raise ArgumentError("The batch size is unknown. Pass batch= to dl.scale.")
-
-    def step_ms(ranks: int, local: int) -> float:
-        model = scaling._model(ranks, threads)
-        share = scaling._update_share + (1 - scaling._update_share) * local / batch
-        return model.compute_ms(ranks, threads) * share + model.exchange_ms(ranks)
-
-    ran = int(scaling.table["ranks"][scaling.table["step_ms"].notna()].max())
-    return training_time(step_ms, batch, Layout(ran, threads), points, samples, most_ranks)

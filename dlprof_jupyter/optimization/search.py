@@ -12,7 +12,7 @@ from dlprof_jupyter.optimization.outcomes import Outcome, SearchResult, Trial
 from dlprof_jupyter.optimization.remedy import Choice, NotApplicable, Remedy, Stage
 from dlprof_jupyter.optimization.runner import DifferentResults, ReadyCopy, Runner, tolerance_of
 from dlprof_jupyter.optimization.subject import Subject
-from dlprof_jupyter.torch_compat.torch_internals import is_compiled
+from dlprof_jupyter.torch_compat.compiling import is_compiled
 from dlprof_jupyter.trials.copying import snapshot_of
 from dlprof_jupyter.trials.pool import Pool
 from dlprof_jupyter.trials.timing import Speedup, race

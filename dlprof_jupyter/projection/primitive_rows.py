@@ -58,7 +58,7 @@ def primitive_rows(primitives: pd.DataFrame, own: Timings, asked: Timings) -> It
             "measured_ms": row.total_ms,
             "projected_ms": row.total_ms if asked_ms is None else row.calls * asked_ms,
             "gain_ms": 0.0 if own_ms is None else row.total_ms - row.calls * own_ms,
-            "covered_ms": row.total_ms * is_covered,
+            "covered_ms": row.total_ms if is_covered else 0.0,
             "flops": row.flops,
             "bytes": row.bytes,
             "note": _note(call, own[call] if asked_ms is not None else asked[call]),

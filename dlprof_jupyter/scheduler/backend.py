@@ -11,8 +11,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.autograd import profiler
-from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from dlprof_jupyter.base.errors import ArgumentError, DlprofWarning
 from dlprof_jupyter.scheduler import policy
@@ -23,8 +21,11 @@ from dlprof_jupyter.scheduler.pools import Pools
 from dlprof_jupyter.scheduler.report import GraphReport, schedules
 from dlprof_jupyter.threads import openmp
 from dlprof_jupyter.threads import settings as threads
+from dlprof_jupyter.torch_compat.autograd import has_saved_tensor_hooks
+from dlprof_jupyter.torch_compat.call_context import has_modes, has_profiler
+from dlprof_jupyter.torch_compat.graphs import real_forward
+from dlprof_jupyter.torch_compat.module_calls import is_recording
 
-_C: Any = torch._C
 _SHOWN_GRAPHS = 20
 
 
@@ -59,9 +60,7 @@ def _pools() -> Pools | None:
 class _Graph:
     def __init__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
         self._name = f"Graph {next(_process.numbers)} ({len(operator_nodes(module))} calls)"
-        # Until then, `forward` is a stand-in that goes through `Module.__call__` every time.
-        _LazyGraphModule.force_recompile(module)
-        self._unscheduled = module.forward
+        self._unscheduled = real_forward(module)
         self._declined: set[int | None] = set()
         """The requests for pools under which no plan won, if the graph has only one shape."""
         self._sizes = [place for place, one in enumerate(inputs) if isinstance(one, torch.SymInt)]
@@ -143,8 +142,7 @@ class _Graph:
 
     def _is_profiled(self) -> bool:
         """Recording would distort what is learned, and may restart torch's profiler at any time."""
-        is_recorded = torch.nn.Module.__call__ is not torch.nn.Module._wrapped_call_impl
-        if not is_recorded and not profiler._is_profiler_enabled:
+        if not is_recording() and not has_profiler():
             return False
         if not self._has_warned:
             self._has_warned = True
@@ -160,10 +158,9 @@ def _must_stay_on_this_thread() -> bool:
     return bool(
         _process.is_in_a_pass
         or _process.is_a_fork
-        or _C._len_torch_dispatch_stack()
-        or _C._len_torch_function_stack()
+        or has_modes()
         # Checkpointing repeats a forward pass, and needs both to save the same tensors.
-        or _C._autograd._top_saved_tensors_default_hooks(True)
+        or has_saved_tensor_hooks()
         or torch.is_anomaly_enabled()
     )
 

@@ -12,6 +12,8 @@ from torch.nn import functional
 from dlprof_jupyter.scheduler import policy
 from dlprof_jupyter.scheduler.effects import operator_nodes
 from dlprof_jupyter.scheduler.planning import Operator, Schedule, Slot, Stage
+from dlprof_jupyter.torch_compat.graphs import constant_of
+from dlprof_jupyter.torch_compat.operators import OpOverload, TensorMethods, native_function
 
 Lane = Callable[[list[Any], list[Any], list[BaseException]], None]
 """Takes the values that lanes share, the stage's locks, and the errors so far."""
@@ -25,7 +27,7 @@ _FUNCTIONS = (
 _METHODS = "add.Tensor copy_.default div.Tensor expand.default mul.Tensor sub.Tensor view.default"
 _BINDINGS = {
     f"aten.{name}": (getattr(owner, name.partition(".")[0]))
-    for owner, names in ((torch, _FUNCTIONS), (torch._C.TensorBase, _METHODS))
+    for owner, names in ((torch, _FUNCTIONS), (TensorMethods, _METHODS))
     for name in names.split()
 }
 _ATEN = torch.ops.aten
@@ -158,7 +160,7 @@ class _Writer:
         target: Any = node.target
         if node.op == "call_method":
             return f"{arguments[0]}.{target}({', '.join(arguments[1:])})"
-        if isinstance(target, torch._ops.OpOverload):
+        if isinstance(target, OpOverload):
             first = node.args[0] if node.args else None
             # Tracing may leave a number where the schema has a tensor, which a method cannot take.
             on_tensor = isinstance(first, list) or (
@@ -167,14 +169,12 @@ class _Writer:
             if on_tensor and str(target) in _BINDINGS:
                 target = _BINDINGS[str(target)]
             elif target.namespace == "aten":
-                target = target._op
+                target = native_function(target)
         return f"{self._constant(target)}({', '.join(arguments)})"
 
     def _text(self, value: Any) -> str:
         if isinstance(value, fx.Node):
-            return self._names.get(value) or self._constant(
-                fx.graph_module._get_attr(self._module, str(value.target))
-            )
+            return self._names.get(value) or self._constant(constant_of(self._module, value))
         if isinstance(value, slice):
             return f"slice(*{self._text((value.start, value.stop, value.step))})"
         if isinstance(value, dict):

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from dlprof_jupyter.torch_compat.operators import TorchDispatchMode, schema_of
+from dlprof_jupyter.torch_compat.trees import tree_leaves
 
 _INPUTS, _RANDOM = "inputs", "random"
 # These are tagged as random even when their arguments turn the randomness off.
@@ -40,7 +41,7 @@ class _Watch(TorchDispatchMode):
         self.random = self.foreign = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        parameters = func._schema.arguments
+        parameters = schema_of(func).arguments
         given = dict(zip((one.name for one in parameters), args, strict=False)) | (kwargs or {})
         for one in parameters:
             if one.alias_info is not None and one.alias_info.is_write:

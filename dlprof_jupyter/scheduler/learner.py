@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves
 
 from dlprof_jupyter.machine.topology import read_topology
 from dlprof_jupyter.scheduler import policy
@@ -16,6 +15,8 @@ from dlprof_jupyter.scheduler.policy import Variant
 from dlprof_jupyter.scheduler.pools import Pools
 from dlprof_jupyter.scheduler.race import Race, Turn
 from dlprof_jupyter.scheduler.report import GraphReport, PassReport, PlanResult
+from dlprof_jupyter.torch_compat.autograd import after_backward
+from dlprof_jupyter.torch_compat.trees import tree_leaves
 
 Call = Callable[..., Any]
 
@@ -105,7 +106,7 @@ def _time_backward(outputs: Any, turn: Turn) -> None:
     def arrived(_: object) -> None:
         if not started:
             started.append(time.perf_counter())
-            torch.autograd.Variable._execution_engine.queue_callback(ended)
+            after_backward(ended)
 
     for output in tree_leaves(outputs):
         if isinstance(output, torch.Tensor) and output.grad_fn is not None:

@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.exc import RestartAnalysis
-from torch._functorch import config
-from torch._functorch.partitioners import default_partition
-from torch._guards import TracingContext
-from torch._subclasses import FakeTensor
-from torch.utils._pytree import tree_leaves
 
 from dlprof_jupyter.scheduler import unused_outputs
 from dlprof_jupyter.scheduler.effects import operator_nodes
+from dlprof_jupyter.torch_compat.graphs import (
+    FakeTensor,
+    RestartAnalysis,
+    takes_subgraphs,
+    with_backward,
+)
+from dlprof_jupyter.torch_compat.trees import tree_leaves
 
 RunPass = Callable[[str, fx.GraphModule, list[Any]], Any]
 """Runs the "forward" or "backward" graph on a list of inputs, which it may empty."""
@@ -56,28 +56,12 @@ def lower(module: fx.GraphModule, inputs: Sequence[Any], run_pass: RunPass) -> L
 
 
 def _through_aot(module: fx.GraphModule, inputs: Sequence[Any], run_pass: RunPass) -> Any:
-    def compiler(direction: str, graph: fx.GraphModule, _: object) -> Any:
-        # Torch reads its own setting again in backward, and takes only an empty list for "none".
-        results = None
-        if (context := TracingContext.try_get()) and context.fw_metadata:
-            context.fw_metadata.bw_donated_idxs = []
-            results = context.fw_metadata.num_forward
+    def compiler(direction: str, graph: fx.GraphModule, results: int | None) -> Any:
         _drop_idle_views(graph, results if direction == "forward" else 0)
-        run: Any = partial(run_pass, direction, graph)
-        if direction == "backward":
-            run = unused_outputs.pruning(run, graph)
-        run._boxed_call = True
-        return run
+        run = partial(run_pass, direction, graph)
+        return unused_outputs.pruning(run, graph) if direction == "backward" else run
 
-    backend = aot_autograd(
-        fw_compiler=partial(compiler, "forward"),
-        bw_compiler=partial(compiler, "backward"),
-        partition_fn=default_partition,
-        keep_inference_input_mutations=True,
-    )
-    # Donated buffers would forbid `retain_graph=True`, and nothing here reuses them.
-    with config.patch(donated_buffer=False):
-        return unused_outputs.watching(backend(module, list(inputs)))
+    return unused_outputs.watching(with_backward(module, inputs, compiler))
 
 
 def _drop_idle_views(module: fx.GraphModule, results: int | None) -> None:
@@ -105,7 +89,7 @@ def _drop_idle_views(module: fx.GraphModule, results: int | None) -> None:
 
 
 def _holds_other_code(node: fx.Node) -> bool:
-    return node.op == "call_module" or isinstance(node.target, torch._ops.HigherOrderOperator)
+    return node.op == "call_module" or takes_subgraphs(node.target)
 
 
 def _changes_modes(node: fx.Node) -> bool:

@@ -102,7 +102,9 @@ class _Layout:
         self._counts = {
             most: best_counts(operators, most) for most in (1, variant.threads, self._all_threads)
         }
-        self._pool_threads = [variant.threads] * variant.pools + [1] * variant.sibling
+        self._pool_threads = [variant.threads] * variant.pools
+        if variant.sibling:
+            self._pool_threads.append(1)
         self._free_at = [0.0] * len(self._pool_threads)
         self._stages: list[Stage] = []
         self._open: Stage | None = None
@@ -144,7 +146,7 @@ class _Layout:
         start = self._free_at[pool]
         for earlier in chain.before & self._ended.keys():
             where, end = self._ended[earlier]
-            start = max(start, end + (where != pool) * policy.HANDOVER_MS)
+            start = max(start, end if where == pool else end + policy.HANDOVER_MS)
         if pool and not (self._open and self._open[pool]):
             start = max(start, self._free_at[pool] + policy.STAGE_MS)
         if pool >= self._variant.pools and chain.ms > policy.SMALL_MS:

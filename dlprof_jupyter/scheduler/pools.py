@@ -19,8 +19,8 @@ from dlprof_jupyter.scheduler import policy
 from dlprof_jupyter.scheduler.codegen import Code, StageCode
 from dlprof_jupyter.scheduler.policy import Variant
 from dlprof_jupyter.threads.openmp import OpenMp
+from dlprof_jupyter.torch_compat.thread_modes import ThreadModes
 
-_C: Any = torch._C
 _LONG_LIVED = 20
 
 
@@ -33,22 +33,13 @@ class _Job:
         for lock in self.locks:
             lock.acquire()
         self.errors: list[BaseException] = []
-        self._keys = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
-        self._grad, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        self._autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        self._modes = ThreadModes()
 
     def run_elsewhere(self, pool: int) -> None:
         try:
             lane = self.lanes[pool] if pool < len(self.lanes) else None
-            if lane is None:
-                return
-            with _C._InferenceMode(self._inference), _C._ForceDispatchKeyGuard(*self._keys):
-                _C._set_grad_enabled(self._grad)
-                if self._autocast:
-                    torch.set_autocast_dtype("cpu", self._autocast)
-                    # Nothing on this thread would empty the cache when the weights change.
-                    torch.set_autocast_cache_enabled(False)
-                lane(self.shared, self.locks, self.errors)
+            if lane is not None:
+                self._modes.run(lane, self.shared, self.locks, self.errors)
         except BaseException as error:
             self.errors.append(error)
 

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves
 
-_C: Any = torch._C
+from dlprof_jupyter.torch_compat.autograd import base_of, running_node
+from dlprof_jupyter.torch_compat.trees import tree_leaves
+
 _ARRIVED = "dlprof gradients"
 
 
@@ -21,7 +22,7 @@ def watching(forward: Callable[..., Any]) -> Callable[..., Any]:
     def call(*inputs: Any) -> Any:
         outputs = forward(*inputs)
         tensors = [one for one in outputs if isinstance(one, torch.Tensor)]
-        for node in {(one if one._base is None else one._base).grad_fn for one in tensors}:
+        for node in {base_of(one).grad_fn for one in tensors}:
             if node is not None and node.name() == "CompiledFunctionBackward":
                 node.register_prehook(_note)
         return outputs
@@ -39,7 +40,7 @@ def pruning(backward: Callable[[list[Any]], Any], module: fx.GraphModule) -> Any
     fed_by = [sources.get(one) for one in tree_leaves(module.graph.output_node().args[0])]
 
     def call(given: list[Any]) -> Any:
-        node = _C._current_autograd_node()
+        node = running_node()
         arrived = node.metadata.pop(_ARRIVED, None) if node else None
         # Zeros that really arrived could not be told from those that were filled in.
         if arrived is None or len(arrived) >= len(tangents) or any(map(_is_zero, arrived)):
@@ -52,7 +53,7 @@ def pruning(backward: Callable[[list[Any]], Any], module: fx.GraphModule) -> Any
 
 
 def _note(gradients: Sequence[torch.Tensor | None]) -> None:
-    _C._current_autograd_node().metadata[_ARRIVED] = [one for one in gradients if one is not None]
+    running_node().metadata[_ARRIVED] = [one for one in gradients if one is not None]
 
 
 def _is_zero(gradient: torch.Tensor) -> bool:

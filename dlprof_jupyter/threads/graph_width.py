@@ -7,14 +7,16 @@ from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from dlprof_jupyter.base.errors import ArgumentError
 from dlprof_jupyter.base.progress import announce
 from dlprof_jupyter.machine.topology import read_topology
 from dlprof_jupyter.threads.guideline import recommendations
 from dlprof_jupyter.threads.report import TuningReport, tunings
+from dlprof_jupyter.torch_compat.autograd import is_in_backward
+from dlprof_jupyter.torch_compat.compiling import without_compiling
+from dlprof_jupyter.torch_compat.operators import LightDispatchMode
+from dlprof_jupyter.torch_compat.trees import tree_leaves
 from dlprof_jupyter.trials.copying import Snapshot, snapshot_of
 from dlprof_jupyter.trials.worker import Worker
 
@@ -51,7 +53,7 @@ def width_of(step: Callable[[], Any]) -> float:
     # Either would hide a whole layer, or model, inside one call.
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with torch.compiler.set_stance("force_eager"), _Levels() as levels:
+        with without_compiling(), _Levels() as levels:
             step()
     finally:
         torch.backends.mha.set_fastpath_enabled(was_fused)
@@ -76,7 +78,7 @@ class _Rule:
         self._levels.update(dict.fromkeys(made, level))
 
 
-class _Levels(TorchDispatchMode):
+class _Levels(LightDispatchMode):
     """Whether matrix products count depends on lookups that may come later, so both are kept."""
 
     def __init__(self) -> None:
@@ -86,7 +88,7 @@ class _Levels(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if torch._C._current_graph_task_id() != -1:
+        if is_in_backward():
             return result
         name = func.__name__.partition(".")[0]
         convolutions, lookups = bool(_CONVOLUTION.search(name)), bool(_LOOKUP.match(name))

@@ -7,6 +7,8 @@ from functools import cache
 
 import torch
 
+from dlprof_jupyter.torch_compat.kernels import EXTENSION_PATH
+
 _SOFT_PAUSE = 1
 
 
@@ -16,7 +18,7 @@ class OpenMp:
         short, blocking = ctypes.PyDLL(path), ctypes.CDLL(path)
         self._set_threads = short.omp_set_num_threads
         self._set_mkl_threads = getattr(
-            ctypes.PyDLL(torch._C.__file__), "MKL_Set_Num_Threads_Local", None
+            ctypes.PyDLL(EXTENSION_PATH), "MKL_Set_Num_Threads_Local", None
         )
         self._most_threads = short.omp_get_max_threads
         self.member: Callable[[], int] = short.omp_get_thread_num
@@ -53,7 +55,7 @@ class OpenMp:
 @cache
 def runtime() -> OpenMp | None:
     """The one that torch really calls: its own, unless another was preloaded."""
-    for path in (torch._C.__file__, None):
+    for path in (EXTENSION_PATH, None):
         with suppress(OSError, AttributeError, TypeError):
             if (found := OpenMp(path)).is_torchs():
                 return found

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch._C._dynamo import eval_frame
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 from torch.overrides import TorchFunctionMode
 
 from dlprof_jupyter.torch_compat.eager import is_traced
@@ -30,6 +30,14 @@ def is_watched() -> bool:
         modes = map(_C._get_dispatch_stack_at, range(dispatch_modes))
         return not all(getattr(mode, "sees_remedies", False) for mode in modes)
     return False
+
+
+def has_modes() -> bool:
+    return bool(_C._len_torch_dispatch_stack() or _C._len_torch_function_stack())
+
+
+def has_profiler() -> bool:
+    return bool(profiler._is_profiler_enabled)
 
 
 def is_inside_autograd_function() -> bool:

@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 
+EXTENSION_PATH = torch._C.__file__
+"""A library through which the symbols of all that torch is linked to can be found."""
+
 int8_product = torch._int_mm
 foreach_add_ = torch._foreach_add_
 foreach_mul = torch._foreach_mul

@@ -5,7 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+OpOverload = torch._ops.OpOverload
+TensorMethods = torch._C.TensorBase
 
 
 class LightDispatchMode(TorchDispatchMode):
@@ -48,8 +51,9 @@ def aten_schemas(name: str) -> dict[str, Any]:
     }
 
 
-def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() >= 0
+def native_function(operator: Any) -> Any:
+    """What is behind the overload, without a Python frame around each call."""
+    return operator._op
 
 
 def sparse_values(tensor: Tensor) -> Tensor:

@@ -26,6 +26,9 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from dlprof_jupyter.base.errors import ArgumentError, TrialError
 from dlprof_jupyter.base.interrupts import interrupts_deferred
+from dlprof_jupyter.torch_compat.compiling import is_wrapped_by_dynamo
+from dlprof_jupyter.torch_compat.module_calls import replace_call, replaced_call
+from dlprof_jupyter.torch_compat.optimizers import replace_gathering, replaced_gathering
 from dlprof_jupyter.trials.kernel_choice import KernelChoice
 from dlprof_jupyter.trials.sandbox.confinement import checked_before_repeats, watch_files_named_in
 from dlprof_jupyter.trials.scratch import scratch_folder
@@ -49,8 +52,8 @@ class Snapshot:
             objects, settings, left_out = torch.load(self.path, weights_only=False, mmap=False)
         except Exception as error:
             raise TrialError(f"The copy of the step could not be loaded: {error!r}") from error
-        for owner, name, value in left_out:
-            setattr(owner, name, value)
+        for put_back, *arguments in left_out:
+            put_back(*arguments)
         _apply(settings)
         _register_transformers()
         step, *others = objects
@@ -97,7 +100,7 @@ class _NotOnCpu(Exception):
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     left_out: list[Any] = []  # noqa: RUF012
-    """Pickling drops gradients and what remedies install, so these are saved last."""
+    """Pickling drops gradients and what remedies install, so calls that restore them come last."""
     cpu_only = True
 
     def reducer_override(self, value: Any) -> Any:
@@ -108,15 +111,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         ):
             raise _NotOnCpu(value.device)
         if isinstance(value, torch.nn.Parameter) and value.grad is not None:
-            self.left_out.append((value, "grad", value.grad))
-        if isinstance(value, torch.nn.Module) and vars(value).get("_compiled_call_impl"):
-            if inspect.isfunction(value._compiled_call_impl):
+            self.left_out.append((setattr, value, "grad", value.grad))
+        if isinstance(value, torch.nn.Module) and (call := replaced_call(value)):
+            if inspect.isfunction(call):
                 raise pickle.PicklingError(
                     "a copy would lose what model.compile() did; use torch.compile(model)"
                 )
-            self.left_out.append((value, "_compiled_call_impl", value._compiled_call_impl))
-        if isinstance(value, torch.optim.Optimizer) and "_init_group" in vars(value):
-            self.left_out.append((value, "_init_group", vars(value)["_init_group"]))
+            self.left_out.append((replace_call, value, call))
+        if isinstance(value, torch.optim.Optimizer) and (gather := replaced_gathering(value)):
+            self.left_out.append((replace_gathering, value, gather))
         if isinstance(value, SharedMemory):
             # It is pickled by name, so the copy would write to the caller's memory.
             return _unshared, (bytes(value.buf or b""),)
@@ -133,9 +136,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # Such as torch.classes, which comes along with any code that has a `.classes`.
             for name in (name for name, module in list(sys.modules.items()) if module is value):
                 return import_module, (name,)
-        is_wrapped = inspect.isfunction(value) and hasattr(value, "_torchdynamo_orig_callable")
         # Dynamo also wraps methods of torch's optimizers, and those are found by name.
-        if is_wrapped and not (value.__module__ or "").startswith("torch.optim."):
+        if is_wrapped_by_dynamo(value) and not (value.__module__ or "").startswith("torch.optim."):
             raise pickle.PicklingError(
                 "a function wrapped by torch.compile cannot be copied; pass the plain function"
             )

@@ -183,7 +183,7 @@ class Convolution(Handler):
         conv = self.module
         if not self.is_ready():
             return None
-        if (work := work_awaiting(conv, images)) and self._can_follow(work):
+        if (work := work_awaiting(conv, images)) and self.can_follow(work):
             stages = (*work.stages, Merged(self))
             return work._replace(stages=stages, following=work.following[1:]).handed_on()
         region.settle()
@@ -204,7 +204,7 @@ class Convolution(Handler):
         work = Work(images, self.usual, ())
         for convolution, affine, _ in self.usual:
             follows = convolution is self or (
-                convolution.is_ready() and convolution._can_follow(work)
+                convolution.is_ready() and convolution.can_follow(work)
             )
             if not follows or (affine and len(affine.scale) != len(convolution.module.weight)):
                 return None
@@ -217,7 +217,7 @@ class Convolution(Handler):
             following += (pair[0], *second.options.get("fold_norm", ()))
         return following
 
-    def _can_follow(self, work: Work) -> bool:
+    def can_follow(self, work: Work) -> bool:
         conv, first = self.module, work.stages[0].convolution
         return (
             first.options.get("fuse_depthwise") is not None

@@ -20,9 +20,9 @@ from dlprof_jupyter.base.errors import TrialError
 from dlprof_jupyter.projection.prediction.describing import described, tensors_in
 from dlprof_jupyter.projection.replay.calls import Call
 from dlprof_jupyter.projection.replay.operands import spec_of
+from dlprof_jupyter.torch_compat.autograd import is_in_backward
 from dlprof_jupyter.torch_compat.operators import (
     LightDispatchMode,
-    is_in_backward,
     name_of,
     schema_of,
     shapes_only_mode,

@@ -10,7 +10,7 @@ import torch
 from dlprof_jupyter.analysis.traffic import TensorSpec
 from dlprof_jupyter.projection.prediction.dry_run import DryRun, Trace, unwritten
 from dlprof_jupyter.projection.replay.calls import Call
-from dlprof_jupyter.torch_compat.torch_internals import is_compiled
+from dlprof_jupyter.torch_compat.compiling import is_compiled
 from dlprof_jupyter.trials.copying import Snapshot
 from dlprof_jupyter.trials.timing import sample
 

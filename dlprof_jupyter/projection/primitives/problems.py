@@ -212,7 +212,8 @@ def _elements_held(call: LibraryCall, kind: str) -> int:
         shapes = tensor_shapes(call.problem) if call.problem[:1].isdigit() else [source_shape(call)]
         return max(2, len(call.operands)) * prod(map(max, zip(*shapes, strict=True)))
     first, channels, *rest = source_shape(call)
-    return 2 * max(first * _padded(channels), _padded(first) * channels * (first > 1)) * prod(rest)
+    with_first_padded = _padded(first) * channels if first > 1 else 0
+    return 2 * max(first * _padded(channels), with_first_padded) * prod(rest)
 
 
 def _padded(channels: int) -> int:

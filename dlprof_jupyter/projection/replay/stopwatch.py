@@ -9,7 +9,6 @@ from typing import Any
 
 import msgspec
 import torch
-from torch.utils._pytree import tree_leaves
 
 from dlprof_jupyter.analysis.library_calls import LibraryCall
 from dlprof_jupyter.analysis.traffic import TensorSpec
@@ -24,6 +23,8 @@ from dlprof_jupyter.projection.replay.operands import (
     split,
 )
 from dlprof_jupyter.torch_compat import torch_internals
+from dlprof_jupyter.torch_compat.operators import native_function
+from dlprof_jupyter.torch_compat.trees import tree_leaves
 
 LARGE_BLOCK = 32 << 10
 """Smaller allocations come from the allocator's free lists, and cause no page faults."""
@@ -93,8 +94,7 @@ def _bytes_needed(call: Call) -> int:
 
 
 def _timed(call: Call, operands: Operands) -> Replay:
-    # The function behind the overload, without a Python frame around each call.
-    operator = operator_of(call)._op
+    operator = native_function(operator_of(call))
 
     def seconds_each(repeats: int) -> float:
         arguments, keywords = operands.fresh()
