@@ -8,7 +8,6 @@ from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
-import pandas as pd
 
 from dlprof_jupyter.analysis.attribution import Attribution
 from dlprof_jupyter.analysis.breakdowns import NS_PER_MS, phase_table, tables_from
@@ -29,12 +28,12 @@ from dlprof_jupyter.analysis.step_times import step_stats
 from dlprof_jupyter.analysis.tally import Tally
 from dlprof_jupyter.analysis.timeline import Timeline, busy_time
 from dlprof_jupyter.analysis.trace_phases import infer_phases, time_by_phase
+from dlprof_jupyter.analysis.trace_steps import Range, step_table
 from dlprof_jupyter.base.dtypes import find_dtype
 from dlprof_jupyter.base.errors import BadContent
 from dlprof_jupyter.formats.kineto_json import Arguments, Distributed, Record, Trace
 from dlprof_jupyter.profiles.facts import Environment, Stats
 from dlprof_jupyter.profiles.profile import ProfileData
-from dlprof_jupyter.profiles.tables import from_rows
 
 _LAUNCH, _KERNEL, _COPY, _UNKNOWN = "launch", "kernel", "copy", "unknown"
 _ROLES = {
@@ -68,7 +67,7 @@ def read_trace(trace: Trace, name: str) -> tuple[int | None, ProfileData]:
     if any(event.depth > MOST_DEPTH for event in tree.events):
         raise BadContent(f"its events nest deeper than the limit of {MOST_DEPTH}")
     _name_modules(tree, roots)
-    infer_phases(tree, Attribution(roots).apply(tree))
+    closures = infer_phases(tree, Attribution(roots).apply(tree))
     on_device = reader.tie_device_events(tree)
 
     tally, timeline, memory = Tally(), Timeline(), MemoryTracker()
@@ -85,7 +84,7 @@ def read_trace(trace: Trace, name: str) -> tuple[int | None, ProfileData]:
 
     job = trace.distributed_info or Distributed()
     rank = job.rank if job.rank is not None and 0 <= job.rank < 1 << 31 else None
-    steps = _steps(reader.steps or _optimizer_steps(tree), origin, rank)
+    steps = step_table(reader.steps, tree, reader.launch_times(), origin, rank)
     memory_stats, memory_tables = memory.results(rank)
     notes = []
     if reader.unusable:
@@ -105,6 +104,7 @@ def read_trace(trace: Trace, name: str) -> tuple[int | None, ProfileData]:
         wall_ms=(end - origin) / NS_PER_MS,
         stats=Stats(
             device_busy_ms=busy_time(on_device) / NS_PER_MS if on_device else None,
+            origin_ns=reader.on_clock(origin, trace.base_time_nanoseconds or 0),
             **step_stats(steps),
             **memory_stats,
         ),
@@ -114,7 +114,7 @@ def read_trace(trace: Trace, name: str) -> tuple[int | None, ProfileData]:
             backend=job.backend,
         ),
         notes=notes,
-        phases=phase_table(time_by_phase(tree, origin, end)),
+        phases=phase_table(time_by_phase(tree, closures, origin, end)),
         steps=steps,
         events=timeline.table(rank),
         **tables_from(tally, rank),
@@ -127,7 +127,7 @@ class _Reader:
         self.events: list[Event] = []
         self.device_events: list[tuple[DeviceEvent, Arguments]] = []
         self.allocations: list[Allocation] = []
-        self.steps: list[tuple[int | None, int, int]] = []
+        self.steps: list[Range] = []
         self.unusable = 0
         self.unknown: Counter[str] = Counter()
         self.has_shapes = False
@@ -194,6 +194,15 @@ class _Reader:
         correlations = enumerate(args.correlation for _, args in self.device_events)
         return {place: numbers[one] for place, one in correlations if one in numbers}
 
+    def launch_times(self) -> list[int]:
+        launching = {args.correlation for _, args in self.device_events}
+        return [call[1] for correlation, call in self._launches.items() if correlation in launching]
+
+    def on_clock(self, time: int, base_ns: float) -> int | None:
+        """Newer traces count from a base of their own, which need not be the same on each rank."""
+        ns = base_ns + round((self._origin or 0) * 1000) + time
+        return int(ns) if abs(ns) < 1 << 63 else None
+
     def _name_thread(self, record: Record) -> str:
         name = str(record.tid)
         if any(str(tid) == name and str(pid) != str(record.pid) for pid, tid in self._threads):
@@ -206,7 +215,7 @@ class _Reader:
     ) -> None:
         if name.startswith("ProfilerStep#"):
             number = re.fullmatch(r"ProfilerStep#([0-9]{1,15})", name)
-            self.steps.append((int(number[1]) if number else None, start, end))
+            self.steps.append(Range(int(number[1]) if number else None, start, end))
             name = _STEP
         key = (name, kind, bytes(args.dims or args.dims_of_2020), bytes(args.types))
         signature = self._signatures.stand_in(key, name, end - start)
@@ -290,31 +299,3 @@ def _name_modules(tree: CallTree, roots: ModuleNode) -> None:
             if node not in signatures:
                 signatures[node] = Signature(node.path, MODULE, module=node)
             event.signature = signatures[node]
-
-
-def _optimizer_steps(tree: CallTree) -> list[tuple[int | None, int, int]]:
-    """For a trace made without a schedule: each step ends with the last optimizer."""
-    updates = [event for event in tree.events if event.signature.name.startswith("Optimizer.step#")]
-    counts = Counter(event.signature.name for event in updates)
-    if not counts:
-        return []
-    closer = min(reversed(counts), key=counts.__getitem__)
-    ends = [event.end for event in updates if event.signature.name == closer]
-    starts = [tree.events[0].start, *ends]
-    return [(None, start, end) for start, end in zip(starts, ends, strict=False) if end >= start]
-
-
-def _steps(steps: list[tuple[int | None, int, int]], origin: int, rank: int | None) -> pd.DataFrame:
-    rows = [
-        {
-            "step": index if number is None else number,
-            "start_ms": (start - origin) / NS_PER_MS,
-            "total_ms": (end - start) / NS_PER_MS,
-            "recorded": True,
-            "warmup": number is None and index == 0,
-            "kind": "train" if number is None else "manual",
-            "rank": rank,
-        }
-        for index, (number, start, end) in enumerate(sorted(steps, key=lambda step: step[1]))
-    ]
-    return from_rows("steps", rows)

@@ -70,6 +70,7 @@ class Trace(Struct, rename="camel"):
     trace_events: list[Record]
     distributed_info: Distributed | None = None
     device_properties: list[Device] | None = None
+    base_time_nanoseconds: int | float | None = None
 
 
 _DECODER = msgspec.json.Decoder(Trace | list[Record], strict=False)

@@ -1,7 +1,6 @@
 """`dl.load`: tells files apart by their content, and puts ranks together."""
 
 import gc
-import math
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -11,9 +10,12 @@ from itertools import chain
 from pathlib import Path
 
 import msgspec
+import pandas as pd
 
+from dlprof_jupyter.analysis.ranks import clock_offsets, slowest_of
 from dlprof_jupyter.base.errors import ArgumentError, BadContent, DlprofError
 from dlprof_jupyter.base.progress import progress_bar
+from dlprof_jupyter.base.units import duration
 from dlprof_jupyter.formats import kineto_json
 from dlprof_jupyter.formats.kineto import read_trace
 from dlprof_jupyter.formats.opening import Content, joined
@@ -178,19 +180,36 @@ def _only_rank_of(profile: ProfileData) -> int | None:
 
 def merged(parts: list[_Part], name: str) -> ProfileData:
     """Tables hold every rank. Single figures are those of the slowest, which sets the pace."""
-    ranks = [rank for rank, _ in parts]
-    profiles = [profile for _, profile in parts]
-    notes = list(dict.fromkeys(note for profile in profiles for note in profile.notes))
-    if len(set(ranks)) < len(ranks):
-        ranks = list(range(len(parts)))
+    notes = list(dict.fromkeys(note for _, profile in parts for note in profile.notes))
+    one_job = len({rank for rank, _ in parts}) == len(parts)
+    if not one_job:
+        parts = list(enumerate(profile for _, profile in parts))
         notes.append("The files do not state distinct ranks, so they are numbered in order.")
+    parts = sorted(parts, key=lambda part: part[0] or 0)
+    ranks, profiles = [rank for rank, _ in parts], [profile for _, profile in parts]
     world_size = profiles[0].environment.world_size
     if profiles[0].source == "run" and world_size and world_size > len(parts):
         notes.append(f"The job had {world_size} ranks, of which {len(parts)} were loaded.")
-    ordered = sorted(zip(ranks, profiles, strict=True), key=lambda part: part[0] or 0)
-    slowest_rank, slowest = max(ordered, key=lambda part: (part[0] is not None, _length(part[1])))
+    shared = clock_offsets(profiles, one_job)
+    offsets = shared or [0.0] * len(parts)
+    named = [place for place, rank in enumerate(ranks) if rank is not None]
+    place = named[slowest_of([profiles[n] for n in named], [offsets[n] for n in named])]
+    slowest = profiles[place]
+    stats = msgspec.structs.replace(slowest.stats, slowest_rank=ranks[place], origin_ns=None)
+    if shared:
+        slowest = _over_the_job(slowest, profiles, shared, notes)
+        first = profiles[shared.index(0)].stats.origin_ns
+        stats = msgspec.structs.replace(stats, origin_ns=first)
+    elif slowest.source == "trace":
+        notes.append("The traces share no clock, so each is timed from its own start.")
     tables = {
-        table: stacked(table, [tables_of(part)[table].assign(rank=rank) for rank, part in ordered])
+        table: stacked(
+            table,
+            [
+                _moved(tables_of(part)[table], offset).assign(rank=rank)
+                for (rank, part), offset in zip(parts, offsets, strict=True)
+            ],
+        )
         for table, columns in SCHEMAS.items()
         if "rank" in columns
     }
@@ -198,16 +217,31 @@ def merged(parts: list[_Part], name: str) -> ProfileData:
     return replace(
         slowest,
         name=name,
-        stats=msgspec.structs.replace(slowest.stats, slowest_rank=slowest_rank),
+        stats=stats,
         notes=notes,
         damaged=list(damaged.values()),
         **tables,  # type: ignore[arg-type]
     )
 
 
-def _length(profile: ProfileData) -> tuple[float, float]:
-    wall = 0 if math.isnan(profile.wall_ms) else profile.wall_ms
-    return wall, profile.primitives["total_ms"].sum()
+def _over_the_job(
+    slowest: ProfileData, profiles: list[ProfileData], offsets: list[float], notes: list[str]
+) -> ProfileData:
+    """The job lasts from the first rank's start to the last rank's end."""
+    wall = max(offset + profile.wall_ms for offset, profile in zip(offsets, profiles, strict=True))
+    outside, phases = wall - slowest.wall_ms, slowest.phases.copy()
+    phases.loc[phases["phase"] == "other", "total_ms"] += outside
+    if outside > 0.05 * wall:
+        notes.append(
+            f"The wall time is the whole job's. {duration(outside)} of it lies outside the "
+            "slowest rank's trace, and counts as other."
+        )
+    return replace(slowest, wall_ms=wall, phases=phases)
+
+
+def _moved(table: pd.DataFrame, offset: float) -> pd.DataFrame:
+    times = table.columns.intersection(["start_ms", "time_ms"])
+    return table.assign(**{column: table[column] + offset for column in times})
 
 
 def _printable(name: str) -> str:

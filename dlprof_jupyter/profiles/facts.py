@@ -110,6 +110,7 @@ class Stats(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     peak_bytes: int | None = None
     peak_device: str | None = None
     slowest_rank: int | None = None
+    origin_ns: int | None = None
     usage: Usage | None = None
     setup: Setup | None = None
 
