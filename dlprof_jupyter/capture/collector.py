@@ -18,15 +18,20 @@ from dlprof_jupyter.analysis.events import (
     Signature,
 )
 from dlprof_jupyter.analysis.memory import Allocation
-from dlprof_jupyter.capture.ledger import Span
+from dlprof_jupyter.capture.ledger import RecordedSpan
 from dlprof_jupyter.capture.library_log import LibraryLog
-from dlprof_jupyter.torch_compat import torch_internals
+from dlprof_jupyter.torch_compat.compiled_code import is_compiler_bookkeeping
 from dlprof_jupyter.torch_compat.device_work import DeviceWork
-from dlprof_jupyter.torch_compat.torch_internals import (
-    EventReader,
-    Session,
+from dlprof_jupyter.torch_compat.profiler_ranges import (
     close_range,
     open_range,
+    set_recording_on_this_thread,
+)
+from dlprof_jupyter.torch_compat.profiler_session import (
+    EventReader,
+    ProfilerSession,
+    read_allocations,
+    tensor_uses,
 )
 
 _MARK, _STOP, _COMPILE = "dlprof/mark", "dlprof/stop", "dlprof/compile"
@@ -35,7 +40,7 @@ _MARK, _STOP, _COMPILE = "dlprof/mark", "dlprof/stop", "dlprof/compile"
 class Mark(NamedTuple):
     """Where a span begins: on our clock, and in the library log."""
 
-    span: Span
+    span: RecordedSpan
     thread: int
     now: int
     log_position: int
@@ -67,7 +72,7 @@ class Collector:
         self.log = LibraryLog()
         self.running = False
         self._memory = memory
-        self._session: Session | None = None
+        self._session: ProfilerSession | None = None
         self._tracks_memory = self._compiled = False
         self._marks: list[Mark] = []
         self._open: dict[OpenRange, None] = {}
@@ -82,7 +87,7 @@ class Collector:
 
     def start(self, track_memory: bool) -> None:
         self._tracks_memory = self._memory and track_memory
-        self._session = Session(self._tracks_memory)
+        self._session = ProfilerSession(self._tracks_memory)
         self.log.start()
         self.running = True
 
@@ -95,7 +100,7 @@ class Collector:
             if opened.thread == threading.get_ident() and opened.handle is None:
                 opened.handle = open_range(self._name(opened.what, resumed=True))
 
-    def mark(self, span: Span, thread: int, now: int) -> None:
+    def mark(self, span: RecordedSpan, thread: int, now: int) -> None:
         self._marks.append(Mark(span, thread, now, self.log.position()))
         close_range(open_range(_MARK))
 
@@ -117,11 +122,11 @@ class Collector:
         """Compilation becomes one event, in place of its thousands on fake tensors."""
         self._compiled = True
         handle = open_range(_COMPILE) if self.running else None
-        torch_internals.set_recording_on_this_thread(False)
+        set_recording_on_this_thread(False)
         try:
             yield
         finally:
-            torch_internals.set_recording_on_this_thread(True)
+            set_recording_on_this_thread(True)
             if handle is not None:
                 close_range(handle)
 
@@ -145,7 +150,7 @@ class Collector:
         events, device = self._reader.read(result, session.on_gpu)
         allocations = []
         if self._tracks_memory:
-            allocations = list(torch_internals.read_allocations(result, threading.get_native_id()))
+            allocations = list(read_allocations(result, threading.get_native_id()))
         marks, self._marks = self._marks, []
         mark_times = sorted(event.start for event in events if event.signature is self._mark)
         stop = next((event for event in events if event.signature is self._own[_STOP]), None)
@@ -154,7 +159,7 @@ class Collector:
             _end_at_pause(events, stop, late_ns)
         if self._compiled:
             events, self._compiled = _outside_compilation(events), False
-        uses_of = partial(torch_internals.tensor_uses, result)
+        uses_of = partial(tensor_uses, result)
         return Chunk(events, device, allocations, log, marks, mark_times, uses_of)
 
     def drop_in_child(self) -> None:
@@ -187,7 +192,7 @@ def _outside_compilation(events: list[Event]) -> list[Event]:
     return [
         event
         for event in events
-        if not torch_internals.is_compiler_bookkeeping(event.signature)
+        if not is_compiler_bookkeeping(event.signature)
         and not any(
             c.start < event.start < c.end and c.thread == event.thread for c in compilations
         )

@@ -8,7 +8,7 @@ from types import FrameType
 
 from dlprof_jupyter.base.interrupts import own_handler
 from dlprof_jupyter.capture.safe_points import is_bookkeeping
-from dlprof_jupyter.torch_compat.torch_internals import never_compile
+from dlprof_jupyter.torch_compat.compiled_code import never_compile
 
 _RETRY_SECONDS = 0.002
 

@@ -46,7 +46,7 @@ class Stratum:
 
 
 @dataclass(eq=False, slots=True)
-class Span:
+class RecordedSpan:
     """A span that is being recorded."""
 
     stratum: Stratum
@@ -60,7 +60,7 @@ class Span:
 class Ledger:
     def __init__(self) -> None:
         self.tally = Tally()
-        self.span: Span | None = None
+        self.span: RecordedSpan | None = None
         self.recording = False
         self.recorded_ns = self.unrecorded_ns = 0
         self.overhead_ns = self.covered_ns = 0.0
@@ -71,7 +71,7 @@ class Ledger:
         self._current: Stratum | None = None
         self._since = 0
         self._graph_phase = "forward"
-        self._ended: list[Span] = []
+        self._ended: list[RecordedSpan] = []
 
     @property
     def phase(self) -> str | None:
@@ -83,7 +83,7 @@ class Ledger:
             stratum = self._strata[key] = Stratum(phase)
         self._current, self._since, self._graph_phase = stratum, now, graph_phase
         if self.recording:
-            self.span = Span(stratum, graph_phase)
+            self.span = RecordedSpan(stratum, graph_phase)
 
     def end(self, now: int) -> None:
         stratum, self._current = self._current, None
@@ -116,7 +116,7 @@ class Ledger:
             self.end(now)
             self.recording = recording
             self._current, self._since = whole, now
-            self.span = Span(whole, self._graph_phase) if recording else None
+            self.span = RecordedSpan(whole, self._graph_phase) if recording else None
         self.recording = recording
 
     def note_cut(self) -> None:

@@ -14,7 +14,7 @@ import torch
 
 from dlprof_jupyter.base.c_streams import CStdout
 from dlprof_jupyter.formats import verbose_lines
-from dlprof_jupyter.torch_compat.torch_internals import set_library_verbosity
+from dlprof_jupyter.torch_compat.library_verbosity import set_library_verbosity
 
 _LINE = re.compile(rf"(?:{verbose_lines.MARKER.pattern})[^\n]*\n?")
 _EXEC_AND_CREATE = 2

@@ -15,7 +15,7 @@ from torch.nn import Module
 from dlprof_jupyter.analysis.events import ModuleNode
 from dlprof_jupyter.capture.model_identity import identity_of
 from dlprof_jupyter.profiles.profile import ModelIdentity
-from dlprof_jupyter.torch_compat.torch_internals import is_compiled, type_name
+from dlprof_jupyter.torch_compat.compiled_code import is_compiled, type_name
 
 _LIBRARIES = {"torch", "dlprof_jupyter", "transformers", "accelerate", "threading", "concurrent"}
 _MOST_REMEMBERED = 100_000
@@ -76,7 +76,7 @@ class ModulePaths:
     def _root_name(self, module: Module) -> str:
         # A module made anew for each call, as in nn.MSELoss()(a, b), is not worth a search.
         earlier = self._holders.get(type_name(module))
-        if earlier is not None and earlier() is None and not module._modules:
+        if earlier is not None and earlier() is None and not list(Module.children(module)):
             self._holders[type_name(module)] = weakref.ref(module)
             return type_name(module)
         stacks = (sys._getframe(), sys._current_frames().get(self._recording_thread))

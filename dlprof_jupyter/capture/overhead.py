@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from dlprof_jupyter.capture.library_log import LibraryLog
-from dlprof_jupyter.torch_compat.torch_internals import Session
+from dlprof_jupyter.torch_compat.profiler_session import ProfilerSession
 
 _ROUNDS, _CALLS = 8, 40
 
@@ -38,7 +38,7 @@ def measure_overhead() -> Overhead:
         logged = fastest_ns()
     finally:
         log.stop()
-    session = Session(memory=False)
+    session = ProfilerSession(memory=False)
     try:
         recorded = fastest_ns()
     finally:

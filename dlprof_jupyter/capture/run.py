@@ -12,23 +12,23 @@ from typing import Any
 import pandas as pd
 import torch
 
+from dlprof_jupyter import capture
 from dlprof_jupyter.analysis.breakdowns import NS_PER_MS, creation_totals, phase_table, tables_from
 from dlprof_jupyter.analysis.call_sites import numbered_sites
 from dlprof_jupyter.analysis.events import LABEL
 from dlprof_jupyter.analysis.step_times import step_stats
 from dlprof_jupyter.base.errors import DlprofError
+from dlprof_jupyter.capture.aggregator import Aggregator
 from dlprof_jupyter.capture.clock import Clock
 from dlprof_jupyter.capture.collector import Collector
-from dlprof_jupyter.capture.digest import Digest
 from dlprof_jupyter.capture.ledger import Ledger
 from dlprof_jupyter.capture.module_paths import ModulePaths
 from dlprof_jupyter.capture.overhead import measure_overhead
-from dlprof_jupyter.capture.patches import Patches
 from dlprof_jupyter.capture.sampler import Sampler
+from dlprof_jupyter.capture.setup_notes import SetupNotes
 from dlprof_jupyter.capture.step_finder import StepFinder
 from dlprof_jupyter.capture.timer import Timer
 from dlprof_jupyter.capture.tracker import Tracker
-from dlprof_jupyter.capture.witness import Witness
 from dlprof_jupyter.machine.cores import count_cores, processor_name
 from dlprof_jupyter.machine.counters import Counters
 from dlprof_jupyter.machine.meters import Meters, processor_flags
@@ -36,11 +36,10 @@ from dlprof_jupyter.machine.topology import read_topology
 from dlprof_jupyter.profiles.facts import Environment, Stats, Usage
 from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.profiles.tables import from_rows, stacked
+from dlprof_jupyter.torch_compat.call_patches import Patches
+from dlprof_jupyter.torch_compat.compiled_code import never_compile
+from dlprof_jupyter.torch_compat.device_work import wait_for_gpus
 from dlprof_jupyter.torch_compat.other_profilers import other_profilers_refused
-from dlprof_jupyter.torch_compat.torch_internals import (
-    never_compile,
-    wait_for_gpus,
-)
 
 _TIMELINE_EVENTS, _TIMELINE_EVENTS_IN_FULL = 100_000, 1_000_000
 _INSTANT_NS = 2_000_000
@@ -58,19 +57,19 @@ class Run:
         with ExitStack() as undo:
             self._claim(undo)
             overhead = measure_overhead()
-            self._witness = Witness()
-            undo.callback(self._witness.data.stop)
-            self._paths = paths = ModulePaths(self._witness.module_called)
+            self._setup = SetupNotes()
+            undo.callback(self._setup.data.stop)
+            self._paths = paths = ModulePaths(self._setup.module_called)
             self._ledger, self._steps, self._collector = Ledger(), StepFinder(), Collector(memory)
             limit = _TIMELINE_EVENTS_IN_FULL if full else _TIMELINE_EVENTS
-            self._digest = Digest(paths.roots, overhead, limit)
+            self._aggregator = Aggregator(paths.roots, overhead, limit)
             # What earlier code has queued is not this run's work.
             wait_for_gpus()
             self._counters = undo.enter_context(closing(Counters()))
             self._clock = Clock(Meters(self._counters).read)
             parts = (self._clock, self._ledger, self._steps, self._collector)
-            self._sampler = Sampler(full, *parts, self._digest)
-            self.tracker = Tracker(*parts, self._sampler, paths, self._witness)
+            self._sampler = Sampler(full, *parts, self._aggregator)
+            self.tracker = Tracker(*parts, self._sampler, paths, self._setup)
             self._patches = Patches(self.tracker)
             undo.callback(self._patches.remove)
             self._timer = Timer(self._clock, self._sampler, self.tracker.on_timer)
@@ -90,14 +89,14 @@ class Run:
                 }
                 totals = self._clock.totals()
                 self.tracker.finish(now)
-                self._witness.data.stop()
+                self._setup.data.stop()
                 self._sampler.finish(now)
         usage["page_faults"] = totals.get("page_faults")
         counted: dict[str, Any] = {n: totals[n] for n in Usage.__struct_fields__ if n in totals}
         counted.update(self._clock.typical_step(len(self._steps)))
         usage["usage"] = Usage(
             **counted,
-            worker_cpu_ms=self._witness.worker_cpu_ms(),
+            worker_cpu_ms=self._setup.worker_cpu_ms(),
             no_counters=self._counters.refusal,
         )
         return self._profile(now, usage, failure)
@@ -109,7 +108,7 @@ class Run:
         undo.callback(_release)
         self._refusal = undo.enter_context(ExitStack())
         self._refusal.enter_context(other_profilers_refused())
-        _current = self
+        _current, capture.is_recording = self, True
 
     def _profile(
         self, now: int, usage: dict[str, Any], failure: type[BaseException] | None
@@ -120,7 +119,7 @@ class Run:
         steps = self._steps.finish(self.tracker.last_pass_ended, failed=failure is not None)
         tables = tables_from(ledger.tally)
         tables["ops"] = _with_timed_labels(tables["ops"], self.tracker.labels)
-        memory_stats, memory_tables = self._digest.memory.results()
+        memory_stats, memory_tables = self._aggregator.memory.results()
         libraries = ledger.tally.libraries
         undisturbed = ledger.recorded_ns - ledger.overhead_ns
         # If the budget ran out with the last step, only an instant after it went unrecorded.
@@ -135,7 +134,7 @@ class Run:
             "mkl_ms": libraries["mkl"].total / NS_PER_MS if log.has_mkl else None,
             "device_busy_ms": libraries["device"].device / NS_PER_MS or None,
             "peak_bytes": 0 if self._memory else None,
-            "setup": self._witness.setup(),
+            "setup": self._setup.summary(),
             **usage,
             **creation_totals(ledger.tally),
             **memory_stats,
@@ -151,14 +150,14 @@ class Run:
             phases=phase_table(phases),
             steps=steps,
             models=self._paths.models,
-            events=self._digest.timeline.table(),
-            dataflow=self._digest.dataflow.table(numbered_sites(ledger.tally)),
+            events=self._aggregator.timeline.table(),
+            dataflow=self._aggregator.dataflow.table(numbered_sites(ledger.tally)),
             **tables,
             **memory_tables,
         )
 
     def _notes(self, failure: type[BaseException] | None, sampled: bool) -> Iterator[str]:
-        sampler, digest = self._sampler, self._digest
+        sampler, aggregator = self._sampler, self._aggregator
         if failure is not None:
             yield f"The code stopped early with {failure.__name__}; this is what ran until then."
         yield from self._collector.log.missing()
@@ -181,12 +180,12 @@ class Run:
             yield f"Memory covers the first {seconds:.3g} s; add --full to cover the whole run."
         if self._memory and self.tracker.saw_other_threads:
             yield "With --memory, torch records only the calling thread; other threads are missing."
-        if digest.saw_other_threads:
+        if aggregator.saw_other_threads:
             yield "Several threads ran operators, so operator times can exceed the wall time."
-        if digest.saw_parallel_calls:
+        if aggregator.saw_parallel_calls:
             yield "Some MKL calls ran side by side; their rows add up the time of all threads."
-        if digest.timeline_is_cut:
-            yield f"The timeline keeps only the first {len(digest.timeline):,} recorded events."
+        if aggregator.timeline_is_cut:
+            yield f"The timeline keeps only the first {len(aggregator.timeline):,} recorded events."
 
     def before_fork(self) -> None:
         if self.tracker.lock.acquire(blocking=False):
@@ -209,14 +208,14 @@ class Run:
         self.in_child = True
         self._patches.remove()
         self._refusal.close()
-        self._witness.data.drop_in_child()
+        self._setup.data.drop_in_child()
         self._collector.drop_in_child()
         _release()
 
 
 def _release() -> None:
     global _current
-    _current = None
+    _current, capture.is_recording = None, False
     _only_run.release()
 
 

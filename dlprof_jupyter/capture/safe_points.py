@@ -10,8 +10,8 @@ import threading
 from collections.abc import Collection, Hashable, Iterator
 from types import FrameType
 
-from dlprof_jupyter.capture.patches import is_call_wrapper
-from dlprof_jupyter.torch_compat.torch_internals import may_hold_a_range, pack_hook_code
+from dlprof_jupyter.torch_compat.call_patches import Patches, is_call_wrapper
+from dlprof_jupyter.torch_compat.profiler_ranges import may_hold_a_range, pack_hook_code
 
 _NEVER_CALL_TORCH = {*sys.stdlib_module_names, "zmq", "ipykernel", "IPython", "tornado", "debugpy"}
 
@@ -87,4 +87,5 @@ def _stack(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def _is_ours(frame: FrameType) -> bool:
-    return frame.f_globals.get("__package__") == __package__
+    scope = frame.f_globals
+    return scope.get("__package__") == __package__ or scope.get("__name__") == Patches.__module__

@@ -9,16 +9,16 @@ from contextlib import contextmanager
 from types import FrameType
 
 from dlprof_jupyter.base.interrupts import interrupts_deferred
+from dlprof_jupyter.capture.aggregator import Aggregator
 from dlprof_jupyter.capture.clock import Clock
 from dlprof_jupyter.capture.collector import Collector
-from dlprof_jupyter.capture.digest import Digest
 from dlprof_jupyter.capture.ledger import Ledger
 from dlprof_jupyter.capture.library_log import count_lines
 from dlprof_jupyter.capture.loop_detector import LoopDetector
 from dlprof_jupyter.capture.safe_points import SafePoints, is_importing, position_of
 from dlprof_jupyter.capture.step_finder import StepFinder
 from dlprof_jupyter.machine.memory import used_bytes
-from dlprof_jupyter.torch_compat.torch_internals import is_capturing_a_cuda_graph, wait_for_gpus
+from dlprof_jupyter.torch_compat.device_work import is_capturing_a_cuda_graph, wait_for_gpus
 
 _MS = 1_000_000
 
@@ -47,7 +47,7 @@ class Sampler:
         ledger: Ledger,
         steps: StepFinder,
         collector: Collector,
-        digest: Digest,
+        aggregator: Aggregator,
     ) -> None:
         self.driver = threading.get_native_id()
         """The thread whose spans the ledger follows."""
@@ -62,7 +62,7 @@ class Sampler:
         self.awaits_safe_point = False
         """Whether recording should go on as soon as it can."""
         self._full, self._clock, self._ledger = full, clock, ledger
-        self._steps, self._collector, self._digest = steps, collector, digest
+        self._steps, self._collector, self._aggregator = steps, collector, aggregator
         self._owner = threading.get_ident()
         self._events = self._window_events = 0
         self._events_per_step: float | None = None
@@ -234,7 +234,7 @@ class Sampler:
             return False
         outside = self.safe_points.outside_operators(frame)
         # Even a thread that is idle now would run unseen while the events are read.
-        shared = self.whole_until is None and (self.shared or self._digest.saw_other_threads)
+        shared = self.whole_until is None and (self.shared or self._aggregator.saw_other_threads)
         if outside and not shared and not self.safe_points.busy_threads():
             return True
         if outside:
@@ -274,7 +274,7 @@ class Sampler:
         chunk = self._collector.stop(bool(busy), late_ns=self._clock.now() - now)
         self.safe_points.note_stop({event.thread for event in chunk.events}, busy)
         self._ledger.prepare_samples()
-        self._digest.add(chunk)
+        self._aggregator.add(chunk)
         self._ledger.settle()
         count = len(chunk.events) + len(chunk.marks) + count_lines(chunk.log)
         self._events += count

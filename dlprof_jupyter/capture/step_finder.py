@@ -109,13 +109,17 @@ class StepFinder:
 
     def _close_without_optimizer(self, now: int) -> None:
         kind = _TRAIN if self._has_backward else _INFERENCE
-        self._close(self._first_input or 0, now, kind | _TRAINABLE * self._trainable)
+        self._close(self._first_input or 0, now, kind | _TRAINABLE if self._trainable else kind)
 
     def _close(self, start: int, end: int, flags: int) -> None:
         self.last_ns = end - start
         self._starts.append(start)
         self._lengths.append(self.last_ns)
-        self._flags.append(flags | _RECORDED * self.recorded | _COMPILED * self.compiled)
+        if self.recorded:
+            flags |= _RECORDED
+        if self.compiled:
+            flags |= _COMPILED
+        self._flags.append(flags)
         self.compiled = False
         self._reset(end)
 

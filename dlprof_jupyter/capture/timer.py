@@ -11,7 +11,7 @@ from types import FrameType
 from dlprof_jupyter.capture.clock import Clock
 from dlprof_jupyter.capture.safe_points import is_bookkeeping
 from dlprof_jupyter.capture.sampler import Sampler
-from dlprof_jupyter.torch_compat.torch_internals import never_compile
+from dlprof_jupyter.torch_compat.compiled_code import never_compile
 
 # Only ever simulated: no real signal is sent, so no system call is interrupted.
 _SIGNAL: int = getattr(signal, "SIGURG", signal.SIGTERM)

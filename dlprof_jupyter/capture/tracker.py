@@ -16,9 +16,9 @@ from dlprof_jupyter.capture.data_stacks import IN_PROCESS_FETCH
 from dlprof_jupyter.capture.ledger import Ledger
 from dlprof_jupyter.capture.module_paths import ModulePaths
 from dlprof_jupyter.capture.sampler import Sampler
+from dlprof_jupyter.capture.setup_notes import SetupNotes
 from dlprof_jupyter.capture.step_finder import StepFinder
-from dlprof_jupyter.capture.witness import Witness
-from dlprof_jupyter.torch_compat.torch_internals import never_compile
+from dlprof_jupyter.torch_compat.compiled_code import never_compile
 
 # Which phases may interrupt which: an optimizer runs closures, and a module may train another.
 _MAY_NEST = {
@@ -62,7 +62,7 @@ class Tracker:
         collector: Collector,
         sampler: Sampler,
         paths: ModulePaths,
-        witness: Witness,
+        setup: SetupNotes,
     ) -> None:
         self.ignores_modules = False
         self.labels: dict[str, list[int]] = {}
@@ -72,7 +72,7 @@ class Tracker:
         self.lock = threading.RLock()
         self._clock, self._ledger, self._steps = clock, ledger, steps
         self._collector, self._sampler, self._paths = collector, sampler, paths
-        self._witness = witness
+        self._setup = setup
         self._owner = self._driver = threading.current_thread()
         self._driver_id: int | None = None
         self._spans: list[_Entered] = []
@@ -101,7 +101,7 @@ class Tracker:
         entered = _Entered(module=(node, module))
         if caller is None and not state.in_backward:
             training, with_grad = module.training, torch.is_grad_enabled()
-            self._witness.modes[node, training, with_grad] = None
+            self._setup.modes[node, training, with_grad] = None
             phase = "loss" if node.is_loss else "forward"
             self._enter_span(entered, phase, (node, with_grad), node, training and with_grad)
         state.modules.append(entered)
@@ -114,8 +114,8 @@ class Tracker:
         self._thread.in_backward += 1
         return entered
 
-    def loader_entered(self) -> _Entered:
-        self._witness.loader_starts()
+    def loader_entered(self, loader: Any) -> _Entered:
+        self._setup.loader_starts(loader)
         entered = _Entered()
         self._enter_span(entered, "data", "start")
         return entered
@@ -134,14 +134,15 @@ class Tracker:
         if entered.phase is not None:
             self._leave_span(entered)
 
-    def label_entering(self, label: Any, name: str, optimizer: int | None) -> None:
-        entered = self._open_labels[id(label)] = _Entered(optimizer=optimizer)
-        if optimizer is not None and optimizer not in self._witness.optimizers:
-            self._witness.optimizer_steps(optimizer)
+    def label_entering(self, label: Any, name: str, optimizer: Any) -> None:
+        entered = self._open_labels[id(label)] = _Entered()
+        if optimizer is not None:
+            entered.optimizer = id(optimizer)
+            self._setup.optimizer_steps(optimizer)
         if (phase := phase_of_name(name)) in ("data", "optimizer") and phase:
             self._enter_span(entered, phase, name)
             if name == IN_PROCESS_FETCH:
-                self._witness.data.start()
+                self._setup.data.start()
         entered.opened = self._collector.enter(name, label)
         entered.started = self._clock.now()
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from dlprof_jupyter import capture
 from dlprof_jupyter.base.errors import ArgumentError, DlprofWarning
 from dlprof_jupyter.scheduler import policy
 from dlprof_jupyter.scheduler.effects import operator_nodes
@@ -24,7 +25,6 @@ from dlprof_jupyter.threads import settings as threads
 from dlprof_jupyter.torch_compat.autograd import has_saved_tensor_hooks
 from dlprof_jupyter.torch_compat.call_context import has_modes, has_profiler
 from dlprof_jupyter.torch_compat.graphs import real_forward
-from dlprof_jupyter.torch_compat.module_calls import is_recording
 
 _SHOWN_GRAPHS = 20
 
@@ -142,7 +142,7 @@ class _Graph:
 
     def _is_profiled(self) -> bool:
         """Recording would distort what is learned, and may restart torch's profiler at any time."""
-        if not is_recording() and not has_profiler():
+        if not capture.is_recording and not has_profiler():
             return False
         if not self._has_warned:
             self._has_warned = True

@@ -3,6 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
+import torch
 from torch._C._autograd import DeviceType
 
 from dlprof_jupyter.analysis.events import DeviceEvent, Event, RuntimeCall
@@ -17,6 +18,19 @@ class DeviceWork(NamedTuple):
     """By an event's place, the number that it shares with its runtime call."""
     calls: list[RuntimeCall]
     """Those that launch or wait."""
+
+
+def wait_for_gpus() -> bool:
+    """Whether any is in use. Waiting for an unused one would take memory on it."""
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    used = [device for device in devices if torch._C._cuda_hasPrimaryContext(device)]
+    for device in used:
+        torch.cuda.synchronize(device)
+    return bool(used)
+
+
+def is_capturing_a_cuda_graph() -> bool:
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 def is_host_operator(raw: Any) -> bool:

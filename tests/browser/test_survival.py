@@ -1,5 +1,7 @@
 """All of these run under a base URL prefix."""
 
+import re
+
 from playwright.sync_api import expect
 
 from support.files import LOG
@@ -10,6 +12,14 @@ QUICK = "%load_ext dlprof_jupyter\n%dlprof -q --name {} pass"
 
 def shown(lab, within=None):
     return (within or lab.panel).get_by_label("Profile", exact=True).locator("option:checked")
+
+
+def wait_until_sent(lab, pattern):
+    for _ in range(300):
+        if any(re.search(pattern, str(frame)) for frame in lab.sent):
+            return
+        lab.page.wait_for_timeout(100)
+    raise AssertionError(f"{pattern} was never sent to the kernel")
 
 
 def test_a_reload_restores_the_layout_and_the_profiles(lab):
@@ -130,3 +140,38 @@ HTML(page.replace(bokeh.__version__, "3.0.99"))"""
     lab.wait_until_drawn()
     expect(lab.panel.locator("canvas").first).to_be_visible()
     assert lab.page.evaluate("[Bokeh.version, Bokeh.documents.length]") == ["3.0.99", 1]
+
+
+def test_typing_a_larger_history_size_deletes_nothing(lab):
+    notebook = lab.open([QUICK.format("kept")])
+    for _ in range(3):
+        lab.run(0)
+    lab.tab("History")
+    profiles = lab.panel.get_by_role("listitem")
+    expect(profiles).to_have_count(3)
+    lab.command("settingeditor:open", query="PyTorch Profiler")
+    field = lab.page.locator(".jp-SettingsPanel input[id$='historySize']")
+    field.select_text()
+    for key, size in (("1", 1), ("0", 10)):
+        field.press(key)
+        wait_until_sent(lab, rf'"history_size":{size}\b')
+    lab.command("docmanager:open", path=notebook)
+    lab.run(0)
+    expect(profiles).to_have_count(4)
+
+
+def test_settings_that_cannot_be_loaded_leave_the_defaults(lab):
+    # Left out of the list of all settings, ours are asked for alone, and that fails.
+    def without_ours(route):
+        answer = route.fetch().json()
+        answer["settings"] = [one for one in answer["settings"] if "dlprof" not in one["id"]]
+        route.fulfill(json=answer)
+
+    lab.page.route(re.compile(r"/api/settings/?(\?(?!.*ids_only=true).*)?$"), without_ours)
+    lab.page.route(re.compile("/api/settings/dlprof"), lambda route: route.fulfill(body="{"))
+    with lab.page.expect_console_message(lambda said: "could not load its settings" in said.text):
+        lab.open([QUICK.format("one")])
+    lab.run(0)
+    expect(shown(lab)).to_have_text("one")
+    # Lab reports the failure too, but nothing may be left uncaught.
+    lab.errors[:] = [error for error in lab.errors if " at http" not in error.splitlines()[-1]]

@@ -1,4 +1,6 @@
+import itertools
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,7 +9,7 @@ from torch.profiler import record_function
 
 import dlprof_jupyter as dl
 from dlprof_jupyter.analysis.events import Signature
-from dlprof_jupyter.capture import sampler
+from dlprof_jupyter.capture import clock, sampler
 from dlprof_jupyter.capture.ledger import Ledger
 from dlprof_jupyter.capture.safe_points import SafePoints
 from dlprof_jupyter.machine.meters import Meters
@@ -23,6 +25,20 @@ def small_budget(monkeypatch):
     monkeypatch.setattr(sampler, "_WINDOW_EVENTS", 200)
 
 
+@pytest.fixture
+def spend(monkeypatch):
+    """The run's clock moves when the profiled code says so, and by 1 ns at each reading."""
+    fake = SimpleNamespace(ns=0, process_time_ns=time.process_time_ns)
+    readings = itertools.count()
+    fake.perf_counter_ns = lambda: fake.ns + next(readings)
+    monkeypatch.setattr(clock, "time", fake)
+
+    def spend(ms):
+        fake.ns += ms * 1_000_000
+
+    return spend
+
+
 def train(model, steps):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for _ in range(steps):
@@ -31,8 +47,44 @@ def train(model, steps):
         optimizer.step()
 
 
-def test_a_long_loop_is_sampled_and_scaled(small_budget):
+@pytest.mark.parametrize("steps", [3, 200])
+def test_each_phase_and_step_gets_its_own_time(monkeypatch, spend, steps):
+    monkeypatch.setattr(sampler, "WHOLE_EVENTS", 1000)
+
+    class Model(nn.Linear):
+        def forward(self, batch):
+            spend(2)
+            return super().forward(batch)
+
+    class Optimizer(torch.optim.Optimizer):
+        def step(self):
+            spend(4)
+
+    def collate(_):
+        spend(1)
+        return torch.ones(2, 2)
+
+    model = Model(2, 2)
+    model.weight.register_hook(lambda _: spend(3))
+    optimizer, gradient = Optimizer(model.parameters(), {}), torch.ones(2, 2)
+    with dl.record() as r:
+        for batch in torch.utils.data.DataLoader(range(steps), collate_fn=collate):
+            output = model(batch)
+            spend(5)
+            output.backward(gradient)
+            optimizer.step()
+    planted = {"data": 1, "forward": 2, "backward": 3, "optimizer": 4, "other": 5}
+    found = {phase: ms / steps for phase, ms in phase_ms(r.profile).items() if ms > 0.01}
+    assert found == pytest.approx(planted, rel=1e-3)
+    assert list(r.profile.steps["total_ms"]) == pytest.approx([15] * steps, rel=1e-3)
+    assert r.profile.stats.sampled == (steps > 3)
+    assert calls(r.profile, "aten::addmm") == steps
+
+
+def test_a_long_loop_is_sampled_and_scaled(small_budget, spend):
     model = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
+    model.register_forward_hook(lambda *_: spend(1))
+    model[0].weight.register_hook(lambda _: spend(1))
     with dl.record() as r, record_function("epoch"):
         train(model, 3000)
     profile, steps = r.profile, r.profile.steps
@@ -45,7 +97,6 @@ def test_a_long_loop_is_sampled_and_scaled(small_budget):
     assert tanh["recorded_calls"] == pytest.approx(steps["recorded"].sum(), abs=5)
     assert (calls(profile, "epoch"), calls(profile, "Optimizer.step#SGD.step")) == (1, 3000)
     assert list(profile.modules["calls"]) == pytest.approx([3000] * 3, abs=5)
-    assert profile.phases["total_ms"].sum() == pytest.approx(profile.wall_ms)
     assert profile.stats.slowdown_measured
     assert "Sampled" in repr(profile)
 
@@ -60,14 +111,15 @@ def test_full_records_everything(small_budget):
     assert calls(r.profile, "aten::tanh") == 300
 
 
-def test_an_evaluation_after_the_budget_gets_its_own_sample(small_budget):
+def test_an_evaluation_after_the_budget_gets_its_own_sample(small_budget, spend):
     model, judge = nn.Linear(8, 8), nn.Sequential(nn.Linear(8, 8), nn.Sigmoid())
+    for module in (model, judge):
+        module.register_forward_hook(lambda *_: spend(1))
     with dl.record() as r:
         train(model, 500)
         with torch.no_grad():
             for _ in range(1000):
                 judge(BATCH)
-                time.sleep(0.0005)
     assert calls(r.profile, "aten::sigmoid") == pytest.approx(1000, abs=5)
     assert calls(r.profile, "aten::sum") >= 499
 

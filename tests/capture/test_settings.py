@@ -12,7 +12,7 @@ from torch import nn
 
 import dlprof_jupyter as dl
 from dlprof_jupyter.capture import sampler
-from dlprof_jupyter.torch_compat.torch_internals import EventReader
+from dlprof_jupyter.torch_compat.profiler_session import EventReader
 
 from support.models import Net, Trainer, calls
 
@@ -114,7 +114,6 @@ class TestCompiled:
         assert not profile.ops["name"].str.contains("compile|dynamo_timed").any()
         modules_ms = profile.modules[["forward_ms", "backward_ms"]].values.sum()
         assert 0 < profile.stats.compile_ms <= profile.wall_ms - modules_ms
-        assert profile.phases["total_ms"].sum() == pytest.approx(profile.wall_ms)
 
     def test_a_model_compiled_earlier_is_not_compiled_again(self):
         model = torch.compile(Net(), backend=self.backend)

@@ -22,8 +22,8 @@ from dlprof_jupyter.projection.replay.operands import (
     spec_of,
     split,
 )
-from dlprof_jupyter.torch_compat import torch_internals
 from dlprof_jupyter.torch_compat.operators import native_function
+from dlprof_jupyter.torch_compat.profiler_session import ProfilerSession, read_allocations
 from dlprof_jupyter.torch_compat.trees import tree_leaves
 
 LARGE_BLOCK = 32 << 10
@@ -131,7 +131,7 @@ def _first_call(operator: Any, operands: Operands) -> tuple[tuple[TensorSpec, ..
     inputs = [one for one in _tensors_in((arguments, keywords)) if one.layout == torch.strided]
     shared = {id(one.untyped_storage()) for one in inputs}
     is_large = any(one.nbytes >= LARGE_BLOCK for one in inputs)
-    session = torch_internals.Session(memory=True, with_gpu=False) if is_large else None
+    session = ProfilerSession(memory=True, with_gpu=False) if is_large else None
     try:
         result = operator(*arguments, **keywords)
     finally:
@@ -143,7 +143,7 @@ def _first_call(operator: Any, operands: Operands) -> tuple[tuple[TensorSpec, ..
     )
     if recorded is None:
         return outputs, tuple(one.bytes for one in outputs if one.bytes >= LARGE_BLOCK)
-    blocks = sorted(torch_internals.read_allocations(recorded, threading.get_native_id()))
+    blocks = sorted(read_allocations(recorded, threading.get_native_id()))
     return outputs, tuple(one.size for one in blocks if abs(one.size) >= LARGE_BLOCK)
 
 

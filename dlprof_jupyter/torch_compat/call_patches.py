@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, Protocol
 
@@ -11,7 +12,7 @@ import torch
 import torch._dynamo
 from torch.autograd import profiler
 
-from dlprof_jupyter.torch_compat.torch_internals import never_compile
+from dlprof_jupyter.torch_compat.compiled_code import never_compile
 
 _dynamo: Any = torch._dynamo
 
@@ -21,9 +22,9 @@ class Listener(Protocol):
 
     def module_entered(self, module: torch.nn.Module) -> Any: ...
     def backward_entered(self) -> Any: ...
-    def loader_entered(self) -> Any: ...
+    def loader_entered(self, loader: Any) -> Any: ...
     def left(self, token: Any) -> None: ...
-    def label_entering(self, label: Any, name: str, optimizer: int | None) -> None: ...
+    def label_entering(self, label: Any, name: str, optimizer: Any) -> None: ...
     def label_left(self, label: Any) -> None: ...
     def compile_started(self) -> None: ...
     def compile_ended(self) -> None: ...
@@ -104,13 +105,13 @@ def _module_call(patches: Patches, original: Any) -> Any:
     return wrapper
 
 
-def _announcing(entered: str, patches: Patches, original: Any) -> Any:
+def _announcing(announce: Callable[..., Any], patches: Patches, original: Any) -> Any:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         listener = patches.listener
         if listener is None:
             return original(*args, **kwargs)
-        token = getattr(listener, entered)()
+        token = announce(listener, args)
         try:
             return original(*args, **kwargs)
         finally:
@@ -119,8 +120,18 @@ def _announcing(entered: str, patches: Patches, original: Any) -> Any:
     return wrapper
 
 
-_backward = functools.partial(_announcing, "backward_entered")
-_loader_start = functools.partial(_announcing, "loader_entered")
+def _announce_backward(listener: Listener, _: Any) -> Any:
+    return listener.backward_entered()
+
+
+def _announce_loader(listener: Listener, args: Any) -> Any:
+    return listener.loader_entered(args[0])
+
+
+never_compile(_announce_backward)
+never_compile(_announce_loader)
+_backward = functools.partial(_announcing, _announce_backward)
+_loader_start = functools.partial(_announcing, _announce_loader)
 
 
 def _label_enter(patches: Patches, original: Any) -> Any:
@@ -128,7 +139,7 @@ def _label_enter(patches: Patches, original: Any) -> Any:
         if listener := patches.listener:
             name = str(label.name)
             if name.startswith("Optimizer.step#"):
-                listener.label_entering(label, name, id(sys._getframe(1).f_locals.get("self")))
+                listener.label_entering(label, name, sys._getframe(1).f_locals.get("self"))
             elif "compile_id=" not in name:
                 listener.label_entering(label, name, None)
         return original(label)

@@ -23,7 +23,7 @@ from dlprof_jupyter.formats.verbose_lines import Timed
 _LONGEST_GLUE_NS = 200_000
 
 
-class Digest:
+class Aggregator:
     def __init__(self, roots: ModuleNode, overhead: Overhead, timeline_events: int) -> None:
         self.timeline = Timeline()
         self.memory = MemoryTracker()

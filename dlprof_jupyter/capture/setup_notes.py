@@ -1,6 +1,5 @@
 """Notes how models, optimizers and loaders are set up, once each, and keeps none of them alive."""
 
-import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -29,21 +28,21 @@ class _Parameter(NamedTuple):
     trainable: bool
 
 
-class _Stepper(NamedTuple):
+class _SeenOptimizer(NamedTuple):
     type: str
     package: str
     variable: str | None
     tensors: set[int]
 
 
-class Witness:
+class SetupNotes:
     """Its methods run inside the user's calls. An object too odd to describe is passed over."""
 
     def __init__(self) -> None:
         self.data = DataStacks()
         self.modes: dict[tuple[ModuleNode, bool, bool], None] = {}
         """Outermost modules, with whether they were training and whether autograd was on."""
-        self.optimizers: dict[int, _Stepper | None] = {}
+        self.optimizers: dict[int, _SeenOptimizer | None] = {}
         self._called: dict[str, tuple[bool, str | None]] = {}
         self._parameters: dict[int, _Parameter] = {}
         self._loader_names: WeakKeyDictionary[Any, str | None] = WeakKeyDictionary()
@@ -65,22 +64,21 @@ class Witness:
                     found = _Parameter(f"{node.path}.{name}", size, tensor.requires_grad)
                     self._parameters.setdefault(id(tensor), found)
 
-    def optimizer_steps(self, identity: int) -> None:
-        if len(self.optimizers) >= _MOST_OF_A_KIND:
+    def optimizer_steps(self, optimizer: Any) -> None:
+        identity = id(optimizer)
+        if identity in self.optimizers or len(self.optimizers) >= _MOST_OF_A_KIND:
             return
         self.optimizers[identity] = None
         with suppress(Exception):
-            optimizer = _argument_of_caller("torch.optim.optimizer")
             tensors = {id(one) for group in optimizer.param_groups for one in group["params"]}
             kind = type(optimizer)
             package = kind.__module__.partition(".")[0]
             variable = variable_holding(optimizer)
             self._expressions.watch(identity, optimizer)
-            self.optimizers[identity] = _Stepper(kind.__name__, package, variable, tensors)
+            self.optimizers[identity] = _SeenOptimizer(kind.__name__, package, variable, tensors)
 
-    def loader_starts(self) -> None:
+    def loader_starts(self, loader: Any) -> None:
         with suppress(Exception):
-            loader = _argument_of_caller("dlprof_jupyter.capture.patches")
             streams = isinstance(loader.dataset, torch.utils.data.IterableDataset)
             key = Loader(
                 dataset="IterableDataset" if streams else type(loader.dataset).__name__,
@@ -102,9 +100,9 @@ class Witness:
         before = self._children_cpu_ms
         return None if before is None else max(0.0, children_cpu_ms() - before)
 
-    def setup(self) -> Setup:
-        steppers = {key: one for key, one in self.optimizers.items() if one is not None}
-        optimized = {tensor for one in steppers.values() for tensor in one.tensors}
+    def summary(self) -> Setup:
+        seen = {key: one for key, one in self.optimizers.items() if one is not None}
+        optimized = {tensor for one in seen.values() for tensor in one.tensors}
         found = self._expressions.found()
         return Setup(
             layers=list(self._layers(optimized)),
@@ -118,7 +116,7 @@ class Witness:
                     expression=found.get(key, (None,))[0],
                     strays=len(one.tensors - self._parameters.keys()),
                 )
-                for key, one in steppers.items()
+                for key, one in seen.items()
             ],
             loaders=[
                 replace(one, starts=starts, expressions=found.get(one, ()))
@@ -137,7 +135,8 @@ class Witness:
                 path = path.rpartition(".")[0]
             if path:
                 held[path]["trainable" if trainable else "frozen"] += elements
-                held[path]["optimized"] += elements * (trainable and identity in optimized)
+                if trainable and identity in optimized:
+                    held[path]["optimized"] += elements
         for path, (with_grad, role) in self._called.items():
             yield Layer(path=path, with_grad=with_grad, role=role, **held[path])
 
@@ -153,11 +152,3 @@ def _role_of(module: nn.Module) -> str | None:
     return (
         "frozen_norm" if named_so or buffers >= {"running_mean", "running_var", "weight"} else None
     )
-
-
-def _argument_of_caller(module: str) -> Any:
-    """The first of the `*args` of the nearest wrapper that `module` defines."""
-    frame: Any = sys._getframe(2)
-    while frame.f_code.co_name != "wrapper" or frame.f_globals["__name__"] != module:
-        frame = frame.f_back
-    return frame.f_locals["args"][0]

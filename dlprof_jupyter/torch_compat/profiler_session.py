@@ -1,16 +1,10 @@
-"""The private torch APIs that capture calls. Those that it replaces are in `patches`."""
+"""Starts and stops torch's profiler, and reads its raw events."""
 
-import re
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from functools import partial
-from types import CodeType, FrameType
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch._dynamo
-from torch._C._dynamo import eval_frame
-from torch._C._profiler import ProfilerActivity, _ExperimentalConfig, _RecordFunctionFast
+from torch._C._profiler import ProfilerActivity, _ExperimentalConfig
 from torch.autograd import profiler
 
 from dlprof_jupyter.analysis.dataflow import TensorUse
@@ -21,7 +15,6 @@ from dlprof_jupyter.torch_compat.device_work import DeviceWork, device_work, is_
 from dlprof_jupyter.torch_compat.kineto_noise import kineto_lines_dropped
 
 _C: Any = torch._C
-_dynamo: Any = torch._dynamo
 
 # torch.profiler leaves these out of its tables too.
 _HIDDEN = {
@@ -34,112 +27,9 @@ _HIDDEN = {
     "aten::output_nr",
     "aten::_version",
 }
-# Dynamo's own ranges around a compilation, which is reported apart.
-_COMPILER_LABEL = re.compile(r"\w+_data: .*compile_id=")
-_COMPILER_RANGE = re.compile(r"(dynamo|gc|entire_\w+_compile|.*\(dynamo_timed\))$")
-# Python code in these parts of torch never runs inside a range that C++ holds open.
-_PLAIN_TORCH = (
-    "torch.nn.",
-    "torch.optim.",
-    "torch.utils.data.",
-    "torch.utils._contextlib",
-    "torch.amp.",
-    "torch.autograd.grad_mode",
-    "torch.distributions.",
-    "torch.functional",
-    "torch._tensor",
-    "torch._jit_internal",
-)
 
 
-def is_compiler_bookkeeping(signature: Signature) -> bool:
-    return bool(
-        (_COMPILER_RANGE if signature.kind == OP else _COMPILER_LABEL).match(signature.name)
-    )
-
-
-def may_hold_a_range(frame: FrameType) -> bool:
-    module = frame.f_globals.get("__name__") or ""
-    # torch.autograd's own functions enter the engine through torch.autograd.graph.
-    if module.startswith("torch.") and module != "torch.autograd":
-        return not module.startswith(_PLAIN_TORCH)
-    # From torch 2.14, no frame of torch's stands above the static forward of an autograd Function.
-    name, arguments = frame.f_code.co_name, frame.f_code.co_varnames
-    return name == "__torch_dispatch__" or (name == "forward" and arguments[:1] != ("self",))
-
-
-def pack_hook_code() -> CodeType | None:
-    """Operators call this thread's hook for saved tensors with no frame of torch's in between."""
-    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
-    hook = hooks[0] if hooks else None
-    while isinstance(hook, partial):
-        hook = hook.func
-    function = hook if hasattr(hook, "__code__") else type(hook).__call__
-    return getattr(function, "__code__", None)
-
-
-def set_library_verbosity(onednn: int, mkl: int) -> None:
-    if torch.backends.mkldnn.is_available():
-        _C._verbose.mkldnn_set_verbose(onednn)
-    if torch.backends.mkl.is_available():
-        _C._verbose.mkl_set_verbose(mkl)
-
-
-def wait_for_gpus() -> bool:
-    """Whether any is in use. Waiting for an unused one would take memory on it."""
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    used = [device for device in devices if _C._cuda_hasPrimaryContext(device)]
-    for device in used:
-        torch.cuda.synchronize(device)
-    return bool(used)
-
-
-def is_capturing_a_cuda_graph() -> bool:
-    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-
-
-def set_recording_on_this_thread(enabled: bool) -> None:
-    _C._autograd._enable_record_function(enabled)
-
-
-def is_compiled(module: torch.nn.Module) -> bool:
-    if isinstance(module, _dynamo.OptimizedModule):
-        return True
-    # Remedies sit in the slot of Module.compile() too, and say whether they compile.
-    call = getattr(module, "_compiled_call_impl", None)
-    return call is not None and bool(getattr(call, "compiles", True))
-
-
-def type_name(module: torch.nn.Module) -> str:
-    wrapped = isinstance(module, _dynamo.OptimizedModule)
-    return type(module._orig_mod if wrapped else module).__name__
-
-
-def never_compile(function: Callable[..., Any], and_callees: bool = True) -> None:
-    """Keep Dynamo from compiling our own code when compiled code calls it."""
-    action = eval_frame._FrameAction
-    callees = action.SKIP if and_callees else action.DEFAULT
-    strategy = eval_frame._FrameExecStrategy(action.SKIP, callees)
-    eval_frame.set_code_exec_strategy(function.__code__, strategy)
-
-
-def open_range(name: str) -> Any:
-    handle = _RecordFunctionFast(name)
-    handle.__enter__()
-    return handle
-
-
-def close_range(handle: Any) -> None:
-    """End one of our ranges, or end a user's label early (ending it again does nothing)."""
-    if isinstance(handle, profiler.record_function):
-        torch.ops.profiler._record_function_exit._RecordFunction(handle.record)
-        return
-    # Raised if another thread started a session after this range found none running.
-    with suppress(RuntimeError):
-        handle.__exit__(None, None, None)
-
-
-class Session:
+class ProfilerSession:
     """One start and stop of torch's profiler."""
 
     def __init__(self, memory: bool, with_gpu: bool = True) -> None:
