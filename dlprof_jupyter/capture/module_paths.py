@@ -15,7 +15,8 @@ from torch.nn import Module
 from dlprof_jupyter.analysis.events import ModuleNode
 from dlprof_jupyter.capture.model_identity import identity_of
 from dlprof_jupyter.profiles.profile import ModelIdentity
-from dlprof_jupyter.torch_compat.compiled_code import is_compiled, type_name
+from dlprof_jupyter.torch_compat.compiled_code import type_name
+from dlprof_jupyter.torch_compat.compiling import is_compiled
 
 _LIBRARIES = {"torch", "dlprof_jupyter", "transformers", "accelerate", "threading", "concurrent"}
 _MOST_REMEMBERED = 100_000

@@ -1,7 +1,6 @@
 """Decides what is recorded: a short run whole, and windows spread over a long one."""
 
 import math
-import operator
 import sys
 import threading
 from collections.abc import Iterator
@@ -247,7 +246,8 @@ class Sampler:
         if is_importing(frame):
             self.forget_growth()
             return False
-        return max(map(operator.sub, used_bytes(), self._opened_bytes)) > size
+        pairs = zip(used_bytes(), self._opened_bytes, strict=True)
+        return any(used - before > size for used, before in pairs)
 
     def _open(self, now: int) -> None:
         self._opened, self.awaits_safe_point = now, False

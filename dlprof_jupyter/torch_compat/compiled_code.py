@@ -1,4 +1,4 @@
-"""Tells compiled modules and the compiler's events, and keeps our code from being compiled."""
+"""Sees through the compiler's wrappers and events, and keeps our code from being compiled."""
 
 import re
 from collections.abc import Callable
@@ -20,14 +20,6 @@ def is_compiler_bookkeeping(signature: Signature) -> bool:
     return bool(
         (_COMPILER_RANGE if signature.kind == OP else _COMPILER_LABEL).match(signature.name)
     )
-
-
-def is_compiled(module: torch.nn.Module) -> bool:
-    if isinstance(module, _dynamo.OptimizedModule):
-        return True
-    # Remedies sit in the slot of Module.compile() too, and say whether they compile.
-    call = getattr(module, "_compiled_call_impl", None)
-    return call is not None and bool(getattr(call, "compiles", True))
 
 
 def type_name(module: torch.nn.Module) -> str:
