@@ -223,12 +223,14 @@ def _diff(arguments: argparse.Namespace) -> int:
     print(comparison)
     if arguments.fail_above is None:
         return 0
-    # Medians, where there are steps: warm-up and one slow step should not fail a build.
-    medians = comparison.a_median_ms, comparison.b_median_ms
-    a, b = medians if all(medians) else (comparison.a_ms, comparison.b_ms)
-    if not a or b is None:
+    # Medians, where steps are alike: warm-up and one slow step should not fail a build.
+    a, b, measure = comparison.a_median_ms, comparison.b_median_ms, "median step"
+    if comparison.basis != "step" or not (a and b):
+        a, b = comparison.a_ms, comparison.b_ms
+        measure = "time per sample" if comparison.basis == "sample" else "total time"
+    if not a:
         raise DlprofError(f"Cannot apply --fail-above: {arguments.a} holds no time.")
-    change, measure = 100 * (b / a - 1), "median step" if all(medians) else "total time"
+    change = 100 * (b / a - 1)
     failed = change > arguments.fail_above
     print(
         f"\n{'FAILED' if failed else 'Passed'}: the {measure} changed by {change:+.1f}%, "

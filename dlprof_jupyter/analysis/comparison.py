@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import msgspec
 import pandas as pd
 
-from dlprof_jupyter.analysis.step_times import main_steps
+from dlprof_jupyter.analysis.like_steps import Extent, basis_of, extent_of
 from dlprof_jupyter.base.errors import ArgumentError
 from dlprof_jupyter.profiles.profile import ProfileData, slowest_rank_of
 
@@ -30,11 +30,12 @@ class ComparisonData:
 
     names: tuple[str, str]
     basis: str
-    """What the times are: `step` (wall time over steps), `run` or `library` time."""
+    """What the times are: wall time per `step` or `sample`, of the `run`, or `library` time."""
     a_ms: float
     b_ms: float
     a_median_ms: float | None
     b_median_ms: float | None
+    extents: tuple[Extent, Extent]
     table: pd.DataFrame
     settings: pd.DataFrame
     notes: list[str]
@@ -45,7 +46,7 @@ class ComparisonData:
 
 
 def compare(a: ProfileData, b: ProfileData) -> ComparisonData:
-    """Explain the time of `b` against the reference `a`: per step, if both have steps."""
+    """Explain the time of `b` against the reference `a`: per step, if their steps are alike."""
     for given in (a, b):
         if not isinstance(given, ProfileData):
             hint = (
@@ -54,14 +55,14 @@ def compare(a: ProfileData, b: ProfileData) -> ComparisonData:
             raise ArgumentError(f"compare needs two profiles, not {type(given).__name__}.{hint}")
     a, b = slowest_rank_of(a), slowest_rank_of(b)
     names = (a.name, b.name) if a.name != b.name else (f"{a.name} (A)", f"{b.name} (B)")
-    counts = [len(main_steps(profile.steps)) for profile in (a, b)]
-    basis = "library" if "log" in (a.source, b.source) else "step" if all(counts) else "run"
+    basis, reason = basis_of(a, b)
     if basis == "library" and (a.primitives.empty or b.primitives.empty):
         raise ArgumentError(
             f"{a.name} and {b.name} have nothing in common: a verbose log can be compared only "
             "with a profile that has oneDNN or MKL calls."
         )
-    per = counts if basis == "step" else [1, 1]
+    extents = extent_of(a), extent_of(b)
+    per = [extent.units(basis) for extent in extents]
     totals = [
         float(profile.primitives["total_ms"].sum() if basis == "library" else profile.wall_ms) / n
         for profile, n in zip((a, b), per, strict=True)
@@ -76,17 +77,18 @@ def compare(a: ProfileData, b: ProfileData) -> ComparisonData:
     table = pd.concat(levels, ignore_index=True).sort_values(
         "difference_ms", key=abs, ascending=False, kind="stable", ignore_index=True
     )
-    medians = [profile.stats.step_p50_ms if basis == "step" else None for profile in (a, b)]
+    notes = list(_notes(a, b, names, basis, totals))
     return ComparisonData(
         names,
         basis,
         totals[0],
         totals[1],
-        medians[0],
-        medians[1],
+        a.stats.step_p50_ms,
+        b.stats.step_p50_ms,
+        extents,
         table,
         _changed_settings(a, b),
-        list(_notes(a, b, names, basis, totals)),
+        [reason, *notes] if reason else notes,
     )
 
 
@@ -116,7 +118,7 @@ def _root_aliases(a: ProfileData, b: ProfileData) -> dict[str, str]:
     return aliases
 
 
-def _rows(profile: ProfileData, steps: int, aliases: dict[str, str]) -> dict[str, pd.DataFrame]:
+def _rows(profile: ProfileData, units: int, aliases: dict[str, str]) -> dict[str, pd.DataFrame]:
     """For each level: name, phase, ms, calls, and the text whose change is worth naming."""
 
     def renamed(path: str) -> str:
@@ -127,7 +129,7 @@ def _rows(profile: ProfileData, steps: int, aliases: dict[str, str]) -> dict[str
         blank = {"calls": math.nan, "shapes": None, "implementation": None}
         missing = {name: value for name, value in blank.items() if name not in table}
         rows = table.assign(**{**missing, **columns})  # type: ignore[arg-type]
-        return rows.assign(ms=rows[ms] / steps, calls=rows["calls"] / steps)
+        return rows.assign(ms=rows[ms] / units, calls=rows["calls"] / units)
 
     modules, calls = profile.modules, profile.primitives
     paths = modules["path"].map(renamed)
@@ -178,16 +180,17 @@ def _level(
         )
     rest = [total - float(side["ms"].sum()) for total, side in zip(totals, (a, b), strict=True)]
     if max(map(abs, rest)) > 1e-9 * max(totals):
-        unchanged = {"phase": "", "change": "", "detail": ""}
+        unchanged = {"phase": "", "changes": (), "detail": ""}
         rows.append({"name": REST[level], "a_ms": rest[0], "b_ms": rest[1], **unchanged})
     table = pd.DataFrame(rows).assign(
         level=level,
+        change=lambda rows: rows["changes"].map(", ".join),
         difference_ms=lambda rows: rows["b_ms"] - rows["a_ms"],
         a_share=lambda rows: rows["a_ms"] / (totals[0] or math.nan),
         b_share=lambda rows: rows["b_ms"] / (totals[1] or math.nan),
     )
     order = "level name phase difference_ms a_ms b_ms a_calls b_calls a_share b_share change detail"
-    return table.reindex(columns=order.split())
+    return table.reindex(columns=[*order.split(), "changes"])
 
 
 @dataclass
@@ -213,9 +216,9 @@ def _grouped(rows: pd.DataFrame) -> dict[tuple[str, str], _Group]:
 
 def _changes(
     old: _Group | None, new: _Group | None, totals: list[float], tolerance: float
-) -> dict[str, str]:
+) -> dict[str, object]:
     if old is None or new is None:
-        return {"change": "appeared" if old is None else "vanished", "detail": ""}
+        return {"changes": ("appeared" if old is None else "vanished",), "detail": ""}
     changes, details = [], []
     if abs(new.calls - old.calls) > tolerance * old.calls:
         changes.append("calls")
@@ -228,7 +231,7 @@ def _changes(
             )
     if all(totals) and abs(new.ms / totals[1] - old.ms / totals[0]) >= _SHARE_MOVED:
         changes.append("share")
-    return {"change": ", ".join(changes), "detail": "; ".join(details)}
+    return {"changes": tuple(changes), "detail": "; ".join(details)}
 
 
 def _costliest_only_in(times: dict[str, float], others: dict[str, float]) -> str:
@@ -253,10 +256,6 @@ def _changed_settings(a: ProfileData, b: ProfileData) -> pd.DataFrame:
 def _notes(
     a: ProfileData, b: ProfileData, names: tuple[str, str], basis: str, totals: list[float]
 ) -> Iterator[str]:
-    if basis == "library":
-        yield "A log has no steps, so these are totals: compare runs of equal length."
-    elif basis == "run" and (len(a.steps) or len(b.steps)):
-        yield "Only one of the two has steps, so these are whole runs."
     for profile, name, mean in zip((a, b), names, totals, strict=True):
         median = profile.stats.step_p50_ms
         if basis == "step" and median and mean > 1.25 * median:

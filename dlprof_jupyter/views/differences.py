@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from dlprof_jupyter.analysis.comparison import ComparisonData
-from dlprof_jupyter.base.units import count, duration, percent
+from dlprof_jupyter.base.units import count, counted, duration, is_known, percent
 from dlprof_jupyter.views.blocks import (
     Block,
     Chart,
@@ -27,7 +27,12 @@ from dlprof_jupyter.views.summary import BRIEF_ROWS, MOST_NOTES, brief_table
 from dlprof_jupyter.views.theme import colour_of
 
 _BARS, _MOST_ROWS = 6, 200
-_BASES = {"step": "per step", "run": "in all", "library": "in oneDNN and MKL"}
+_BASES = {
+    "step": "per step",
+    "sample": "per sample",
+    "run": "in all",
+    "library": "in oneDNN and MKL",
+}
 _LEVEL_TITLES = {
     "phase": "Phases",
     "module": "Modules",
@@ -111,7 +116,7 @@ def _signed(ms: float) -> str:
 def _verdict(comparison: ComparisonData) -> str:
     """The totals include warm-up, so the median step is named too where it tells another story."""
     a, b = comparison.a_median_ms, comparison.b_median_ms
-    if not (a and b and comparison.a_ms and comparison.b_ms):
+    if comparison.basis != "step" or not (a and b and comparison.a_ms and comparison.b_ms):
         return _of_totals(comparison)
     if 1 / _AGREEING < (b / a) / (comparison.b_ms / comparison.a_ms) < _AGREEING:
         return _of_totals(comparison)
@@ -145,17 +150,24 @@ def _of_totals(comparison: ComparisonData) -> str:
 
 def _key_figures(comparison: ComparisonData) -> list[Figure]:
     sides = (
-        ("Reference", comparison.names[0], comparison.a_ms, comparison.a_median_ms),
-        ("Compared", comparison.names[1], comparison.b_ms, comparison.b_median_ms),
+        ("Reference", comparison.a_ms, comparison.a_median_ms),
+        ("Compared", comparison.b_ms, comparison.b_median_ms),
     )
-    return [
-        Figure(
-            f"{role}: {shortened(name)}",
-            duration(ms),
-            _BASES[comparison.basis] + (f", median step {duration(median)}" if median else ""),
-        )
-        for role, name, ms, median in sides
-    ]
+    figures = []
+    for (role, ms, median), name, extent in zip(
+        sides, comparison.names, comparison.extents, strict=True
+    ):
+        hints = [_BASES[comparison.basis]]
+        if comparison.basis != "run" and is_known(extent.wall_ms):
+            hints.append(f"wall time {duration(extent.wall_ms)}")
+        if extent.steps:
+            hints.append(counted(extent.steps, "step"))
+        if extent.samples:
+            hints.append(counted(extent.samples, "sample"))
+        if median:
+            hints.append(f"median step {duration(median)}")
+        figures.append(Figure(f"{role}: {shortened(name)}", duration(ms), ", ".join(hints)))
+    return figures
 
 
 def _changed_settings(comparison: ComparisonData) -> list[str]:
@@ -183,4 +195,4 @@ def _row_change(row: Any) -> str:
         "calls": f"calls {count(row.a_calls)} → {count(row.b_calls)}",
         "share": f"share {percent(row.a_share)} → {percent(row.b_share)}",
     }
-    return ", ".join(described.get(change, change) for change in row.change.split(", "))
+    return ", ".join(described.get(change, change) for change in row.changes)
