@@ -28,7 +28,7 @@ from dlprof_jupyter.distributed.on_ranks import block_of, profile_of, put_under_
 from dlprof_jupyter.distributed.placements import Placement, Placer
 from dlprof_jupyter.distributed.scaling_model import fit_scaling
 from dlprof_jupyter.distributed.sharding_plan import best_plan
-from dlprof_jupyter.distributed.table_costs import Table, skewed_table
+from dlprof_jupyter.distributed.table_costs import EmbeddingTable, skewed_table
 from dlprof_jupyter.simulation.collectives import Network, fit_curves
 from dlprof_jupyter.trials.worker import Worker
 
@@ -140,7 +140,7 @@ def table(_: argparse.Namespace) -> None:
     print(f"Worst error: {errors[cells['inner']].max():.1f}% inner, {errors.max():.1f}% of all")
 
 
-def random_tables(seed: int) -> list[Table]:
+def random_tables(seed: int) -> list[EmbeddingTable]:
     """0.7 to 1.3 times 13 tables for each rank, as published; sizes and lookups are log-uniform."""
     random = np.random.default_rng([1, seed])
     return [

@@ -27,7 +27,7 @@ class _Owner(NamedTuple):
     phase: str
 
 
-class _Device:
+class _DeviceMemory:
     def __init__(self) -> None:
         self.blocks: dict[int, tuple[_Owner, int]] = {}
         self.held: Counter[_Owner] = Counter()
@@ -53,7 +53,7 @@ class MemoryTracker:
     """Follows blocks allocated while recording; what existed before is not part of the peak."""
 
     def __init__(self) -> None:
-        self._devices: dict[str, _Device] = defaultdict(_Device)
+        self._devices: dict[str, _DeviceMemory] = defaultdict(_DeviceMemory)
 
     def add(self, allocations: Iterable[Allocation], tree: CallTree, origin: int) -> None:
         for time, thread, name, address, size in sorted(allocations, key=lambda one: one.time):

@@ -35,7 +35,7 @@ class Profile(Result, ProfileWithProjection):
 
         With `threads`, also predict the step time at that count.
         """
-        from dlprof_jupyter.projection.projecting import project
+        from dlprof_jupyter.projection.best_case import project
 
         self.projection = Projection._from(project(self, threads, budget))
         return self.projection
@@ -62,9 +62,9 @@ class Comparison(Result, comparison.ComparisonData):
 
 def project_with_curve(profile: Profile, budget: float = 60) -> Projection:
     """For `--project` and the panel, whose slider previews the step time by threads."""
-    from dlprof_jupyter.projection import projecting
+    from dlprof_jupyter.projection import best_case
 
-    profile.projection = Projection._from(projecting.project_with_curve(profile, budget))
+    profile.projection = Projection._from(best_case.project_with_curve(profile, budget))
     return profile.projection
 
 

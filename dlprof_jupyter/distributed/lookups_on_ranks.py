@@ -13,8 +13,8 @@ from dlprof_jupyter.distributed.on_ranks import block_of
 from dlprof_jupyter.distributed.placements import Placement
 from dlprof_jupyter.distributed.table_costs import (
     ITEM_BYTES,
+    EmbeddingTable,
     LookupModel,
-    Table,
     fit_lookups,
     skewed_table,
 )
@@ -26,7 +26,7 @@ _MOST_TRIAL_BYTES, _MOST_TRIAL_VALUES = 64 << 20, 8_000_000
 class Lookup:
     """A summing EmbeddingBag with sparse gradients, under plain SGD."""
 
-    def __init__(self, table: Table, storage: torch.Tensor | None = None) -> None:
+    def __init__(self, table: EmbeddingTable, storage: torch.Tensor | None = None) -> None:
         size = table.rows * table.width
         weight = torch.zeros(size) if storage is None else storage[:size]
         self._weight = weight.view(table.rows, table.width).detach().requires_grad_()
@@ -60,7 +60,10 @@ def calibrate(batch: int, widths: Sequence[int], most_pooling: float) -> LookupM
 
 
 def time_placements(
-    tables: Sequence[Table], placements: Sequence[Placement], rounds: int, all_at_once: bool
+    tables: Sequence[EmbeddingTable],
+    placements: Sequence[Placement],
+    rounds: int,
+    all_at_once: bool,
 ) -> list[float]:
     """On every rank. With `all_at_once` a rank holds every table, and placements take turns."""
     rank = distributed.get_rank()
@@ -81,7 +84,7 @@ def time_placements(
 
 
 def _step_of(
-    tables: Sequence[Table], placement: Placement, lookups: dict[int, Lookup]
+    tables: Sequence[EmbeddingTable], placement: Placement, lookups: dict[int, Lookup]
 ) -> Callable[[], None]:
     """A rank looks up the whole batch in its tables, and sends each rank that rank's samples."""
     rank, ranks, batch = distributed.get_rank(), distributed.get_world_size(), tables[0].batch

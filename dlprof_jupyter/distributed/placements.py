@@ -8,14 +8,14 @@ from itertools import combinations
 import numpy as np
 from numpy.typing import NDArray
 
-from dlprof_jupyter.distributed.table_costs import ITEM_BYTES, Table
+from dlprof_jupyter.distributed.table_costs import ITEM_BYTES, EmbeddingTable
 from dlprof_jupyter.simulation.collectives import Network
 from dlprof_jupyter.simulation.tasks import ALL_TO_ALL
 
 Placement = tuple[int, ...]
 """The rank of each table."""
 
-_GREEDY_COSTS: dict[str, Callable[[Table], float]] = {
+_GREEDY_COSTS: dict[str, Callable[[EmbeddingTable], float]] = {
     "size_greedy": lambda table: table.rows * table.width,
     "lookup_greedy": lambda table: table.pooling * table.width,
     "size_lookup_greedy": lambda table: table.pooling * table.width * math.log10(table.rows),
@@ -27,7 +27,7 @@ _MOST_TRIES = 60_000
 class Placer:
     def __init__(
         self,
-        tables: Sequence[Table],
+        tables: Sequence[EmbeddingTable],
         times: NDArray[np.float64],
         limits: Sequence[float],
         network: Network | None,

@@ -15,7 +15,7 @@ from dlprof_jupyter.distributed.lookups_on_ranks import calibrate, time_placemen
 from dlprof_jupyter.distributed.network import cpus_for
 from dlprof_jupyter.distributed.placements import Placer
 from dlprof_jupyter.distributed.sharding_plan import ShardingPlanData, best_plan
-from dlprof_jupyter.distributed.table_costs import Table
+from dlprof_jupyter.distributed.table_costs import EmbeddingTable
 from dlprof_jupyter.machine.memory import free_bytes
 from dlprof_jupyter.simulation.collectives import Network, network_of
 from dlprof_jupyter.trials.worker import Worker
@@ -68,7 +68,7 @@ def measured_table(plan: ShardingPlanData, rounds: int, timeout: float) -> pd.Da
     return plan.table.assign(measured_ms=pd.Series(times, fitting.index))
 
 
-def tables_from(tables: Any, indices: Any) -> list[Table]:
+def tables_from(tables: Any, indices: Any) -> list[EmbeddingTable]:
     try:
         shapes, lookups = list(tables), list(indices)
     except TypeError:
@@ -85,7 +85,7 @@ def tables_from(tables: Any, indices: Any) -> list[Table]:
     return described
 
 
-def _table(number: int, table: Any, lookups: Any) -> Table:
+def _table(number: int, table: Any, lookups: Any) -> EmbeddingTable:
     try:
         rows, width = table.weight.shape if hasattr(table, "weight") else table
     except (TypeError, ValueError):
@@ -111,7 +111,7 @@ def _table(number: int, table: Any, lookups: Any) -> Table:
         raise ArgumentError(
             f"Table {number} has {rows:,} rows, but indices from {flat.min()} to {flat.max()}."
         )
-    return Table(rows, width, flat.astype(np.int64), offsets.astype(np.int64))
+    return EmbeddingTable(rows, width, flat.astype(np.int64), offsets.astype(np.int64))
 
 
 def _limits(memory: Any, ranks: int) -> list[float]:

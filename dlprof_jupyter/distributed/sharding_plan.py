@@ -7,7 +7,7 @@ import pandas as pd
 from dlprof_jupyter.analysis.lookups import reuse_factors
 from dlprof_jupyter.base.errors import DlprofError
 from dlprof_jupyter.distributed.placements import Placer
-from dlprof_jupyter.distributed.table_costs import Table
+from dlprof_jupyter.distributed.table_costs import EmbeddingTable
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -22,7 +22,7 @@ class ShardingPlanData:
     """Every candidate."""
     notes: list[str]
     ranks: int
-    embeddings: list[Table]
+    embeddings: list[EmbeddingTable]
 
     @property
     def reuse_factors(self) -> pd.DataFrame:
@@ -31,7 +31,7 @@ class ShardingPlanData:
 
 
 def best_plan(
-    placer: Placer, tables: list[Table], ranks: int, notes: list[str]
+    placer: Placer, tables: list[EmbeddingTable], ranks: int, notes: list[str]
 ) -> ShardingPlanData:
     rows = [
         {

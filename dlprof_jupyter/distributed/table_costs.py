@@ -16,7 +16,7 @@ _RARE_BINS = 2
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
+class EmbeddingTable:
     """With one global batch of its lookups."""
 
     rows: int
@@ -52,12 +52,12 @@ class LookupModel:
     forward: tuple[float, ...]
     backward: tuple[float, ...]
 
-    def times(self, tables: Sequence[Table]) -> NDArray[np.float64]:
+    def times(self, tables: Sequence[EmbeddingTable]) -> NDArray[np.float64]:
         demands = np.array([table.demands() for table in tables], float)
         return np.asarray(demands @ np.array([self.forward, self.backward]).T)
 
 
-def fit_lookups(tables: Sequence[Table], times: NDArray[np.float64]) -> LookupModel:
+def fit_lookups(tables: Sequence[EmbeddingTable], times: NDArray[np.float64]) -> LookupModel:
     demands = np.array([table.demands() for table in tables], float)
     units = np.maximum(demands.max(axis=0), 1)
 
@@ -70,8 +70,8 @@ def fit_lookups(tables: Sequence[Table], times: NDArray[np.float64]) -> LookupMo
 
 def skewed_table(
     random: np.random.Generator, rows: int, width: int, batch: int, pooling: int, skew: float
-) -> Table:
+) -> EmbeddingTable:
     """Lookups that favour a few rows more as `skew` rises from 1, which is uniform."""
     popular = (rows * random.random(batch * pooling) ** skew).astype(np.int64)
     # A large prime scatters the popular rows over the table.
-    return Table(rows, width, popular * 2_654_435_761 % rows, np.arange(batch) * pooling)
+    return EmbeddingTable(rows, width, popular * 2_654_435_761 % rows, np.arange(batch) * pooling)

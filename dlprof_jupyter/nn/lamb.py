@@ -19,7 +19,7 @@ _SMALL_PER_CALL = 64
 _ELEMENTS_PER_THREAD = 131_072
 
 
-class _Slot(NamedTuple):
+class _ParameterState(NamedTuple):
     weight: Tensor
     gradient: Tensor
     mean: Tensor
@@ -56,7 +56,7 @@ class Lamb(torch.optim.Optimizer):
         for group, slots in groups:
             if slots:
                 foreach_add_([slot.step for slot in slots], 1)
-            small: dict[torch.dtype, list[_Slot]] = defaultdict(list)
+            small: dict[torch.dtype, list[_ParameterState]] = defaultdict(list)
             for slot in slots:
                 if not (is_eager and _can_fuse(slot)):
                     _update_anywhere(slot, group)
@@ -69,7 +69,7 @@ class Lamb(torch.optim.Optimizer):
                     _update_small(alike[start : start + _SMALL_PER_CALL], group)
         return loss
 
-    def _slots(self, group: dict[str, Any]) -> Iterator[_Slot]:
+    def _slots(self, group: dict[str, Any]) -> Iterator[_ParameterState]:
         for weight in group["params"]:
             if (gradient := weight.grad) is None:
                 continue
@@ -79,7 +79,9 @@ class Lamb(torch.optim.Optimizer):
                 state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
                 state["exp_avg"] = torch.zeros_like(weight)
                 state["exp_avg_sq"] = torch.zeros_like(weight)
-            yield _Slot(weight, gradient, state["exp_avg"], state["exp_avg_sq"], state["step"])
+            yield _ParameterState(
+                weight, gradient, state["exp_avg"], state["exp_avg_sq"], state["step"]
+            )
 
     def _room_for(self, weight: Tensor) -> Tensor:
         """One buffer serves every update: a fresh one would cost its page faults each step."""
@@ -89,7 +91,7 @@ class Lamb(torch.optim.Optimizer):
         return rooms[weight.dtype][: weight.numel()]
 
 
-def _can_fuse(slot: _Slot) -> bool:
+def _can_fuse(slot: _ParameterState) -> bool:
     """The fused kernel walks through memory, so all four must lie in it alike, with no gaps."""
     weight, tensors = slot.weight, slot[:4]
     if not is_plain_cpu(weight) or weight.dtype not in (torch.float32, torch.float64):
@@ -102,7 +104,7 @@ def _can_fuse(slot: _Slot) -> bool:
     )
 
 
-def _add_adam_direction(slots: list[_Slot], group: dict[str, Any]) -> None:
+def _add_adam_direction(slots: list[_ParameterState], group: dict[str, Any]) -> None:
     """Advances the moments in one pass. At a rate of -1, Adam adds its direction to `weight`."""
     updates, gradients, means, squares, steps = map(list, zip(*slots, strict=True))
     beta1, beta2 = group["betas"]
@@ -113,16 +115,18 @@ def _add_adam_direction(slots: list[_Slot], group: dict[str, Any]) -> None:
     )  # fmt: skip
 
 
-def _update_small(slots: list[_Slot], group: dict[str, Any]) -> None:
+def _update_small(slots: list[_ParameterState], group: dict[str, Any]) -> None:
     weights = [slot.weight for slot in slots]
     updates = foreach_mul(weights, group["weight_decay"])
-    _add_adam_direction([_Slot(u, *s[1:]) for u, s in zip(updates, slots, strict=True)], group)
+    _add_adam_direction(
+        [_ParameterState(u, *s[1:]) for u, s in zip(updates, slots, strict=True)], group
+    )
     norms = torch.stack(foreach_norm([*weights, *updates])).tolist()
     for weight, update, *pair in zip(weights, updates, norms, norms[len(slots) :], strict=False):
         weight.add_(update, alpha=_rate(group, *pair))
 
 
-def _update_large(slot: _Slot, group: dict[str, Any], update: Tensor) -> None:
+def _update_large(slot: _ParameterState, group: dict[str, Any], update: Tensor) -> None:
     """Both norms are taken while each chunk is still in the cache."""
     flat = [tensor.as_strided(update.shape, (1,)) for tensor in slot[:4]]
     size, tensors = _ELEMENTS_PER_THREAD * torch.get_num_threads(), [update, *flat]
@@ -133,7 +137,7 @@ def _update_large(slot: _Slot, group: dict[str, Any], update: Tensor) -> None:
     for part, weight, gradient, mean, square in chunks:
         torch.mul(weight, group["weight_decay"], out=part)
         weight_square += torch.dot(weight, weight).item()
-        _add_adam_direction([_Slot(part, gradient, mean, square, slot.step)], group)
+        _add_adam_direction([_ParameterState(part, gradient, mean, square, slot.step)], group)
         update_square += torch.dot(part, part).item()
     flat[0].add_(update, alpha=_rate(group, math.sqrt(weight_square), math.sqrt(update_square)))
 
@@ -143,7 +147,7 @@ def _rate(group: dict[str, Any], weight_norm: float, update_norm: float) -> floa
     return -float(group["lr"]) * trust
 
 
-def _update_anywhere(slot: _Slot, group: dict[str, Any]) -> None:
+def _update_anywhere(slot: _ParameterState, group: dict[str, Any]) -> None:
     """For any device, layout or floating type, without waiting for a value."""
     wide = torch.promote_types(slot.weight.dtype, torch.float32)
     weight, gradient, mean, square = (tensor.to(wide) for tensor in slot[:4])

@@ -80,7 +80,7 @@ class Bridge:
             text = str(error) if isinstance(error, DlprofError) else repr(error)
             panel.channel.send({**reply, "error": text})
             return
-        if isinstance(request, messages.Export):
+        if isinstance(request, messages.ExportRequest):
             panel.channel.send({**reply, "value": value[0]}, buffers=[value[1]])
         else:
             panel.channel.send({**reply, "value": value})
@@ -88,46 +88,46 @@ class Bridge:
     def _handle(self, panel: _Panel, request: messages.Request) -> Any:
         history = self._history
         match request:
-            case messages.Watch():
+            case messages.WatchRequest():
                 panel.visible, panel.dark = request.visible, request.dark
                 history.resize(request.history_size)
                 self._threads.refresh()
                 self._broadcast()
-            case messages.Bokeh():
+            case messages.BokehRequest():
                 return _bokeh(request.known_version, panel.dark)
-            case messages.View():
+            case messages.ViewRequest():
                 return _view(
                     history.get(request.profile), request.view, request.dark, request.choice
                 )
-            case messages.Report():
+            case messages.ReportRequest():
                 return _report(request.kind, request.dark, request.choice)
-            case messages.Act():
+            case messages.ActRequest():
                 from dlprof_jupyter.api.profile import project_with_curve
 
                 try:
                     project_with_curve(history.get(request.profile).profile)
                 finally:
                     self._send_news()
-            case messages.Compare():
+            case messages.CompareRequest():
                 return _comparison(history.get(request.a), history.get(request.b), request.dark)
-            case messages.Export():
+            case messages.ExportRequest():
                 from dlprof_jupyter.notebook.downloads import download
 
                 return download(history.get(request.profile).profile, request.format)
-            case messages.Rename():
+            case messages.RenameRequest():
                 profile = history.get(request.profile).profile
                 profile.name = request.name.strip()[:200] or profile.name
                 self._broadcast()
-            case messages.Open():
+            case messages.OpenRequest():
                 from dlprof_jupyter.api.profile import load
 
                 history.add(load(request.path))
                 self._broadcast()
-            case messages.Threads(reset=True):
+            case messages.ThreadsRequest(reset=True):
                 return self._threads.reset().inter
-            case messages.Threads():
+            case messages.ThreadsRequest():
                 return self._threads.apply(request.intra, request.inter).inter
-            case messages.Arm():
+            case messages.ArmRequest():
                 self._arming.arm(request.cell, request.armed, request.magic)
         return None
 

@@ -8,11 +8,15 @@ PROTOCOL = 2
 TARGET = "dlprof-jupyter"
 
 
-class _Request(Struct, tag_field="type", tag=str.lower, kw_only=True):
+def _tag(class_name: str) -> str:
+    return class_name.removesuffix("Request").lower()
+
+
+class _Request(Struct, tag_field="type", tag=_tag, kw_only=True):
     id: int
 
 
-class Watch(_Request):
+class WatchRequest(_Request):
     """Asks for the state. While `visible`, each new profile's overview is sent unasked."""
 
     visible: bool
@@ -20,57 +24,57 @@ class Watch(_Request):
     history_size: int
 
 
-class Bokeh(_Request):
+class BokehRequest(_Request):
     known_version: str | None
 
 
-class View(_Request):
+class ViewRequest(_Request):
     profile: int
     view: str
     dark: bool
     choice: int | None = None
 
 
-class Report(_Request):
+class ReportRequest(_Request):
     kind: str
     dark: bool
     choice: int | None = None
 
 
-class Act(_Request):
+class ActRequest(_Request):
     """An `Action` block was pressed."""
 
     profile: int
     action: Literal["project"]
 
 
-class Compare(_Request):
+class CompareRequest(_Request):
     a: int
     b: int
     dark: bool
 
 
-class Export(_Request):
+class ExportRequest(_Request):
     profile: int
     format: Literal["profile", "html", "csv", "chrome", "benchdnn"]
 
 
-class Rename(_Request):
+class RenameRequest(_Request):
     profile: int
     name: str
 
 
-class Open(_Request):
+class OpenRequest(_Request):
     path: str
 
 
-class Threads(_Request):
+class ThreadsRequest(_Request):
     intra: int | None = None
     inter: int | None = None
     reset: bool = False
 
 
-class Arm(_Request):
+class ArmRequest(_Request):
     """Whether the next run of this cell is to be under that magic."""
 
     cell: str
@@ -78,4 +82,16 @@ class Arm(_Request):
     magic: Literal["dlprof", "dltune"] = "dlprof"
 
 
-Request = Watch | Bokeh | View | Report | Act | Compare | Export | Rename | Open | Threads | Arm
+Request = (
+    WatchRequest
+    | BokehRequest
+    | ViewRequest
+    | ReportRequest
+    | ActRequest
+    | CompareRequest
+    | ExportRequest
+    | RenameRequest
+    | OpenRequest
+    | ThreadsRequest
+    | ArmRequest
+)

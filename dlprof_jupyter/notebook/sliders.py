@@ -6,10 +6,10 @@ from typing import Any
 
 import ipywidgets
 
-from dlprof_jupyter.notebook.thread_control import ThreadControl, ThreadState
+from dlprof_jupyter.notebook.thread_control import ShownThreads, ThreadControl
 
 
-class _Box(ipywidgets.VBox):  # type: ignore[misc]
+class _SliderBox(ipywidgets.VBox):  # type: ignore[misc]
     def __repr__(self) -> str:
         """What a front end shows if it cannot draw widgets."""
         return "This front end has no ipywidgets to draw sliders. Use %dltune intra=N inter=N."
@@ -31,7 +31,7 @@ class ThreadSliders:
             for key in ("intra", "inter")
         }
         self._status = ipywidgets.HTML()
-        self.widget = _Box([*self._sliders.values(), self._status])
+        self.widget = _SliderBox([*self._sliders.values(), self._status])
         self._show(control.state)
         control.observers.append(self._show)
         for key, slider in self._sliders.items():
@@ -41,7 +41,7 @@ class ThreadSliders:
         if not self._showing:
             self._control.on_main_thread(partial(self._control.apply, **{key: change["new"]}))
 
-    def _show(self, state: ThreadState) -> None:
+    def _show(self, state: ShownThreads) -> None:
         self._showing = True
         try:
             for key, slider in self._sliders.items():

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from dlprof_jupyter.threads.settings import ThreadSettings
 
 
-class ThreadState(msgspec.Struct, frozen=True):
+class ShownThreads(msgspec.Struct, frozen=True):
     """`intra` and `inter` are None until the user has imported torch; we do not do it for them."""
 
     intra: int | None
@@ -28,12 +28,12 @@ class ThreadState(msgspec.Struct, frozen=True):
 
 class ThreadControl:
     def __init__(self, shell: Any) -> None:
-        self.observers: list[Callable[[ThreadState], None]] = []
+        self.observers: list[Callable[[ShownThreads], None]] = []
         self._shell = shell
-        self._state: ThreadState | None = None
+        self._state: ShownThreads | None = None
 
     @property
-    def state(self) -> ThreadState:
+    def state(self) -> ShownThreads:
         return self._state or self._publish(None)
 
     def refresh(self) -> None:
@@ -70,11 +70,11 @@ class ThreadControl:
         else:
             loop.add_callback(action)
 
-    def _publish(self, settings: "ThreadSettings | None") -> ThreadState:
+    def _publish(self, settings: "ThreadSettings | None") -> ShownThreads:
         cores = count_cores()
         intra, torch_inter = (settings.intra, settings.inter) if settings else (None, None)
         inter = (settings and settings.scheduler_pools) or torch_inter
-        state = ThreadState(
+        state = ShownThreads(
             intra,
             inter,
             cores.usable,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from dlprof_jupyter.analysis.traffic import TensorSpec
-from dlprof_jupyter.projection.links import Node
+from dlprof_jupyter.projection.links import ForwardCall
 from dlprof_jupyter.projection.results import table_of
 from dlprof_jupyter.projection.roofline import Ceilings
 
@@ -19,20 +19,24 @@ _PADS = ("pad", "constant_pad_nd")
 _WORTHWHILE = 1.1
 
 
-class Work(NamedTuple):
+class LayerCost(NamedTuple):
     flops: float
     bytes: float
 
 
-class _Candidate(NamedTuple):
+class _Group(NamedTuple):
     kind: str
-    members: Sequence[Node]
-    between: Sequence[Node] = ()
+    members: Sequence[ForwardCall]
+    between: Sequence[ForwardCall] = ()
     """What lies between two convolutions. It is taken as folded into the first."""
 
 
 def fusion_times(
-    layers: Sequence[Work], saved_bytes: float, peak: float, bandwidth: float, repeats: float = 1
+    layers: Sequence[LayerCost],
+    saved_bytes: float,
+    peak: float,
+    bandwidth: float,
+    repeats: float = 1,
 ) -> tuple[float, float]:
     """Roofline milliseconds apart and fused. Fused, the first layer is computed `repeats` times."""
     apart = sum(max(layer.flops / peak, layer.bytes / bandwidth) for layer in layers)
@@ -46,7 +50,7 @@ def recomputation(tile: int, size: int, stride: int) -> float:
     return max(1.0, ((tile - 1) * stride + size) ** 2 / (tile * stride) ** 2)
 
 
-def fusion_table(nodes: list[Node], ceilings: Ceilings) -> pd.DataFrame:
+def fusion_table(nodes: list[ForwardCall], ceilings: Ceilings) -> pd.DataFrame:
     """One row for each place in the model. Its figures are for all of its calls."""
     runs = Counter(node.site for node in nodes)
     rows: dict[tuple[Any, ...], dict[str, Any]] = {}
@@ -62,7 +66,7 @@ def fusion_table(nodes: list[Node], ceilings: Ceilings) -> pd.DataFrame:
     return table_of("fusions", ranked)
 
 
-def _around_convolutions(nodes: list[Node]) -> Iterator[_Candidate]:
+def _around_convolutions(nodes: list[ForwardCall]) -> Iterator[_Group]:
     for node in nodes:
         if node.call.name not in _CONVOLUTIONS:
             continue
@@ -72,7 +76,7 @@ def _around_convolutions(nodes: list[Node]) -> Iterator[_Candidate]:
         if len(tail) > 1:
             has_norm = any(one.call.name in _NORMS or len(_tensors(one)) > 1 for one in tail[1:])
             start = "convolution + norm" if has_norm else "convolution"
-            yield _Candidate(start + _activation(tail[-1]), tail)
+            yield _Group(start + _activation(tail[-1]), tail)
         while (reader := _only_reader(tail[-1])) and reader.call.name in _PADS:
             tail.append(reader)
         for second in tail[-1].readers:
@@ -80,30 +84,30 @@ def _around_convolutions(nodes: list[Node]) -> Iterator[_Candidate]:
                 first_weight, second_weight = _tensors(node)[1].shape, _tensors(second)[1].shape
                 is_pair = first_weight[1] == 1 < first_weight[0] and prod(second_weight[2:]) == 1
                 kind = DEPTHWISE_POINTWISE if is_pair else "convolution pair"
-                yield _Candidate(kind, [node, second], tail[1:])
+                yield _Group(kind, [node, second], tail[1:])
 
 
-def _activation(last: Node) -> str:
+def _activation(last: ForwardCall) -> str:
     return " + activation" if last.is_elementwise and len(_tensors(last)) == 1 else ""
 
 
-def _is_epilogue(node: Node, source: Node) -> bool:
+def _is_epilogue(node: ForwardCall, source: ForwardCall) -> bool:
     """A norm, an activation, or arithmetic with one value for each channel."""
     shape = source.outputs[0].spec.shape
     whole = [spec for spec in _tensors(node) if prod(spec.shape) > max(shape[:2])]
     return node.call.name in _NORMS or (node.is_elementwise and [s.shape for s in whole] == [shape])
 
 
-def _elementwise_chains(nodes: list[Node]) -> Iterator[_Candidate]:
+def _elementwise_chains(nodes: list[ForwardCall]) -> Iterator[_Group]:
     in_epilogues = {
         node
         for candidate in _around_convolutions(nodes)
         if candidate.kind.startswith("convolution +")
         for node in candidate.members
     }
-    chains: list[list[Node]] = []
+    chains: list[list[ForwardCall]] = []
     # Only those since the last other operator: a fused kernel runs at one moment.
-    open_chains: list[list[Node]] = []
+    open_chains: list[list[ForwardCall]] = []
     for node in nodes:
         if not node.is_elementwise or node in in_epilogues:
             open_chains = []
@@ -117,10 +121,10 @@ def _elementwise_chains(nodes: list[Node]) -> Iterator[_Candidate]:
         for old in joined:
             old.clear()
         chains.append(chain)
-    return (_Candidate("element-wise chain", chain) for chain in chains if len(chain) > 1)
+    return (_Group("element-wise chain", chain) for chain in chains if len(chain) > 1)
 
 
-def _assess(candidate: _Candidate, ceilings: Ceilings) -> tuple[dict[str, Any], dict[str, float]]:
+def _assess(candidate: _Group, ceilings: Ceilings) -> tuple[dict[str, Any], dict[str, float]]:
     members, first = candidate.members, candidate.members[0]
     layers = [_work(node) for node in members]
     reread, unwritten = _bytes_saved(candidate)
@@ -158,7 +162,7 @@ def _assess(candidate: _Candidate, ceilings: Ceilings) -> tuple[dict[str, Any], 
     }
 
 
-def _bytes_saved(candidate: _Candidate) -> tuple[float, float]:
+def _bytes_saved(candidate: _Group) -> tuple[float, float]:
     """Reads, and writes, that no longer happen."""
     inside = [*candidate.members, *candidate.between]
     reread = unwritten = 0
@@ -172,7 +176,7 @@ def _bytes_saved(candidate: _Candidate) -> tuple[float, float]:
     return reread, unwritten
 
 
-def _tiling(candidate: _Candidate, ceilings: Ceilings) -> tuple[float, str | None]:
+def _tiling(candidate: _Group, ceilings: Ceilings) -> tuple[float, str | None]:
     """How often a pair computes its first layer, and what stands in its way."""
     first, second = candidate.members[:2]
     if second.call.name not in _CONVOLUTIONS:
@@ -193,19 +197,19 @@ def _tiling(candidate: _Candidate, ceilings: Ceilings) -> tuple[float, str | Non
     return recomputation((width - kernel) // stride + 1, kernel, stride), None
 
 
-def _work(node: Node) -> Work:
+def _work(node: ForwardCall) -> LayerCost:
     costs = [site.row.flops for site in node.site.walk() if site.row.flops > 0]
     moved = sum(spec.bytes for spec in (*_tensors(node), *(one.spec for one in node.outputs)))
-    return Work(sum(costs) / node.site.row.calls, moved)
+    return LayerCost(sum(costs) / node.site.row.calls, moved)
 
 
-def _uses_batch_statistics(node: Node) -> bool:
+def _uses_batch_statistics(node: ForwardCall) -> bool:
     return node.call.name in _NORMS and node.call.arguments[5] is True
 
 
-def _only_reader(node: Node) -> Node | None:
+def _only_reader(node: ForwardCall) -> ForwardCall | None:
     return node.readers[0] if len(node.readers) == 1 and not node.has_unknown_readers else None
 
 
-def _tensors(node: Node) -> list[TensorSpec]:
+def _tensors(node: ForwardCall) -> list[TensorSpec]:
     return [spec for spec in node.call.tensors() if spec.shape]

@@ -18,7 +18,7 @@ _Kind = tuple[tuple[int, ...], str]
 
 
 @dataclass(eq=False)
-class Node:
+class ForwardCall:
     """One run of an outermost operator in the forward pass."""
 
     call: Call
@@ -27,9 +27,9 @@ class Node:
     site: Any = None
     is_opaque: bool = False
     """Its outputs are not known."""
-    sources: "dict[int, Node]" = field(default_factory=dict)
+    sources: "dict[int, ForwardCall]" = field(default_factory=dict)
     """The producer of each tensor that has a certain one, by its place among the tensors."""
-    readers: "list[Node]" = field(default_factory=list)
+    readers: "list[ForwardCall]" = field(default_factory=list)
     has_unknown_readers: bool = False
 
     @property
@@ -46,13 +46,13 @@ class Node:
 class _Value:
     """The content of a tensor. Views share it."""
 
-    maker: Node | None
+    maker: ForwardCall | None
     run: int | None = None
     """Which run of element-wise operators made it."""
     is_certain: bool = True
 
 
-def link(uses: Iterable[tuple[Node, list[Any], list[int]]]) -> list[Node]:
+def link(uses: Iterable[tuple[ForwardCall, list[Any], list[int]]]) -> list[ForwardCall]:
     """Takes each node with the identities of its inputs and of those read inside it, in order.
 
     Returns the nodes that do any work.
@@ -72,15 +72,15 @@ def link(uses: Iterable[tuple[Node, list[Any], list[int]]]) -> list[Node]:
 
 class _Linker:
     def __init__(self) -> None:
-        self.nodes: list[Node] = []
-        self.reads: list[tuple[Node, int, _Value, Node | None]] = []
+        self.nodes: list[ForwardCall] = []
+        self.reads: list[tuple[ForwardCall, int, _Value, ForwardCall | None]] = []
         self._values: dict[int, _Value] = {}
         self._unseen: dict[_Kind, list[_Value]] = defaultdict(list)
         self._read_inside: dict[int, dict[_Kind, _Value]] = {}
         self._last_deduced: dict[_Kind, _Value] = {}
         self._run = 0
 
-    def add(self, node: Node, inputs: list[Any], inner: list[int]) -> None:
+    def add(self, node: ForwardCall, inputs: list[Any], inner: list[int]) -> None:
         read = list(_tensor_arguments(node.call, inputs))
         self._identify({one: _kind(spec) for _, spec, one in read if one not in self._values})
         by_argument = {place: self._values[one] for place, _, one in read}

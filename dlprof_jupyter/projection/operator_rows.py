@@ -10,7 +10,7 @@ import msgspec
 import torch
 
 from dlprof_jupyter.profiles.profile import ProfileData
-from dlprof_jupyter.projection.links import Node, link
+from dlprof_jupyter.projection.links import ForwardCall, link
 from dlprof_jupyter.projection.replay.calls import Call, Refusal, Replay
 from dlprof_jupyter.projection.replay.recorded import RecordedSite, call_at, is_composite, site_tree
 from dlprof_jupyter.projection.replay.replayer import OUT_OF_TIME, Replayer
@@ -72,22 +72,22 @@ class RecordedOperators:
                     waiting += site.children
         return units
 
-    def forward_graph(self, replayer: Replayer) -> list[Node]:
+    def forward_graph(self, replayer: Replayer) -> list[ForwardCall]:
         flow: list[Any] = list(self._profile.dataflow.itertuples())
         sites = [self._sites.get(use.site) for use in flow]
         calls = [self._call(site) if site else None for site in sites]
         usable = (call for call in calls if isinstance(call, Call))
         shapes = replayer.measure(outputs_of, usable, 1, "Linking operators")
 
-        def uses(piece: Iterable[Any]) -> Iterator[tuple[Node, list[Any], list[int]]]:
+        def uses(piece: Iterable[Any]) -> Iterator[tuple[ForwardCall, list[Any], list[int]]]:
             for use, site, call in piece:
                 if site is None or not site.row.calls:
                     continue
                 outputs = shapes[call] if isinstance(call, Call) else None
                 if isinstance(call, Call) and isinstance(outputs, list):
-                    node = Node(call, outputs, bool(outputs) and _is_elementwise(call), site)
+                    node = ForwardCall(call, outputs, bool(outputs) and _is_elementwise(call), site)
                 else:
-                    node = Node(_inputs_only(site), [], False, site, is_opaque=True)
+                    node = ForwardCall(_inputs_only(site), [], False, site, is_opaque=True)
                 yield node, msgspec.json.decode(use.inputs), msgspec.json.decode(use.inner)
 
         try:

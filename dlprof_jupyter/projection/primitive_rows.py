@@ -7,7 +7,7 @@ import pandas as pd
 
 from dlprof_jupyter.analysis.library_calls import LibraryCall
 from dlprof_jupyter.base.dtypes import find_dtype
-from dlprof_jupyter.projection.primitives.replaying import (
+from dlprof_jupyter.projection.primitives.reissue import (
     PrimitiveTiming,
     call_of,
     replay_primitive,

@@ -29,7 +29,7 @@ from dlprof_jupyter.torch_compat.graphs import real_forward
 _SHOWN_GRAPHS = 20
 
 
-class _Process:
+class _SharedState:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         """Held by the one thread that may use the pools. Others run their graphs unscheduled."""
@@ -38,7 +38,7 @@ class _Process:
         self.reports: dict[str, GraphReport] = {}
 
 
-_process = _Process()
+_process = _SharedState()
 if hasattr(os, "register_at_fork"):
     # A child has none of the threads, and OpenMP would wait for them for ever.
     os.register_at_fork(after_in_child=lambda: setattr(_process, "is_a_fork", True))

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from dlprof_jupyter.scheduler import policy
 from dlprof_jupyter.scheduler.effects import operator_nodes
-from dlprof_jupyter.scheduler.planning import Operator, Schedule, Slot, Stage
+from dlprof_jupyter.scheduler.planning import Schedule, Slot, Stage, TimedOperator
 from dlprof_jupyter.torch_compat.graphs import constant_of
 from dlprof_jupyter.torch_compat.operators import OpOverload, TensorMethods, native_function
 
@@ -49,7 +49,7 @@ class StageCode:
 
 
 @dataclass(frozen=True)
-class Code:
+class PassCode:
     stages: list[StageCode]
     blanks: list[None]
     """Room for the shared values, after the inputs."""
@@ -58,10 +58,10 @@ class Code:
 
 def generate(
     module: fx.GraphModule,
-    operators: Sequence[Operator],
+    operators: Sequence[TimedOperator],
     schedule: Schedule,
     use_threads: Callable[[int], None],
-) -> Code:
+) -> PassCode:
     return _Writer(module, operators, schedule, use_threads).code()
 
 
@@ -69,7 +69,7 @@ class _Writer:
     def __init__(
         self,
         module: fx.GraphModule,
-        operators: Sequence[Operator],
+        operators: Sequence[TimedOperator],
         schedule: Schedule,
         use_threads: Callable[[int], None],
     ) -> None:
@@ -99,10 +99,10 @@ class _Writer:
         for node in self._names:
             self._plan_drop(node)
 
-    def code(self) -> Code:
+    def code(self) -> PassCode:
         stages = [self._stage(number, stage) for number, stage in enumerate(self._stages)]
         outputs = self._function("shared", [f"return {self._text(self._output.args[0])}"])
-        return Code(stages, self._blanks, outputs)
+        return PassCode(stages, self._blanks, outputs)
 
     def _plan_drop(self, node: fx.Node) -> None:
         if not node.users:

@@ -34,7 +34,7 @@ def observe(module: fx.GraphModule, inputs: list[Any]) -> tuple[Any, list[Effect
     return observer.boxed_run(inputs), observer.effects
 
 
-class _Watch(TorchDispatchMode):
+class _EffectsMode(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.written: list[Any] = []
@@ -79,7 +79,7 @@ class _Observer(fx.Interpreter):
         tensors = _tensors(arguments)
         read = set(self._memory(tensors))
         shapes = ", ".join("×".join(map(str, t.shape)) for t in tensors[:3] if not t.is_nested)
-        with _Watch() as watch:
+        with _EffectsMode() as watch:
             result = super().run_node(n)
         written = set(self._memory(watch.written))
         if watch.random:

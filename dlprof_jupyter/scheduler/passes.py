@@ -8,9 +8,9 @@ import torch
 from torch import fx
 
 from dlprof_jupyter.scheduler import policy
-from dlprof_jupyter.scheduler.codegen import Code, generate
+from dlprof_jupyter.scheduler.codegen import PassCode, generate
 from dlprof_jupyter.scheduler.effects import Effects, observe, operator_nodes
-from dlprof_jupyter.scheduler.planning import Operator, Schedule, plan
+from dlprof_jupyter.scheduler.planning import Schedule, TimedOperator, plan
 from dlprof_jupyter.scheduler.policy import Variant
 from dlprof_jupyter.scheduler.pools import Pools
 
@@ -23,8 +23,8 @@ class Pass:
         self._samples: dict[int, list[list[float]]] = defaultdict(list)
         self._counts_left: list[int] = []
         self._schedules: dict[Variant, Schedule] = {}
-        self._code: dict[Variant, Code] = {}
-        self.operators: list[Operator] | None = None
+        self._code: dict[Variant, PassCode] = {}
+        self.operators: list[TimedOperator] | None = None
         """None until their times are known."""
 
     def run(self, variant: Variant | None, inputs: list[Any]) -> Any:
@@ -39,7 +39,7 @@ class Pass:
             self._schedules[variant] = plan(self.operators, variant, self._cores)
         return self._schedules[variant]
 
-    def prepare(self, variant: Variant) -> Code:
+    def prepare(self, variant: Variant) -> PassCode:
         assert self.operators is not None
         use_threads = self._pools.openmp.use_threads
         code = generate(self._module, self.operators, self.schedule(variant), use_threads)
@@ -53,7 +53,7 @@ class Pass:
             self._counts_left = sorted({1, self._cores}) * policy.SAMPLES_PER_COUNT
             return result
         count, before = self._counts_left[-1], torch.get_num_threads()
-        timer = _Timer(self._module)
+        timer = _TimingInterpreter(self._module)
         try:
             self._pools.openmp.use_threads(count)
             result = timer.boxed_run(inputs)
@@ -78,7 +78,7 @@ class Pass:
             return
         nodes = operator_nodes(self._module)
         self.operators = [
-            Operator(
+            TimedOperator(
                 _kind(node),
                 effect.after,
                 {count: column[place] for count, column in times.items()},
@@ -99,7 +99,7 @@ def _kind(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 
-class _Timer(fx.Interpreter):
+class _TimingInterpreter(fx.Interpreter):
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
         self.extra_traceback = False

@@ -12,7 +12,7 @@ from dlprof_jupyter.scheduler.policy import Variant
 
 
 @dataclass(frozen=True)
-class Operator:
+class TimedOperator:
     kind: str
     after: frozenset[int]
     """The earlier operators that must have ended before it starts."""
@@ -56,7 +56,7 @@ class _Chain:
     behind: set[int] = field(default_factory=set)
 
 
-def best_counts(operators: Sequence[Operator], most: int) -> dict[str, int]:
+def best_counts(operators: Sequence[TimedOperator], most: int) -> dict[str, int]:
     """One count for each kind of operator, that of its longest instance, to limit switching."""
     longest = {operator.kind: operator for operator in sorted(operators, key=lambda o: o.ms(1))}
     counts = {}
@@ -70,10 +70,10 @@ def best_counts(operators: Sequence[Operator], most: int) -> dict[str, int]:
     return counts
 
 
-def plan(operators: Sequence[Operator], variant: Variant, cores: int) -> Schedule:
+def plan(operators: Sequence[TimedOperator], variant: Variant, cores: int) -> Schedule:
     """List scheduling of whole chains: the critical path first, each where it ends soonest."""
     chains = _chains(operators)
-    layout = _Layout(operators, variant, cores)
+    layout = _ScheduleBuilder(operators, variant, cores)
     narrow = np.array([layout.ms(chain, variant.threads) for chain in chains])
     urgency, follows = narrow.copy(), np.eye(len(chains), dtype=bool)
     for index in reversed(range(len(chains))):
@@ -95,8 +95,8 @@ def plan(operators: Sequence[Operator], variant: Variant, cores: int) -> Schedul
     return layout.finished()
 
 
-class _Layout:
-    def __init__(self, operators: Sequence[Operator], variant: Variant, cores: int) -> None:
+class _ScheduleBuilder:
+    def __init__(self, operators: Sequence[TimedOperator], variant: Variant, cores: int) -> None:
         self._operators, self._variant = operators, variant
         self._all_threads = cores if variant.widens else variant.threads
         self._counts = {
@@ -191,7 +191,7 @@ class _Layout:
         self._free_at = [max(self._free_at)] * len(self._free_at)
 
 
-def _chains(operators: Sequence[Operator]) -> list[_Chain]:
+def _chains(operators: Sequence[TimedOperator]) -> list[_Chain]:
     """Joins runs without a fork, and tiny operators to their one neighbour. In running order."""
     chains = {
         index: _Chain([index], operator.ms(1), operator.alone, set(operator.after))

@@ -16,7 +16,7 @@ import torch
 
 from dlprof_jupyter.machine.topology import read_topology
 from dlprof_jupyter.scheduler import policy
-from dlprof_jupyter.scheduler.codegen import Code, StageCode
+from dlprof_jupyter.scheduler.codegen import PassCode, StageCode
 from dlprof_jupyter.scheduler.policy import Variant
 from dlprof_jupyter.threads.openmp import OpenMp
 from dlprof_jupyter.torch_compat.thread_modes import ThreadModes
@@ -44,7 +44,7 @@ class _Job:
             self.errors.append(error)
 
 
-class _Worker:
+class _PoolThread:
     def __init__(self, on_siblings: bool) -> None:
         self.jobs: SimpleQueue[tuple[_Job, int, threading.Lock] | None] = SimpleQueue()
         name = "operator pool"
@@ -65,13 +65,13 @@ class _Worker:
 class Pools:
     def __init__(self, openmp: OpenMp) -> None:
         self.openmp = openmp
-        self._workers: dict[tuple[int, bool], _Worker] = {}
+        self._workers: dict[tuple[int, bool], _PoolThread] = {}
         self._job: _Job | None = None
         self._visits: dict[int, tuple[int, int]] = {}
         """The thread that last served as each member of the team, and how many times in a row."""
         self._entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._as_team_member)
 
-    def run(self, code: Code, variant: Variant, inputs: list[Any]) -> Any:
+    def run(self, code: PassCode, variant: Variant, inputs: list[Any]) -> Any:
         """Empties `inputs`, so that each can be freed after its last use."""
         shared = inputs + code.blanks
         inputs.clear()
@@ -138,7 +138,7 @@ class Pools:
                 if pool and lane is not None:
                     key = pool, pool >= variant.pools
                     if key not in self._workers:
-                        self._workers[key] = _Worker(on_siblings=key[1])
+                        self._workers[key] = _PoolThread(on_siblings=key[1])
                     done = threading.Lock()
                     done.acquire()
                     self._workers[key].jobs.put((job, pool, done))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from dlprof_jupyter.reports import Reports
-from dlprof_jupyter.scheduler.planning import Operator, Schedule
+from dlprof_jupyter.scheduler.planning import Schedule, TimedOperator
 from dlprof_jupyter.scheduler.policy import Variant
 
 
@@ -18,7 +18,7 @@ class PlanResult:
 @dataclass(frozen=True)
 class PassReport:
     direction: str
-    operators: list[Operator]
+    operators: list[TimedOperator]
     schedule: Schedule | None
 
 

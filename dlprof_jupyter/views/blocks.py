@@ -55,7 +55,7 @@ class Table(Struct, tag="table"):
     rows: list[Row]
 
 
-class Choice(Struct, tag="choice"):
+class Dropdown(Struct, tag="choice"):
     """Asks for the view again with another value of `ViewOptions.choice`."""
 
     label: str
@@ -88,7 +88,7 @@ class Action(Struct, tag="action"):
     action: str
 
 
-Block = Text | Figures | Chart | Table | Choice | Heading | Code | Link | Action
+Block = Text | Figures | Chart | Table | Dropdown | Heading | Code | Link | Action
 
 
 class ViewOptions(Struct, frozen=True):

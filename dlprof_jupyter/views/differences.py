@@ -20,8 +20,8 @@ from dlprof_jupyter.views.blocks import (
     table_of,
 )
 from dlprof_jupyter.views.charts import Bar, bar_chart
+from dlprof_jupyter.views.costliest import plain_name
 from dlprof_jupyter.views.headlines import shortened
-from dlprof_jupyter.views.rankings import plain_name
 from dlprof_jupyter.views.static_blocks import Footnotes, StaticBlock
 from dlprof_jupyter.views.summary import BRIEF_ROWS, MOST_NOTES, brief_table
 from dlprof_jupyter.views.theme import colour_of

@@ -7,7 +7,7 @@ from typing import Any
 
 from dlprof_jupyter.base.units import count, duration, giga_per_second, is_known, percent, rate
 from dlprof_jupyter.profiles.profile import ProfileData
-from dlprof_jupyter.views import headlines, rankings
+from dlprof_jupyter.views import costliest, headlines
 from dlprof_jupyter.views.blocks import Block, Columns, Row, ViewOptions, row_of, table_of
 
 _MOST_ROWS, _MOST_CHILDREN, _LONGEST_NAME = 300, 40, 300
@@ -39,7 +39,7 @@ def operators(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
     ops = profile.ops.assign(ms=profile.ops["self_ms"]).astype({"shapes": object})
     ops["shapes"] = ops["shapes"].where(ops["shapes"].notna(), None)
     if len(headlines.operators_of(profile)):
-        yield rankings.operators_chart(profile, options)
+        yield costliest.operators_chart(profile, options)
     yield table_of(
         "Operators and labels",
         f"Open a row for its shapes, then the calls beneath; {headlines.basis(profile)}.",
@@ -57,7 +57,7 @@ def primitives(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
     def callers_of(calls: list[_Item]) -> list[Row]:
         return _rows(calls, _caller_name, whole, _layouts)
 
-    yield rankings.primitives_chart(profile, options)
+    yield costliest.primitives_chart(profile, options)
     yield table_of(
         "oneDNN and MKL calls",
         f"Open a row for its problems, then their callers and layouts; {headlines.basis(profile)}.",
@@ -80,7 +80,7 @@ def kernels(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
     def launchers_of(found: list[_Item]) -> list[Row]:
         return _rows(found, lambda one: _text(one.op) or "(no operator)", whole, _label_or_phases)
 
-    yield rankings.kernels_chart(profile, options)
+    yield costliest.kernels_chart(profile, options)
     yield table_of(
         "GPU kernels",
         "Open a row for the operators that launched it. Streams overlap, so shares can pass 100%.",

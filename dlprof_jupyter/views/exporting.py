@@ -11,7 +11,7 @@ from dlprof_jupyter.formats.csv_tables import write_csv
 from dlprof_jupyter.profiles.writing import check_writable, write_files
 from dlprof_jupyter.projection.results import ProfileWithProjection
 from dlprof_jupyter.views import catalogue
-from dlprof_jupyter.views.blocks import Action, Choice, ViewOptions
+from dlprof_jupyter.views.blocks import Action, Dropdown, ViewOptions
 from dlprof_jupyter.views.static_blocks import blocks_as_html, templates
 from dlprof_jupyter.views.summary import summary
 
@@ -52,7 +52,7 @@ def _write_report(profile: ProfileWithProjection, path: Path) -> list[Path]:
             continue
         blocks = catalogue.build(profile, name, ViewOptions())
         # With no kernel behind the page, nothing can answer a choice or an action.
-        fixed = [block for block in blocks if not isinstance(block, Choice | Action)]
+        fixed = [block for block in blocks if not isinstance(block, Dropdown | Action)]
         views.append({"id": name, "title": title, "blocks": catalogue.encoded(fixed)})
     page = templates().get_template("report.html")
     text = page.render(

@@ -9,7 +9,7 @@ import pandas as pd
 from dlprof_jupyter.analysis.findings.ranking import findings_of
 from dlprof_jupyter.base.units import counted, duration
 from dlprof_jupyter.profiles.profile import ProfileData
-from dlprof_jupyter.views import headlines, rankings
+from dlprof_jupyter.views import costliest, headlines
 from dlprof_jupyter.views.blocks import Block, Chart, Figure, Figures, Link, Text, ViewOptions
 from dlprof_jupyter.views.charts import Point, point_chart
 from dlprof_jupyter.views.theme import ACCENT, ink
@@ -27,16 +27,16 @@ def overview(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
         yield Figures("What to change", top)
         yield Link(f"Show {counted(len(found), 'finding')}", "findings")
     if len(profile.ops):
-        yield rankings.phases_chart(profile, options)
+        yield costliest.phases_chart(profile, options)
     if len(profile.steps) > 1:
         yield steps_chart(profile, options)
     yield Figures("", list(headlines.key_figures(profile)))
     if len(headlines.operators_of(profile)):
-        yield rankings.operators_chart(profile, options, _BARS)
+        yield costliest.operators_chart(profile, options, _BARS)
     if len(profile.primitives):
-        yield rankings.primitives_chart(profile, options, _BARS)
+        yield costliest.primitives_chart(profile, options, _BARS)
     if len(profile.kernels):
-        yield rankings.kernels_chart(profile, options, _BARS)
+        yield costliest.kernels_chart(profile, options, _BARS)
     if note := headlines.recording_note(profile):
         yield Text(note)
     if machine := list(headlines.environment_figures(profile)):

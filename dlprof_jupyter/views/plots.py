@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from dlprof_jupyter.base.errors import ArgumentError
 from dlprof_jupyter.profiles.profile import ProfileData, slowest_rank_of
-from dlprof_jupyter.views import memory, modules, overview, rankings, timeline
+from dlprof_jupyter.views import costliest, memory, modules, overview, timeline
 from dlprof_jupyter.views.blocks import Chart, ViewOptions
 
 if TYPE_CHECKING:
@@ -13,11 +13,11 @@ if TYPE_CHECKING:
 
 # Each kind's chart, and the table that it draws.
 _KINDS: dict[str, tuple[Callable[[ProfileData, ViewOptions], Chart], str]] = {
-    "phases": (rankings.phases_chart, "phases"),
+    "phases": (costliest.phases_chart, "phases"),
     "steps": (overview.steps_chart, "steps"),
-    "ops": (rankings.operators_chart, "ops"),
-    "primitives": (rankings.primitives_chart, "primitives"),
-    "kernels": (rankings.kernels_chart, "kernels"),
+    "ops": (costliest.operators_chart, "ops"),
+    "primitives": (costliest.primitives_chart, "primitives"),
+    "kernels": (costliest.kernels_chart, "kernels"),
     "modules": (modules.modules_chart, "modules"),
     "timeline": (timeline.timeline_chart, "events"),
     "memory": (memory.memory_chart, "memory"),

@@ -7,7 +7,7 @@ from dlprof_jupyter.base.units import count, counted, duration
 from dlprof_jupyter.scheduler.planning import Schedule
 from dlprof_jupyter.scheduler.policy import Variant
 from dlprof_jupyter.scheduler.report import GraphReport, PassReport
-from dlprof_jupyter.views.blocks import Block, Chart, Choice, Text, ViewOptions, table_of
+from dlprof_jupyter.views.blocks import Block, Chart, Dropdown, Text, ViewOptions, table_of
 from dlprof_jupyter.views.charts import Box, Line, Point, box_chart, line_chart
 from dlprof_jupyter.views.theme import PHASE_COLOURS, colour_of
 
@@ -19,7 +19,7 @@ def schedule(graphs: list[GraphReport], options: ViewOptions) -> Iterator[Block]
     place = len(graphs) - 1 if chosen is None else chosen
     graph = graphs[place]
     if len(graphs) > 1:
-        yield Choice("Graph", [(n, one.name) for n, one in enumerate(graphs)], place)
+        yield Dropdown("Graph", [(n, one.name) for n, one in enumerate(graphs)], place)
     if not graph.plans:
         reason = graph.note or "There is nothing to choose between."
         yield Text(f"{graph.name} runs as Dynamo traced it. {reason}", "verdict")

@@ -9,11 +9,11 @@ import pandas as pd
 from dlprof_jupyter.analysis.step_times import main_steps
 from dlprof_jupyter.base.units import duration
 from dlprof_jupyter.profiles.profile import ProfileData
-from dlprof_jupyter.views.blocks import Block, Chart, Choice, ViewOptions
+from dlprof_jupyter.views.blocks import Block, Chart, Dropdown, ViewOptions
 from dlprof_jupyter.views.charts import Box, box_chart
+from dlprof_jupyter.views.costliest import plain_name
 from dlprof_jupyter.views.headlines import shortened
 from dlprof_jupyter.views.modules import module_label
-from dlprof_jupyter.views.rankings import plain_name
 from dlprof_jupyter.views.theme import HIGHLIGHT, colour_of, legend_of
 
 _MOST_BOXES, _MOST_CHOICES, _MOST_LANES, _DEEPEST = 4000, 200, 8, 24
@@ -26,7 +26,7 @@ def timeline(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
         chosen = _chosen(steps, options)
         offered = steps.iloc[:: len(steps) // _MOST_CHOICES + 1].index.union([chosen])
         labels = [(int(index), _step_label(steps.loc[index])) for index in offered]
-        yield Choice("Step", labels, chosen)
+        yield Dropdown("Step", labels, chosen)
     yield timeline_chart(profile, options)
 
 

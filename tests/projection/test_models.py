@@ -8,11 +8,11 @@ import pytest
 from dlprof_jupyter.analysis.lookups import indices_like, reuse_factors
 from dlprof_jupyter.analysis.traffic import dense
 from dlprof_jupyter.machine import store
-from dlprof_jupyter.projection.fusion import Work, fusion_times, recomputation
+from dlprof_jupyter.projection.best_case import _step_ms
+from dlprof_jupyter.projection.fusion import LayerCost, fusion_times, recomputation
 from dlprof_jupyter.projection.operator_rows import Unit
 from dlprof_jupyter.projection.prediction.interpolation import ReplayInterpolator
 from dlprof_jupyter.projection.prediction.kernel_times import _grows_in_proportion
-from dlprof_jupyter.projection.projecting import _step_ms
 from dlprof_jupyter.projection.replay.calls import Call, Replay
 from dlprof_jupyter.projection.roofline import Ceilings, Level
 
@@ -21,7 +21,7 @@ PEAK, BANDWIDTH = 537.6e9, 34.7e9
 
 def convolution(side, sources, results, size, depthwise=False):
     weights = results * size**2 * (1 if depthwise else sources)
-    return Work(2 * side**2 * weights, 4 * (side**2 * (sources + results) + weights))
+    return LayerCost(2 * side**2 * weights, 4 * (side**2 * (sources + results) + weights))
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ from torch.nn import functional
 import dlprof_jupyter as dl
 from dlprof_jupyter.analysis.library_calls import LibraryCall
 from dlprof_jupyter.formats.verbose_lines import Timed, parse
-from dlprof_jupyter.projection.primitives import layouts, problems, replaying
-from dlprof_jupyter.projection.primitives.replaying import call_of, replay_primitive
+from dlprof_jupyter.projection.primitives import layouts, problems, reissue
+from dlprof_jupyter.projection.primitives.reissue import call_of, replay_primitive
 
 pytestmark = pytest.mark.skipif(
     not (torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()),
@@ -87,7 +87,7 @@ WORK = {
 
 @pytest.mark.parametrize("name", WORK)
 def test_what_torch_ran_here_is_replayed_exactly(name):
-    lines = replaying._lines_of(WORK[name])
+    lines = reissue._lines_of(WORK[name])
     calls = {line.call for line in lines if line.call.kind != "reorder"}
     assert calls
     for call in calls:
@@ -99,14 +99,14 @@ def test_what_torch_ran_here_is_replayed_exactly(name):
 
 @pytest.mark.parametrize("name", ["dilated", "depthwise", "3d"])
 def test_the_reorders_of_a_convolution_are_replayed(name):
-    for call in {line.call for line in replaying._lines_of(WORK[name])}:
+    for call in {line.call for line in reissue._lines_of(WORK[name])}:
         assert replay(call).reason is None, call
 
 
 def test_only_the_logged_problem_is_timed_and_at_its_best(monkeypatch):
     call, other = convolution(), convolution(SHAPE.replace("mb2", "mb1"))
     lines = [Timed("exec", other, 0.1), *(Timed("exec", call, ms) for ms in range(20, 0, -1))]
-    monkeypatch.setattr(replaying, "_lines_of", lambda _: lines)
+    monkeypatch.setattr(reissue, "_lines_of", lambda _: lines)
     assert replay(call).ms == 3
     del lines[1:]
     assert replay(call).ms is None
@@ -153,7 +153,7 @@ def test_what_could_not_be_matched_is_named():
     ],
 )
 def test_a_huge_shape_is_not_allocated(call, monkeypatch):
-    monkeypatch.setattr(replaying, "_closest", None)
+    monkeypatch.setattr(reissue, "_closest", None)
     assert "memory" in replay(call).reason
 
 

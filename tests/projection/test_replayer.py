@@ -29,7 +29,7 @@ def notes_after(monkeypatch, tmp_path):
 
 def test_a_replay_from_busy_cores_keeps_its_note_in_the_store(notes_after):
     def busy(*_):
-        return replayer._Run(2, (1.0, 1.0), seconds=1), 10**9
+        return replayer._Measurement(2, (1.0, 1.0), seconds=1), 10**9
 
     assert notes_after(busy) == notes_after(None) == [replayer.BUSY_NOTE]
 

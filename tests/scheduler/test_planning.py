@@ -5,14 +5,14 @@ import random
 import pytest
 
 from dlprof_jupyter.machine.topology import Topology
-from dlprof_jupyter.scheduler.planning import Operator, best_counts, plan
+from dlprof_jupyter.scheduler.planning import TimedOperator, best_counts, plan
 from dlprof_jupyter.scheduler.policy import Variant, cores_for, variants
 from dlprof_jupyter.scheduler.race import Race
 
 
 def operator(ms, after=(), serial=0.2, kind="mm", alone=False):
     times = {n: ms * (serial + (1 - serial) / n) for n in (1, 2, 4, 8, 16, 32, 56)}
-    return Operator(kind, frozenset(after), times, alone)
+    return TimedOperator(kind, frozenset(after), times, alone)
 
 
 def pools_of(schedule):
@@ -46,9 +46,9 @@ def test_only_small_operators_go_to_a_sibling():
 
 def test_a_kind_takes_the_best_count_of_its_longest_instance():
     graph = [
-        Operator("mm", frozenset(), {1: 8, 2: 4, 4: 3, 8: 5}),
-        Operator("mm", frozenset(), {1: 1, 2: 2, 4: 3, 8: 4}),
-        Operator("add", frozenset(), {1: 0.010, 2: 0.011, 4: 0.011, 8: 0.012}),
+        TimedOperator("mm", frozenset(), {1: 8, 2: 4, 4: 3, 8: 5}),
+        TimedOperator("mm", frozenset(), {1: 1, 2: 2, 4: 3, 8: 4}),
+        TimedOperator("add", frozenset(), {1: 0.010, 2: 0.011, 4: 0.011, 8: 0.012}),
     ]
     assert best_counts(graph, 8) == {"mm": 4, "add": 8}
     assert graph[0].ms(6) == 4

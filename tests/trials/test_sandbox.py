@@ -27,16 +27,16 @@ from dlprof_jupyter.base.errors import TrialError
 from dlprof_jupyter.distributed.job import run_on_ranks
 from dlprof_jupyter.trials import worker as worker_module
 from dlprof_jupyter.trials.copying import snapshot_of
-from dlprof_jupyter.trials.sandbox import kernel
+from dlprof_jupyter.trials.sandbox import linux
 from dlprof_jupyter.trials.worker import Worker
 
-needs_landlock = pytest.mark.skipif(not kernel.landlock_version(), reason="no Landlock here")
+needs_landlock = pytest.mark.skipif(not linux.landlock_version(), reason="no Landlock here")
 WITHOUT_KERNEL = (
-    "from dlprof_jupyter.trials.sandbox import kernel; kernel.landlock_version = lambda: 0; "
-    "kernel.make_shared_memory_private = lambda: False; kernel.restrict_network = lambda: None; "
+    "from dlprof_jupyter.trials.sandbox import linux; linux.landlock_version = lambda: 0; "
+    "linux.make_shared_memory_private = lambda: False; linux.restrict_network = lambda: None; "
 )
 FIRST_LANDLOCK = (
-    "from dlprof_jupyter.trials.sandbox import kernel; kernel.landlock_version = lambda: 1; "
+    "from dlprof_jupyter.trials.sandbox import linux; linux.landlock_version = lambda: 1; "
 )
 RUN = "[step() for step in snapshot.restore()[:1] for _ in range(times)][-1]"
 
@@ -307,7 +307,7 @@ def reports_to(family, kind, address, client=socket.socket):
 
 
 def test_a_connection_is_named_even_if_its_failure_is_swallowed(worker, server):
-    if server[1] == socket.SOCK_DGRAM and kernel.landlock_version() < 10:
+    if server[1] == socket.SOCK_DGRAM and linux.landlock_version() < 10:
         pytest.skip("the socket cannot even be made")
     with pytest.raises(TrialError, match=r"connect to (127\.0\.0\.1:\d+|/.*tracker)"):
         run(worker, lambda: reports_to(*server))
@@ -326,7 +326,7 @@ def test_a_client_that_tries_for_ever_is_stopped(server):
 
 @needs_landlock
 def test_native_code_cannot_connect(enforced, server):
-    if server[0] == socket.AF_UNIX and kernel.landlock_version() < 9:
+    if server[0] == socket.AF_UNIX and linux.landlock_version() < 9:
         pytest.skip("this Landlock does not cover named sockets")
     run(enforced, lambda: reports_to(*server, socket.SocketType))
 

@@ -28,7 +28,7 @@ _LOWER_PRECISION = (
 )
 
 
-class _Bf16(Enum):
+class _Bf16Support(Enum):
     """What a processor can do with bfloat16."""
 
     UNKNOWN = auto()
@@ -40,12 +40,15 @@ class _Bf16(Enum):
 
 def bf16_unused(run: PreparedProfile) -> Finding | None:
     support = _bf16_support(run.machine)
-    if support not in (_Bf16.COMPUTE, _Bf16.AMX) or _heavy_ms(run, "c10::BFloat16", "bf16", 0)[0]:
+    if (
+        support not in (_Bf16Support.COMPUTE, _Bf16Support.AMX)
+        or _heavy_ms(run, "c10::BFloat16", "bf16", 0)[0]
+    ):
         return None
     ms, module = _heavy_ms(run, "float", "f32", _FLOPS_WORTH_CONVERTING)
     if not run.exceeds(ms, 0.3):
         return None
-    fraction, unit = (0.4, "AMX") if support is _Bf16.AMX else (0.2, "bfloat16 instructions")
+    fraction, unit = (0.4, "AMX") if support is _Bf16Support.AMX else (0.2, "bfloat16 instructions")
     return Finding(
         id="bf16_unused",
         title="Run the matrix work in bfloat16",
@@ -63,13 +66,13 @@ def bf16_unused(run: PreparedProfile) -> Finding | None:
 
 def bf16_emulated(run: PreparedProfile) -> Finding | None:
     support = _bf16_support(run.machine)
-    if support not in (_Bf16.NOTHING, _Bf16.CONVERT):
+    if support not in (_Bf16Support.NOTHING, _Bf16Support.CONVERT):
         return None
     ms, module = _heavy_ms(run, "c10::BFloat16", "bf16", 0)
     if not run.exceeds(ms, 0.1):
         return None
     lack = "has no instructions for them"
-    if support is _Bf16.CONVERT:
+    if support is _Bf16Support.CONVERT:
         lack = "can only convert bfloat16, and computes in float32"
     return Finding(
         id="bf16_emulated",
@@ -114,19 +117,25 @@ def bf16_loss(run: PreparedProfile) -> Finding | None:
     )
 
 
-def _bf16_support(machine: Environment) -> _Bf16:
+def _bf16_support(machine: Environment) -> _Bf16Support:
     isa, flags = machine.isa or "", machine.cpu_flags
     # What oneDNN says that it uses counts for more than what the processor offers.
     if isa.startswith("Intel "):
         if "AMX" in isa:
-            return _Bf16.AMX
+            return _Bf16Support.AMX
         if not re.search(r"bfloat16|AVX ?10", isa):
-            return _Bf16.NOTHING
+            return _Bf16Support.NOTHING
         # With AVX2, "bfloat16 support" is AVX-NE-CONVERT, and there are no backward kernels.
-        return _Bf16.CONVERT if isa.startswith("Intel AVX2") else _Bf16.COMPUTE
+        return _Bf16Support.CONVERT if isa.startswith("Intel AVX2") else _Bf16Support.COMPUTE
     if flags is None:
-        return _Bf16.UNKNOWN
-    return _Bf16.AMX if "amx_bf16" in flags else _Bf16.COMPUTE if "bf16" in flags else _Bf16.NOTHING
+        return _Bf16Support.UNKNOWN
+    return (
+        _Bf16Support.AMX
+        if "amx_bf16" in flags
+        else _Bf16Support.COMPUTE
+        if "bf16" in flags
+        else _Bf16Support.NOTHING
+    )
 
 
 def _heavy_ms(

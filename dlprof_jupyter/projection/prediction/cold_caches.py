@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from dlprof_jupyter.projection.prediction.dry_run import Trace, TracedCall
+from dlprof_jupyter.projection.prediction.dry_run import StepTrace, TracedCall
 from dlprof_jupyter.projection.roofline import Ceilings
 
 
 def cold_ms(
-    trace: Trace,
+    trace: StepTrace,
     ceilings: Ceilings,
     cold_call_ms: float,
     peak_bytes: int,

@@ -66,7 +66,7 @@ class TracedCall:
 
 
 @dataclass
-class Trace:
+class StepTrace:
     calls: list[TracedCall] = field(default_factory=list)
     gaps_ms: list[float] = field(default_factory=list)
     """The time before each call, and after the last."""
@@ -80,7 +80,7 @@ class Trace:
     is_compiled: bool = False
 
 
-def kernel_calls(trace: Trace) -> Iterator[Call]:
+def kernel_calls(trace: StepTrace) -> Iterator[Call]:
     # Tracing makes autograd detach each tensor that it saves; a real step does not.
     return (one.call for one in trace.calls if one.call and one.call.name != "detach")
 
@@ -95,15 +95,15 @@ class DryRun(LightDispatchMode):
         self._numbers = count()
         self._live_bytes = 0
         self._counts_memory = True
-        self._trace = Trace()
+        self._trace = StepTrace()
         self._allocate: Allocator = _unwritten
         self._left = 0.0
 
     def run(
         self, step: Callable[[], object], counts_memory: bool, allocate: Allocator | None = None
-    ) -> Trace:
+    ) -> StepTrace:
         """Counting memory slows the Python between the calls, so timed runs go without."""
-        self._trace, self._counts_memory = Trace(), counts_memory
+        self._trace, self._counts_memory = StepTrace(), counts_memory
         self._allocate = allocate or _unwritten
         with self:
             self._left = time.perf_counter()
@@ -193,7 +193,7 @@ class DryRun(LightDispatchMode):
         new = [leaf.spec for leaf in _leaves(layouts) if leaf.place is None]
         made = iter(self._allocate(call, new))
 
-        def output(leaf: _Output) -> torch.Tensor:
+        def output(leaf: _OutputRecipe) -> torch.Tensor:
             if leaf.place is not None:
                 return inputs[leaf.place]  # type: ignore[no-any-return]
             tensor = next(made)
@@ -203,7 +203,7 @@ class DryRun(LightDispatchMode):
                 self._make_plausible(tensor)
             return tensor
 
-        return tree_map_only(_Output, output, layouts) if schema_of(func).returns else None
+        return tree_map_only(_OutputRecipe, output, layouts) if schema_of(func).returns else None
 
     def _layouts_of(self, func: Any, call: Call | None, args: Any, kwargs: Any, inputs: Any) -> Any:
         """The outputs as fake tensors give them, or None if only running it can tell."""
@@ -213,7 +213,7 @@ class DryRun(LightDispatchMode):
             # Fake tensors give it a dense gradient even where a sparse one is asked for.
             return None
         if any(tensor.is_sparse for tensor in inputs):
-            return _Output(spec_of(inputs[0]), 0) if _updates_dense(func, inputs) else None
+            return _OutputRecipe(spec_of(inputs[0]), 0) if _updates_dense(func, inputs) else None
         if call is not None and call in self._layouts:
             return self._layouts[call]
         try:
@@ -223,7 +223,7 @@ class DryRun(LightDispatchMode):
                 result = func(*faked[0], **faked[1])
             places = {id(fakes[id(tensor)]): place for place, tensor in enumerate(inputs)}
             layouts = tree_map_only(
-                torch.Tensor, lambda one: _Output(spec_of(one), places.get(id(one))), result
+                torch.Tensor, lambda one: _OutputRecipe(spec_of(one), places.get(id(one))), result
             )
             # An `out` argument that is resized, or a result that is no tensor, needs a real run.
             resized = any(fakes[id(tensor)].shape != tensor.shape for tensor in inputs)
@@ -268,16 +268,16 @@ _RESULTS = (torch.Tensor, tuple, list, type(None))
 
 
 @dataclass(frozen=True, slots=True)
-class _Output:
+class _OutputRecipe:
     spec: TensorSpec
     place: int | None
     """Of the input that is returned, if one is."""
 
 
-def _leaves(layouts: Any) -> list[_Output]:
+def _leaves(layouts: Any) -> list[_OutputRecipe]:
     if isinstance(layouts, tuple | list):
         return [leaf for item in layouts for leaf in _leaves(item)]
-    return [layouts] if isinstance(layouts, _Output) else []
+    return [layouts] if isinstance(layouts, _OutputRecipe) else []
 
 
 def _is_done_for_real(func: Any, layouts: Any, inputs: list[Any], is_true: bool) -> bool:

@@ -8,7 +8,7 @@ import msgspec
 
 from dlprof_jupyter.analysis.traffic import TensorSpec
 from dlprof_jupyter.base.errors import TrialError
-from dlprof_jupyter.projection.prediction.dry_run import Trace, kernel_calls
+from dlprof_jupyter.projection.prediction.dry_run import StepTrace, kernel_calls
 from dlprof_jupyter.projection.prediction.interpolation import (
     Modelled,
     Replayed,
@@ -27,7 +27,7 @@ class Kernel(NamedTuple):
 
 
 def kernel_times(
-    trace: Trace, replayer: Replayer, threads: int, ceilings: Ceilings
+    trace: StepTrace, replayer: Replayer, threads: int, ceilings: Ceilings
 ) -> dict[Call, Kernel]:
     known = replayer.known(time_call, threads)
     models, calls = ReplayInterpolator(known), dict.fromkeys(kernel_calls(trace))

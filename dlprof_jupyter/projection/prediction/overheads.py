@@ -15,7 +15,7 @@ from scipy.optimize import lsq_linear
 from torch import nn
 
 from dlprof_jupyter.machine.caches import read_caches
-from dlprof_jupyter.projection.prediction.dry_run import DryRun, Trace, kernel_calls
+from dlprof_jupyter.projection.prediction.dry_run import DryRun, StepTrace, kernel_calls
 from dlprof_jupyter.projection.prediction.tracing import PAGE, faults_so_far, steady_trace
 from dlprof_jupyter.projection.replay.stopwatch import time_call
 from dlprof_jupyter.trials.timing import sample
@@ -33,16 +33,16 @@ class EagerOverheads(Struct, frozen=True):
     cold_call_ms: float
     """What a call costs extra when the one before it has emptied the core's caches."""
 
-    def python_ms(self, trace: Trace) -> float:
+    def python_ms(self, trace: StepTrace) -> float:
         own_work = sum(max(0.0, gap - _GLUE_MS) for gap in trace.gaps_ms)
         return own_work + max(0.0, float(np.dot(self.weights, _counts(trace))))
 
-    def gross_ms(self, trace: Trace) -> float:
+    def gross_ms(self, trace: StepTrace) -> float:
         """The size of the terms, which may cancel while their errors do not."""
         return max(self.python_ms(trace), *map(float, np.abs(self.weights) * _counts(trace)))
 
 
-def _counts(trace: Trace) -> list[int]:
+def _counts(trace: StepTrace) -> list[int]:
     backward = sum(one.in_backward for one in trace.calls)
     return [trace.python_calls, len(trace.calls) - backward, backward]
 

@@ -18,7 +18,7 @@ from dlprof_jupyter.machine.memory import free_bytes
 from dlprof_jupyter.machine.thread_counts import checked_count
 from dlprof_jupyter.projection.ceilings import measure_ceilings
 from dlprof_jupyter.projection.prediction.cold_caches import cold_ms
-from dlprof_jupyter.projection.prediction.dry_run import Trace, TracedCall, kernel_calls
+from dlprof_jupyter.projection.prediction.dry_run import StepTrace, TracedCall, kernel_calls
 from dlprof_jupyter.projection.prediction.kernel_times import Kernel, kernel_times
 from dlprof_jupyter.projection.prediction.overheads import calibrate, measure_fault_ms
 from dlprof_jupyter.projection.prediction.tracing import PAGE, Tracer
@@ -97,7 +97,7 @@ def _needed(replayer: Replayer, function: Callable[[Any], T], job: str, threads:
     return result
 
 
-def _peak_bytes(trace: Trace, kernels: Mapping[Call, Kernel]) -> int:
+def _peak_bytes(trace: StepTrace, kernels: Mapping[Call, Kernel]) -> int:
     def during(traced: TracedCall) -> int:
         kernel = kernels.get(traced.call) if traced.call else None
         working = max(accumulate(kernel.allocations), default=0) if kernel else 0
@@ -107,7 +107,7 @@ def _peak_bytes(trace: Trace, kernels: Mapping[Call, Kernel]) -> int:
 
 
 def _page_faults(
-    trace: Trace, kernels: Mapping[Call, Kernel], peak_bytes: int, tracer: Hosted[Tracer]
+    trace: StepTrace, kernels: Mapping[Call, Kernel], peak_bytes: int, tracer: Hosted[Tracer]
 ) -> float:
     allocations = {call: kernel.allocations for call, kernel in kernels.items()}
     if not any(allocations.values()):
@@ -118,7 +118,7 @@ def _page_faults(
     return 0 if keeps_memory() else sum(size for size in sizes if size >= _ALWAYS_MAPPED) / PAGE
 
 
-def _table(trace: Trace, kernels: Mapping[Call, Kernel], losses: list[float]) -> pd.DataFrame:
+def _table(trace: StepTrace, kernels: Mapping[Call, Kernel], losses: list[float]) -> pd.DataFrame:
     rows: dict[tuple[str, ...], dict[str, Any]] = {}
     for traced, loss in zip(trace.calls, losses, strict=True):
         kernel = kernels.get(traced.call) if traced.call else None
@@ -138,7 +138,7 @@ def _table(trace: Trace, kernels: Mapping[Call, Kernel], losses: list[float]) ->
     return table_of("prediction", sorted(rows.values(), key=lambda row: -row["total_ms"]))
 
 
-def _notes(trace: Trace, table: pd.DataFrame, peak_bytes: int) -> Iterator[str]:
+def _notes(trace: StepTrace, table: pd.DataFrame, peak_bytes: int) -> Iterator[str]:
     def listed(names: Iterable[str]) -> str:
         return ", ".join(sorted(set(names))[:6])
 

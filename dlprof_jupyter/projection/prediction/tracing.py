@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from dlprof_jupyter.analysis.traffic import TensorSpec
-from dlprof_jupyter.projection.prediction.dry_run import DryRun, Trace, unwritten
+from dlprof_jupyter.projection.prediction.dry_run import DryRun, StepTrace, unwritten
 from dlprof_jupyter.projection.replay.calls import Call
 from dlprof_jupyter.torch_compat.compiling import is_compiled
 from dlprof_jupyter.trials.copying import Snapshot
@@ -28,7 +28,7 @@ class Tracer:
         self._step, self._dry_run = partial(step, *inputs), DryRun()
         torch.compiler.set_stance("force_eager")
 
-    def trace(self) -> Trace:
+    def trace(self) -> StepTrace:
         trace = steady_trace(self._dry_run, self._step)
         modules = (one for one in gc.get_objects() if issubclass(type(one), torch.nn.Module))
         trace.is_compiled = any(map(is_compiled, modules))
@@ -44,7 +44,7 @@ class Tracer:
         return counts[_SETTLING_STEPS:]
 
 
-def steady_trace(dry_run: DryRun, step: Callable[[], object]) -> Trace:
+def steady_trace(dry_run: DryRun, step: Callable[[], object]) -> StepTrace:
     """The second step, when the optimizer has its state, with the shortest gaps of later ones."""
     dry_run.run(step, counts_memory=True)
     trace = dry_run.run(step, counts_memory=True)

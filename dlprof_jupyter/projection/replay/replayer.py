@@ -109,7 +109,10 @@ class Replayer(ExitStack):
         return results | {job: run.result for job, run in runs.items()}
 
     def _repeat_slowed(
-        self, runs: "dict[Job, _Run]", run_again: "Callable[[Job], _Run]", history: PaceHistory
+        self,
+        runs: "dict[Job, _Measurement]",
+        run_again: "Callable[[Job], _Measurement]",
+        history: PaceHistory,
     ) -> None:
         spent = sum(run.seconds for run in runs.values())
         spare = Deadline(min(self.deadline.left / 2, max(self._patience, spent * _REPEAT_SHARE)))
@@ -127,7 +130,7 @@ class Replayer(ExitStack):
                     runs[job] = again
         self._patience = max(0.0, self._patience - spare.used)
 
-    def _remember(self, scope: str, runs: "dict[Job, _Run]", history: PaceHistory) -> None:
+    def _remember(self, scope: str, runs: "dict[Job, _Measurement]", history: PaceHistory) -> None:
         entries: dict[float, dict[bytes, bytes]] = {_KEPT_SECONDS: {}, _KEPT_SECONDS_IF_BUSY: {}}
         for job, run in runs.items():
             if run.pace:
@@ -139,21 +142,21 @@ class Replayer(ExitStack):
         for seconds, values in entries.items():
             store.remember(scope, values, seconds)
 
-    def _run(self, function: Callable[[Job], Any], job: Job, threads: int) -> "_Run":
+    def _run(self, function: Callable[[Job], Any], job: Job, threads: int) -> "_Measurement":
         if not self.deadline.left:
-            return _Run(OUT_OF_TIME)
+            return _Measurement(OUT_OF_TIME)
         if len(self._crashes) >= _MOST_CRASHES:
-            return _Run(Refusal("too many replays crashed before it"))
+            return _Measurement(Refusal("too many replays crashed before it"))
         try:
             kernels = KernelChoice.current()
             run, waiting = self._jobs.call(_JobRunner.run, function, job, threads, kernels)
         except WorkerLost as error:
             if not self.deadline.left:
-                return _Run(OUT_OF_TIME)
+                return _Measurement(OUT_OF_TIME)
             self._crashes.append(str(error)[:200])
-            return _Run(Refusal(self._crashes[-1]))
+            return _Measurement(Refusal(self._crashes[-1]))
         except TrialError as error:
-            return _Run(Refusal(str(error).removeprefix("MemoryError: ")[:200]))
+            return _Measurement(Refusal(str(error).removeprefix("MemoryError: ")[:200]))
         self._running_ns += round(1e9 * run.seconds)
         self._busy_ns += waiting
         return run
@@ -179,14 +182,14 @@ def cpus_in_use(threads: int) -> list[int] | None:
     return sorted(allowed)
 
 
-class _Run(NamedTuple):
+class _Measurement(NamedTuple):
     result: Any
     pace: Pace | None = None
     """None if it did not finish, and might another time."""
     seconds: float = 0
 
 
-def _is_slowed(run: _Run, history: PaceHistory) -> bool:
+def _is_slowed(run: _Measurement, history: PaceHistory) -> bool:
     # What holds no time, such as the shapes of outputs, is right at any pace.
     is_timing = not isinstance(run.result, Refusal | list)
     return is_timing and run.pace is not None and history.slowness(run.pace) > _SLOWED
@@ -197,7 +200,7 @@ class _JobRunner:
 
     def run(
         self, function: Callable[[Any], Any], job: Any, threads: int, kernels: KernelChoice
-    ) -> tuple[_Run, int]:
+    ) -> tuple[_Measurement, int]:
         kernels.apply()
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
@@ -207,7 +210,7 @@ class _JobRunner:
         # With more threads than cores, waiting is part of what is being measured.
         waited = _waited_ns() - waited if threads <= len(_own_cpus()) else 0
         seconds = time.perf_counter() - started
-        return _Run(result, slower_of(before, pace_now()), seconds), waited
+        return _Measurement(result, slower_of(before, pace_now()), seconds), waited
 
 
 def _own_cpus() -> set[int]:

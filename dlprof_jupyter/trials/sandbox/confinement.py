@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from dlprof_jupyter.base.errors import TrialError
-from dlprof_jupyter.trials.sandbox import kernel, watching, wrappers
+from dlprof_jupyter.trials.sandbox import linux, watching, wrappers
 from dlprof_jupyter.trials.sandbox.overlay import Overlay
 from dlprof_jupyter.trials.sandbox.places import Places, is_within, refusal
 
@@ -26,11 +26,11 @@ class _Sandbox:
     def __init__(self, scratch: str, writable: Iterable[str]) -> None:
         self.places = places = Places(scratch, writable)
         self.overlay = Overlay(places)
-        shared = kernel.SHARED_MEMORY
+        shared = linux.SHARED_MEMORY
         # A private one would show these read-only.
         in_use = any(is_within(path, shared) for path in places.writable)
-        private = not in_use and kernel.make_shared_memory_private()
-        self.enforced = kernel.restrict_files([*places.writable, shared])
+        private = not in_use and linux.make_shared_memory_private()
+        self.enforced = linux.restrict_files([*places.writable, shared])
         self.watch = None
         if not self.enforced or not private:
             self.watch = watching.Watch(places, shared if self.enforced else os.sep)
@@ -55,7 +55,7 @@ def confine_files(scratch: str, writable: Iterable[str] = ()) -> None:
 def confine_network() -> None:
     """For good. Connections that are open, such as those among ranks, go on working."""
     assert _sandbox is not None
-    kernel.restrict_network()
+    linux.restrict_network()
     wrappers.refuse_connections(_sandbox.places)
 
 
@@ -156,7 +156,7 @@ def _protected(sandbox: _Sandbox, texts: Iterable[str]) -> str | None:
         if sandbox.places.allow(path) or is_program or path.startswith("/sys/"):
             continue
         nearest = path if os.path.exists(path) else os.path.dirname(path)
-        if os.access(nearest, os.W_OK) or is_within(path, kernel.SHARED_MEMORY):
+        if os.access(nearest, os.W_OK) or is_within(path, linux.SHARED_MEMORY):
             return path
     return None
 

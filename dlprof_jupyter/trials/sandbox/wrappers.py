@@ -279,7 +279,7 @@ def _scan(original: Function, path: Any) -> Any:
     return original(path) if listing is None else _Entries(path, _list(original, path))
 
 
-class _Entry:
+class _DirEntry:
     """Stands for os.DirEntry, which cannot be made."""
 
     def __init__(self, folder: Any, name: Any) -> None:
@@ -307,12 +307,12 @@ class _Entry:
         return os.path.isfile(self.path) and (follow_symlinks or not self.is_symlink())
 
 
-class _Entries(Iterator[_Entry]):
+class _Entries(Iterator[_DirEntry]):
     def __init__(self, folder: Any, names: list[Any]) -> None:
-        self._entries = (_Entry(folder, name) for name in names)
+        self._entries = (_DirEntry(folder, name) for name in names)
         self.close = self._entries.close
 
-    def __next__(self) -> _Entry:
+    def __next__(self) -> _DirEntry:
         return next(self._entries)
 
     def __enter__(self) -> "_Entries":
