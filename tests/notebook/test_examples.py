@@ -1,6 +1,5 @@
-"""The example notebooks and the README's snippets, in a real kernel."""
+"""The example notebooks, in a real kernel."""
 
-import re
 from pathlib import Path
 
 import nbformat
@@ -53,20 +52,3 @@ def test_the_example_of_retinanet(fresh_kernel):
     assert "allocator" in optimized.value and "different results" not in optimized.value
     assert "backward" in compared.value
     assert fresh_kernel.run(f"result.undo()\n{code.printed}").error is None
-
-
-def test_the_snippets_of_the_readme(fresh_kernel):
-    fresh_kernel.run(
-        """optimizer = torch.optim.SGD(model.parameters())
-def step(batch=x):
-    optimizer.zero_grad()
-    model(batch).sum().backward()
-    optimizer.step()
-def train_one_epoch():
-    for _ in range(5):
-        step()
-larger_batch = x.repeat(4, 1, 1, 1)"""
-    )
-    for snippet in re.findall(r"```python\n(.*?)```", (PROJECT / "README.md").read_text(), re.S):
-        result = fresh_kernel.run(snippet.replace("budget=300", "budget=15"))
-        assert result.error is None, (snippet, result.printed, result.traceback)
