@@ -18,26 +18,27 @@ def output_of(kernel, code):
     def collect(message):
         content = message["content"]
         if content.get("name") == "stdout":
-            shown.append(content["text"])
+            shown.append(PROGRESS_BAR.sub("", content["text"]))
         elif "data" in content:
             shown.append(content["data"]["text/plain"] + "\n\n")
 
     reply = kernel.execute_interactive(code, output_hook=collect)["content"]
     if reply["status"] != "ok":
         raise SystemExit(f"{code}\n{reply['ename']}: {reply['evalue']}")
-    text = PROGRESS_BAR.sub("", "".join(shown))
-    return "\n".join(line.rstrip() for line in text.strip("\n").splitlines())
+    return "\n".join(line.rstrip() for line in "".join(shown).strip("\n").splitlines())
 
 
 def main():
-    with tempfile.TemporaryDirectory() as folder:
-        with run_kernel(cwd=folder, env=os.environ | {"IPYTHONDIR": folder}) as kernel:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        run_kernel(cwd=folder, env=os.environ | {"IPYTHONDIR": folder}) as kernel,
+    ):
 
-            def refreshed(cell):
-                output = output_of(kernel, cell["code"])
-                return f"{cell[1]}\n```text\n{output}\n```\n" if cell["output"] else cell[0]
+        def refreshed(cell):
+            output = output_of(kernel, cell["code"])
+            return f"{cell[1]}\n```text\n{output}\n```\n" if cell["output"] else cell[0]
 
-            PAGE.write_text(CELL.sub(refreshed, PAGE.read_text()))
+        PAGE.write_text(CELL.sub(refreshed, PAGE.read_text()))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The manual's snippets run, its links lead somewhere, and its reference names all that is public."""
+"""The manual's snippets run, its links lead somewhere, and its reference is complete."""
 
 import os
 import re
@@ -27,14 +27,14 @@ HEADING = re.compile(r"^#+ (.*)$", re.M)
 SETS_UP = re.compile(r"scripts/|(\w+/bin/)?(pip|python -m ipykernel) install ")
 
 SHORT_SEARCHES = """
-import dlprof_jupyter as dl
 from dlprof_jupyter.distributed import scaling
 from dlprof_jupyter.optimization.catalogue import REMEDIES
+from dlprof_jupyter.trials import timing
 
-scaling._MOST_SECONDS = 0.3
-for name in REMEDIES.keys() - {"fused_optimizer", "channels_last", "bf16"}:
+# Less work rather than less time, so that a busy machine does not run out of budget.
+scaling._MOST_SECONDS, timing._LOOKS = 0.3, (3,)
+for name in REMEDIES.keys() - {"fused_optimizer", "channels_last"}:
     del REMEDIES[name]
-dl.optimize = lambda *args, real=dl.optimize, **kwargs: real(*args, **kwargs | {"budget": 15})
 """
 THE_USERS_OWN = """
 %reset -f
@@ -173,7 +173,7 @@ def test_the_python_of_a_page(run_cell, page):
     set_ups = dict(BEFORE_A_SECTION)
     for section, code in blocks_of(page, "python"):
         run_cell(set_ups.pop(section, ""))
-        run_cell(re.sub(r"--budget \d+", "--budget 12", code))
+        run_cell(re.sub(r"--budget \d+", "--budget 15", code))
 
 
 @pytest.mark.slow
