@@ -18,7 +18,7 @@ import dlprof_jupyter as dl
 from dlprof_jupyter.analysis import findings
 from dlprof_jupyter.analysis.findings.prepared_profile import PreparedProfile
 from dlprof_jupyter.analysis.findings.snippets import optimize_call
-from dlprof_jupyter.machine import allocator
+from dlprof_jupyter.optimization.remedies import allocator
 from dlprof_jupyter.profiles.facts import Loader, Setup
 
 from support.findings import op, planted
@@ -94,7 +94,7 @@ def notebook(holder, optimizer):
     variables, (making, reaching) = vars(module), HOLDERS[holder]
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "__main__", module)
-        patch.setattr(allocator, "KEEP_MEMORY_CODE", "")
+        patch.setattr(allocator, "keep_memory", lambda: None)
         # More threads than cores would only make this slow.
         patch.setattr(
             torch, "set_num_threads", lambda n, real=torch.set_num_threads: real(min(n, 2))

@@ -14,7 +14,10 @@ class Allocator(Remedy):
     summary = "Freed memory is kept instead of being faulted in again; only a restart undoes this."
     stage = Stage.PROCESS
     needs_model = False
-    lasting_effect = "The allocator settings stay in force until the process is restarted."
+    lasting_effect = (
+        "The allocator settings stay in force until the process is restarted. Outside the main "
+        "thread they keep tensors under 64 MiB, or all if Python starts with MALLOC_ARENA_MAX=1."
+    )
 
     def plan(self, subject: Subject, survey: Survey) -> bool:
         if not is_glibc():
