@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from dlprof_jupyter.machine.affinity import allowed_cpus
 from dlprof_jupyter.machine.cgroups import cgroup_folders
 from dlprof_jupyter.machine.cgroups import read_text as read_text
 
@@ -26,7 +27,7 @@ def count_cores(root: Path = Path("/")) -> Cores:
     physical = psutil.cpu_count(logical=False) or logical
     limits = [(physical, f"the machine's {_cores(physical, 'physical ')}")]
     if hasattr(os, "sched_getaffinity"):
-        allowed = _physical_cores_among(os.sched_getaffinity(0), root)
+        allowed = _physical_cores_among(allowed_cpus(), root)
         limits.append((allowed, f"the CPU affinity mask of {_cores(allowed, 'physical ')}"))
     if (quota := cgroup_quota(root)) is not None:
         # A fraction of a core cannot keep another thread running without throttling.

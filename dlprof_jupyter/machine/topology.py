@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from dlprof_jupyter.machine.affinity import allowed_cpus
 from dlprof_jupyter.machine.cgroups import read_text
 from dlprof_jupyter.machine.cores import cgroup_quota
 
@@ -80,9 +81,7 @@ def read_topology(root: Path = Path("/")) -> Topology:
     if not hasattr(os, "sched_getaffinity"):
         physical = psutil.cpu_count(logical=False) or os.cpu_count() or 1
         return Topology.uniform(physical, siblings=max(1, (os.cpu_count() or 1) // physical))
-    folders = {
-        cpu: root / f"sys/devices/system/cpu/cpu{cpu}" for cpu in sorted(os.sched_getaffinity(0))
-    }
+    folders = {cpu: root / f"sys/devices/system/cpu/cpu{cpu}" for cpu in sorted(allowed_cpus())}
     siblings: dict[object, list[int]] = defaultdict(list)
     for cpu, folder in folders.items():
         siblings[read_text(folder / "topology/thread_siblings_list") or cpu].append(cpu)

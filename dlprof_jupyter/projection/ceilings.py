@@ -1,19 +1,20 @@
 """In the worker: this machine's peak arithmetic for each type, and its bandwidth at each size."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 from torch.nn import functional
 
-from dlprof_jupyter.machine.caches import read_caches
+from dlprof_jupyter.machine.caches import Cache, read_caches
 from dlprof_jupyter.machine.memory import free_bytes
 from dlprof_jupyter.projection.roofline import Ceilings, Level
 from dlprof_jupyter.torch_compat.kernels import int8_product
 from dlprof_jupyter.trials.timing import sample
 
 _PROBE_SECONDS = 0.02
-_MOST_BYTES = 1 << 30
+_LEAST_BYTES = 256 << 20
 # Enough work in one call to hide its dispatch.
 _BYTES_PER_CALL = 8 << 20
 
@@ -27,8 +28,7 @@ def measure_ceilings(_: str) -> Ceilings:
         one = torch.ones(1)
         overhead = _fastest(lambda: [one.add(one) for _ in range(50)]) / 50
         caches = read_caches()
-        largest = min(_MOST_BYTES, free_bytes() // 4)
-        largest = min(largest, max(256 << 20, 2 * max(c.capacity(threads) for c in caches)))
+        largest, is_beyond_caches = largest_working_set(caches, threads, free_bytes())
         memory = torch.ones(largest // 4)
         sizes = [size for power in range(14, 31) if (size := threads << power) < largest * 0.7]
         curve = [(size, _bandwidth(memory, size, threads)) for size in (*sizes, largest)]
@@ -41,9 +41,17 @@ def measure_ceilings(_: str) -> Ceilings:
         if inside:
             levels.append(Level(cache.name, capacity, inside[0]))
         previous = capacity
-    levels.append(Level("Memory", None, curve[-1][1]))
+    levels.append(Level("Memory", None, curve[-1][1] if is_beyond_caches else math.nan))
     known = {name: peak for name, peak in peaks.items() if peak}
     return Ceilings(threads, known, tuple(levels), tuple(curve), 1e3 * overhead)
+
+
+def largest_working_set(caches: Sequence[Cache], threads: int, free: int) -> tuple[int, bool]:
+    """Its bytes, and whether the free memory allows one that the caches cannot serve."""
+    # A level need not hold a copy of the one before it, so they add up.
+    cached = sum(cache.capacity(threads) for cache in caches)
+    size = min(max(_LEAST_BYTES, 4 * cached), free // 4)
+    return size, size >= 2 * cached
 
 
 def _fastest(run: Callable[[], object], seconds: float = _PROBE_SECONDS) -> float:

@@ -11,6 +11,7 @@ class Level(Struct, frozen=True):
     name: str
     bytes: int | None
     bytes_per_second: float
+    """NaN for memory, if too little was free to measure beyond the caches."""
 
 
 class Floor(NamedTuple):

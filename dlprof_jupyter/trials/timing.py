@@ -11,6 +11,7 @@ from itertools import count
 from scipy.special import stdtrit
 
 from dlprof_jupyter.base.progress import Deadline
+from dlprof_jupyter.machine.affinity import running_on
 
 Timer = Callable[[], float]
 """Runs one block of steps, and returns milliseconds per step (or any cost: lower is better)."""
@@ -159,8 +160,6 @@ def block_ms(step: Callable[[], object], seconds: float = 0.1) -> float:
 def move_to_first_core() -> None:
     """Threads stay where they are, and cores differ in speed, so rivals must start on one."""
     if hasattr(os, "sched_setaffinity"):
-        allowed = os.sched_getaffinity(0)
-        try:
-            os.sched_setaffinity(0, [min(allowed)])
-        finally:
-            os.sched_setaffinity(0, allowed)
+        # This thread's own mask: one that OpenMP has bound stays in its place.
+        with running_on([min(os.sched_getaffinity(0))]):
+            pass

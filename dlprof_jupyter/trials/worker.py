@@ -18,6 +18,7 @@ import psutil
 
 from dlprof_jupyter.base.errors import TrialError, WorkerLost
 from dlprof_jupyter.base.interrupts import interrupts_deferred
+from dlprof_jupyter.machine.affinity import allowed_cpus, running_on
 from dlprof_jupyter.trials.sandbox.places import pending_refusal
 from dlprof_jupyter.trials.scratch import scratch_folder
 
@@ -58,7 +59,9 @@ class Worker:
             with interrupts_deferred():
                 self._scratch = on_failure.enter_context(ExitStack())
                 self._folder = scratch = str(self._scratch.enter_context(scratch_folder()))
-                self._output, self._process = _started(variables, scratch)
+                # It would inherit this thread's mask, which OpenMP may have cut to one core.
+                with running_on(allowed_cpus()):
+                    self._output, self._process = _started(variables, scratch)
                 on_failure.callback(self.close)
                 replies = self._process.stdout
                 threading.Thread(target=self._listen, args=(replies,), daemon=True).start()

@@ -159,7 +159,8 @@ def _roofline_chart(result: ProjectionData, ceilings: Ceilings, options: ViewOpt
     right = max([100.0, *(point.x for point in points)])
     roofs = []
     for level in ceilings.levels:
-        slope = level.bytes_per_second / 1e9
+        if not (slope := level.bytes_per_second / 1e9) > 0:
+            continue
         xs = [left, min(right, max(left, peak / slope)), right]
         ys = [min(peak, slope * x) for x in xs]
         roofs.append(Line(xs, ys, ink(options.dark).muted, dashed=level.bytes is not None))
@@ -243,5 +244,7 @@ def _ceiling_figures(ceilings: Ceilings) -> Iterator[Figure]:
         yield Figure(dtype, scaled(peak, "OP/s" if dtype == "int8" else "FLOP/s"))
     for level in ceilings.levels:
         size = scaled(level.bytes, "B") if level.bytes else ""
+        if not level.bytes_per_second > 0:
+            size = "too little is free to measure beyond the caches"
         yield Figure(level.name, scaled(level.bytes_per_second, "B/s"), size)
     yield Figure("Smallest call", duration(ceilings.call_ms))

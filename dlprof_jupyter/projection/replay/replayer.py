@@ -16,6 +16,7 @@ import torch
 from dlprof_jupyter.base.errors import TrialError, WorkerLost
 from dlprof_jupyter.base.progress import Deadline, progress_bar
 from dlprof_jupyter.machine import store
+from dlprof_jupyter.machine.affinity import allowed_cpus
 from dlprof_jupyter.machine.allocator import KEEP_MEMORY
 from dlprof_jupyter.machine.caches import read_caches
 from dlprof_jupyter.machine.cores import count_cores, processor_name, read_text
@@ -166,20 +167,15 @@ class Replayer(ExitStack):
 
 
 def cpus_in_use(threads: int) -> list[int] | None:
-    """Those of the caller's threads, narrowed to its memory node if the threads fit on it."""
+    """The caller's, narrowed to its memory node if the threads fit on it."""
     if not hasattr(os, "sched_getaffinity"):
         return None
-    process, allowed = psutil.Process(), set()
-    # With OMP_PROC_BIND, each thread's own mask is a single core.
-    for thread in process.threads():
-        with suppress(OSError):
-            allowed |= os.sched_getaffinity(thread.id)
-    cores, here = read_topology().cores, process.cpu_num()
+    cores, here = read_topology().cores, psutil.Process().cpu_num()
     node = next((core.node for core in cores if here in core.cpus), None)
     nearby = [core for core in cores if core.node == node]
     if len(cores) > len(nearby) >= threads:
         return [cpu for core in nearby for cpu in core.cpus]
-    return sorted(allowed)
+    return sorted(allowed_cpus())
 
 
 class _Measurement(NamedTuple):
@@ -208,13 +204,9 @@ class _JobRunner:
         started, waited = time.perf_counter(), _waited_ns()
         result = function(job)
         # With more threads than cores, waiting is part of what is being measured.
-        waited = _waited_ns() - waited if threads <= len(_own_cpus()) else 0
+        waited = _waited_ns() - waited if threads <= len(allowed_cpus()) else 0
         seconds = time.perf_counter() - started
         return _Measurement(result, slower_of(before, pace_now()), seconds), waited
-
-
-def _own_cpus() -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
 
 
 def _waited_ns() -> int:
