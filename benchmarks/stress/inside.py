@@ -35,7 +35,7 @@ def state():
     gradients = [one.grad for one in model.parameters()]
     tensors = [*model.parameters(), *gradients, *moments, torch.get_rng_state()]
     return {
-        "tensors": digest(b"".join(one.detach().numpy().tobytes() for one in tensors)),
+        "tensors": checksum(b"".join(one.detach().numpy().tobytes() for one in tensors)),
         "threads": (torch.get_num_threads(), torch.get_num_interop_threads()),
         "affinity": os.sched_getaffinity(0),
         "grad": torch.is_grad_enabled(),
@@ -52,7 +52,7 @@ def state():
     }
 
 
-def digest(content):
+def checksum(content):
     return hashlib.sha1(content).hexdigest()
 
 

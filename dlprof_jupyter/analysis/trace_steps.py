@@ -33,7 +33,7 @@ def step_table(
     ranges = sorted(marked or _optimizer_steps(tree), key=lambda step: step.start)
     starts, launches = [event.start for event in tree.events], sorted(launches)
     contents = [
-        _Content(
+        _StepContent(
             tree.events[bisect_left(starts, start) : bisect_left(starts, end)],
             bisect_left(launches, end) - bisect_left(launches, start),
         )
@@ -60,7 +60,7 @@ def step_table(
     return from_rows("steps", rows)
 
 
-class _Content:
+class _StepContent:
     def __init__(self, events: list[Event], launches: int) -> None:
         # A loop ends by asking its loader for one batch more.
         self.work = [
@@ -72,7 +72,7 @@ class _Content:
         self.trains = any(event.phase == "backward" for event in self.work)
 
 
-def _is_leftover(step: _Content, others: list[_Content]) -> bool:
+def _is_leftover(step: _StepContent, others: list[_StepContent]) -> bool:
     working = [other for other in others if other.size]
     if not working:
         return False

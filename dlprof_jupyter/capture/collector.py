@@ -20,10 +20,10 @@ from dlprof_jupyter.analysis.events import (
 from dlprof_jupyter.analysis.memory import Allocation
 from dlprof_jupyter.capture.ledger import RecordedSpan
 from dlprof_jupyter.capture.library_log import LibraryLog
-from dlprof_jupyter.torch_compat.compiled_code import is_compiler_bookkeeping
 from dlprof_jupyter.torch_compat.device_work import DeviceWork
 from dlprof_jupyter.torch_compat.profiler_ranges import (
     close_range,
+    is_compiler_bookkeeping,
     open_range,
     set_recording_on_this_thread,
 )

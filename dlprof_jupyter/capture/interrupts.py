@@ -1,6 +1,6 @@
 """Holds Ctrl-C back while the profiler's own code runs, so that nothing is left half changed."""
 
-import _thread
+import _thread  # noqa: PLC2701 (public, in spite of its name)
 import signal
 import threading
 import time
@@ -8,7 +8,7 @@ from types import FrameType
 
 from dlprof_jupyter.base.interrupts import own_handler
 from dlprof_jupyter.capture.safe_points import is_bookkeeping
-from dlprof_jupyter.torch_compat.compiled_code import never_compile
+from dlprof_jupyter.torch_compat.call_context import hidden_from_compiler
 
 _RETRY_SECONDS = 0.002
 
@@ -29,6 +29,7 @@ class InterruptGuard:
             self._is_pending = False
             self._handler(signal.SIGINT, None)
 
+    @hidden_from_compiler
     def _arrived(self, number: int, frame: FrameType | None) -> None:
         self._is_pending = is_bookkeeping(frame)
         if self._is_pending:
@@ -45,6 +46,3 @@ class InterruptGuard:
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
             else:
                 _thread.interrupt_main()
-
-
-never_compile(InterruptGuard._arrived)

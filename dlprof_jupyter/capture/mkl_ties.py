@@ -37,7 +37,7 @@ _CALLERS = {
 
 
 @dataclass(slots=True)
-class _Candidate:
+class _PossibleCaller:
     """An operator that may call the library, and how much it could still account for."""
 
     op: Event
@@ -86,7 +86,7 @@ class OrderMatcher:
     """Hands out operators to the calls of one stretch of the log, keeping each thread's order."""
 
     def __init__(self, events: Iterable[Event]) -> None:
-        self._queues: dict[Hashable, deque[_Candidate]] = {}
+        self._queues: dict[Hashable, deque[_PossibleCaller]] = {}
         candidates = [candidate for event in events if (candidate := _candidate(event))]
         # A solver that calls other solvers leaves the work to them, however long it takes itself.
         solvers = (one.op for one in candidates if one.family == "solver")
@@ -117,7 +117,7 @@ def _callers(event: Event) -> Iterator[Event]:
         yield (event := event.parent)
 
 
-def _first_fit(queue: deque[_Candidate], line: Timed, sizes: _Sizes) -> int | None:
+def _first_fit(queue: deque[_PossibleCaller], line: Timed, sizes: _Sizes) -> int | None:
     for index, candidate in enumerate(islice(queue, _LOOKAHEAD)):
         if candidate.accepts(line, sizes):
             following = queue[index + 1] if index + 1 < len(queue) else None
@@ -131,7 +131,7 @@ def _family(call: LibraryCall) -> str:
     return next(known, "solver")
 
 
-def _candidate(event: Event) -> _Candidate | None:
+def _candidate(event: Event) -> _PossibleCaller | None:
     signature = event.signature
     if not signature.shapes:
         return None
@@ -141,38 +141,40 @@ def _candidate(event: Event) -> _Candidate | None:
         return None
 
 
-def _mkl_candidate(event: Event, name: str, shapes: Sequence[Any]) -> _Candidate | None:
+def _mkl_candidate(event: Event, name: str, shapes: Sequence[Any]) -> _PossibleCaller | None:
     if name in _PRODUCTS or name in _BATCHED:
         first = _PRODUCTS[name] if name in _PRODUCTS else _BATCHED[name]
         left, right = shapes[first], shapes[first + 1]
         if not event.owns_cost:
             return None
-        return _Candidate(event, "gemm", (left[-2], left[-1], right[-1]), room=prod(left[:-2]))
+        return _PossibleCaller(event, "gemm", (left[-2], left[-1], right[-1]), room=prod(left[:-2]))
     if name in _VECTOR:
-        return _Candidate(event, _VECTOR[name])
+        return _PossibleCaller(event, _VECTOR[name])
     if name.startswith("_scaled_dot_product_flash_attention_for_cpu") and event.signature.cost:
         work = event.signature.cost.flops / 2
-        return _Candidate(event, "gemm", (shapes[0][-1],), room=work, work=work)
+        return _PossibleCaller(event, "gemm", (shapes[0][-1],), room=work, work=work)
     if "slow_conv" in name or name == "convolution_backward":
         return _convolution_candidate(event, name, shapes)
     if name == "mkl::_mkl_linear":
-        return _Candidate(event, "gemm")
+        return _PossibleCaller(event, "gemm")
     if name.startswith("_fft_"):
-        return _Candidate(event, "fft")
+        return _PossibleCaller(event, "fft")
     if name.startswith(_SOLVERS) and "norm" not in name and "check" not in name:
         # It can account for calls that last as long as it spent outside other operators.
-        return _Candidate(event, "solver", room=event.own)
+        return _PossibleCaller(event, "solver", room=event.own)
     return None
 
 
-def _convolution_candidate(event: Event, name: str, shapes: Sequence[Any]) -> _Candidate | None:
+def _convolution_candidate(
+    event: Event, name: str, shapes: Sequence[Any]
+) -> _PossibleCaller | None:
     """Without oneDNN, a convolution is one product per sample and pass."""
     backward = "backward" in name
     source, weight = shapes[1:3] if backward else shapes[:2]
     if name == "convolution_backward":
         # Backends other than the plain 2-D one make no event of their own for this pass.
-        return _Candidate(event, "gemm", (prod(weight[1:]),), room=2 * source[0])
+        return _PossibleCaller(event, "gemm", (prod(weight[1:]),), room=2 * source[0])
     if name == "slow_conv3d":
         return None
     passes = 2 if backward else 1
-    return _Candidate(event, "gemm", (weight[0], prod(weight[1:])), room=passes * source[0])
+    return _PossibleCaller(event, "gemm", (weight[0], prod(weight[1:])), room=passes * source[0])

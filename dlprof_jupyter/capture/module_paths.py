@@ -15,8 +15,7 @@ from torch.nn import Module
 from dlprof_jupyter.analysis.events import ModuleNode
 from dlprof_jupyter.capture.model_identity import identity_of
 from dlprof_jupyter.profiles.profile import ModelIdentity
-from dlprof_jupyter.torch_compat.compiled_code import type_name
-from dlprof_jupyter.torch_compat.compiling import is_compiled
+from dlprof_jupyter.torch_compat.compiling import is_compiled, without_wrapper
 
 _LIBRARIES = {"torch", "dlprof_jupyter", "transformers", "accelerate", "threading", "concurrent"}
 _MOST_REMEMBERED = 100_000
@@ -47,7 +46,7 @@ class ModulePaths:
             name = self._member_name(module, *caller) if caller else self._root_name(module)
             node = (caller[0] if caller else self.roots).child(
                 name,
-                type_name(module),
+                _type_name(module),
                 compiled=is_compiled(module),
                 has_parameters=next(Module.parameters(module), None) is not None,
             )
@@ -72,17 +71,17 @@ class ModulePaths:
             ranked = sorted(named, key=lambda pair: pair[0].count("."))
             self._members[node] = {id(m): (weakref.ref(m), name) for name, m in reversed(ranked)}
             known = self._members[node].get(id(module))
-        return known[1] if known and known[1] else f"<{type_name(module)}>"
+        return known[1] if known and known[1] else f"<{_type_name(module)}>"
 
     def _root_name(self, module: Module) -> str:
         # A module made anew for each call, as in nn.MSELoss()(a, b), is not worth a search.
-        earlier = self._holders.get(type_name(module))
+        earlier = self._holders.get(_type_name(module))
         if earlier is not None and earlier() is None and not list(Module.children(module)):
-            self._holders[type_name(module)] = weakref.ref(module)
-            return type_name(module)
+            self._holders[_type_name(module)] = weakref.ref(module)
+            return _type_name(module)
         stacks = (sys._getframe(), sys._current_frames().get(self._recording_thread))
         paths = (_variable_path(module, frame) for frame in stacks)
-        name = base = next(filter(None, paths), type_name(module))
+        name = base = next(filter(None, paths), _type_name(module))
         for number in range(2, _MOST_REMEMBERED):
             holder = self._holders[name]() if name in self._holders else None
             if holder is None or holder is module:
@@ -153,3 +152,7 @@ def _locals_of(frame: FrameType) -> dict[str, Any]:
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             snapshot.pop(name, None)
     return copy
+
+
+def _type_name(module: Module) -> str:
+    return type(without_wrapper(module)).__name__

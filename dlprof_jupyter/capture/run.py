@@ -36,8 +36,8 @@ from dlprof_jupyter.machine.topology import read_topology
 from dlprof_jupyter.profiles.facts import Environment, Stats, Usage
 from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.profiles.tables import from_rows, stacked
+from dlprof_jupyter.torch_compat.call_context import hidden_from_compiler
 from dlprof_jupyter.torch_compat.call_patches import Patches
-from dlprof_jupyter.torch_compat.compiled_code import never_compile
 from dlprof_jupyter.torch_compat.device_work import wait_for_gpus
 from dlprof_jupyter.torch_compat.other_profilers import other_profilers_refused
 
@@ -219,12 +219,12 @@ def _release() -> None:
     _only_run.release()
 
 
+@hidden_from_compiler
 def _tell_current_run(method: Callable[[Run], None]) -> None:
     if _current is not None:
         method(_current)
 
 
-never_compile(_tell_current_run)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=partial(_tell_current_run, Run.before_fork),

@@ -1,6 +1,6 @@
 """Wakes the sampler when no step does: in code without steps, or in one very long step."""
 
-import _thread
+import _thread  # noqa: PLC2701 (public, in spite of its name)
 import signal
 import threading
 import time
@@ -11,7 +11,7 @@ from types import FrameType
 from dlprof_jupyter.capture.clock import Clock
 from dlprof_jupyter.capture.safe_points import is_bookkeeping
 from dlprof_jupyter.capture.sampler import Sampler
-from dlprof_jupyter.torch_compat.compiled_code import never_compile
+from dlprof_jupyter.torch_compat.call_context import hidden_from_compiler
 
 # Only ever simulated: no real signal is sent, so no system call is interrupted.
 _SIGNAL: int = getattr(signal, "SIGURG", signal.SIGTERM)
@@ -68,6 +68,7 @@ class Timer:
         busy = self._sampler.safe_points.busy_threads()
         return bool(busy) and threading.main_thread().native_id not in busy
 
+    @hidden_from_compiler
     def _answer(self, _: int, frame: FrameType | None) -> None:
         self._sampler.loops.note_answer(self._thread_time() - self._asked)
         self._unanswered = 0
@@ -80,6 +81,3 @@ def _own_thread_clock() -> Callable[[], int]:
     if hasattr(time, "pthread_getcpuclockid"):
         return partial(time.clock_gettime_ns, time.pthread_getcpuclockid(threading.get_ident()))
     return time.process_time_ns
-
-
-never_compile(Timer._answer)

@@ -18,7 +18,7 @@ from dlprof_jupyter.capture.module_paths import ModulePaths
 from dlprof_jupyter.capture.sampler import Sampler
 from dlprof_jupyter.capture.setup_notes import SetupNotes
 from dlprof_jupyter.capture.step_finder import StepFinder
-from dlprof_jupyter.torch_compat.compiled_code import never_compile
+from dlprof_jupyter.torch_compat.call_context import hidden_from_compiler
 
 # Which phases may interrupt which: an optimizer runs closures, and a module may train another.
 _MAY_NEST = {
@@ -304,4 +304,4 @@ for _method in (
     Tracker.label_left,
     Tracker.mark_step,
 ):
-    never_compile(_method)
+    hidden_from_compiler(_method)

@@ -24,7 +24,7 @@ class LayerCost(NamedTuple):
     bytes: float
 
 
-class _Group(NamedTuple):
+class _Fusible(NamedTuple):
     kind: str
     members: Sequence[ForwardCall]
     between: Sequence[ForwardCall] = ()
@@ -66,7 +66,7 @@ def fusion_table(nodes: list[ForwardCall], ceilings: Ceilings) -> pd.DataFrame:
     return table_of("fusions", ranked)
 
 
-def _around_convolutions(nodes: list[ForwardCall]) -> Iterator[_Group]:
+def _around_convolutions(nodes: list[ForwardCall]) -> Iterator[_Fusible]:
     for node in nodes:
         if node.call.name not in _CONVOLUTIONS:
             continue
@@ -76,7 +76,7 @@ def _around_convolutions(nodes: list[ForwardCall]) -> Iterator[_Group]:
         if len(tail) > 1:
             has_norm = any(one.call.name in _NORMS or len(_tensors(one)) > 1 for one in tail[1:])
             start = "convolution + norm" if has_norm else "convolution"
-            yield _Group(start + _activation(tail[-1]), tail)
+            yield _Fusible(start + _activation(tail[-1]), tail)
         while (reader := _only_reader(tail[-1])) and reader.call.name in _PADS:
             tail.append(reader)
         for second in tail[-1].readers:
@@ -84,7 +84,7 @@ def _around_convolutions(nodes: list[ForwardCall]) -> Iterator[_Group]:
                 first_weight, second_weight = _tensors(node)[1].shape, _tensors(second)[1].shape
                 is_pair = first_weight[1] == 1 < first_weight[0] and prod(second_weight[2:]) == 1
                 kind = DEPTHWISE_POINTWISE if is_pair else "convolution pair"
-                yield _Group(kind, [node, second], tail[1:])
+                yield _Fusible(kind, [node, second], tail[1:])
 
 
 def _activation(last: ForwardCall) -> str:
@@ -98,7 +98,7 @@ def _is_epilogue(node: ForwardCall, source: ForwardCall) -> bool:
     return node.call.name in _NORMS or (node.is_elementwise and [s.shape for s in whole] == [shape])
 
 
-def _elementwise_chains(nodes: list[ForwardCall]) -> Iterator[_Group]:
+def _elementwise_chains(nodes: list[ForwardCall]) -> Iterator[_Fusible]:
     in_epilogues = {
         node
         for candidate in _around_convolutions(nodes)
@@ -121,10 +121,10 @@ def _elementwise_chains(nodes: list[ForwardCall]) -> Iterator[_Group]:
         for old in joined:
             old.clear()
         chains.append(chain)
-    return (_Group("element-wise chain", chain) for chain in chains if len(chain) > 1)
+    return (_Fusible("element-wise chain", chain) for chain in chains if len(chain) > 1)
 
 
-def _assess(candidate: _Group, ceilings: Ceilings) -> tuple[dict[str, Any], dict[str, float]]:
+def _assess(candidate: _Fusible, ceilings: Ceilings) -> tuple[dict[str, Any], dict[str, float]]:
     members, first = candidate.members, candidate.members[0]
     layers = [_work(node) for node in members]
     reread, unwritten = _bytes_saved(candidate)
@@ -162,7 +162,7 @@ def _assess(candidate: _Group, ceilings: Ceilings) -> tuple[dict[str, Any], dict
     }
 
 
-def _bytes_saved(candidate: _Group) -> tuple[float, float]:
+def _bytes_saved(candidate: _Fusible) -> tuple[float, float]:
     """Reads, and writes, that no longer happen."""
     inside = [*candidate.members, *candidate.between]
     reread = unwritten = 0
@@ -176,7 +176,7 @@ def _bytes_saved(candidate: _Group) -> tuple[float, float]:
     return reread, unwritten
 
 
-def _tiling(candidate: _Group, ceilings: Ceilings) -> tuple[float, str | None]:
+def _tiling(candidate: _Fusible, ceilings: Ceilings) -> tuple[float, str | None]:
     """How often a pair computes its first layer, and what stands in its way."""
     first, second = candidate.members[:2]
     if second.call.name not in _CONVOLUTIONS:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dlprof_jupyter.analysis.traffic import TensorSpec
-from dlprof_jupyter.projection.replay.calls import Call, Output
+from dlprof_jupyter.projection.replay.calls import Call, OutputSpec
 
 _Kind = tuple[tuple[int, ...], str]
 
@@ -22,7 +22,7 @@ class ForwardCall:
     """One run of an outermost operator in the forward pass."""
 
     call: Call
-    outputs: list[Output]
+    outputs: list[OutputSpec]
     is_elementwise: bool
     site: Any = None
     is_opaque: bool = False

@@ -9,8 +9,8 @@ import torch
 from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from dlprof_jupyter.torch_compat.operators import TorchDispatchMode, schema_of
-from dlprof_jupyter.torch_compat.trees import tree_leaves
+from dlprof_jupyter.torch_compat.operators import TorchDispatchMode, schema_of, written_names
+from dlprof_jupyter.torch_compat.trees import tensors_in
 
 _INPUTS, _RANDOM = "inputs", "random"
 # These are tagged as random even when their arguments turn the randomness off.
@@ -43,9 +43,7 @@ class _EffectsMode(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         parameters = schema_of(func).arguments
         given = dict(zip((one.name for one in parameters), args, strict=False)) | (kwargs or {})
-        for one in parameters:
-            if one.alias_info is not None and one.alias_info.is_write:
-                self.written.append(given.get(one.name))
+        self.written += [given.get(name) for name in written_names(func)]
         # Batch norm's schemas do not admit that it updates these.
         updates = given.get("training") or given.get("use_input_stats")
         if updates and "functional" not in func.__name__:
@@ -76,7 +74,7 @@ class _Observer(fx.Interpreter):
         if n not in self._places:
             return super().run_node(n)
         place, arguments = self._places[n], [self.env[one] for one in n.all_input_nodes]
-        tensors = _tensors(arguments)
+        tensors = tensors_in(arguments)
         read = set(self._memory(tensors))
         shapes = ", ".join("×".join(map(str, t.shape)) for t in tensors[:3] if not t.is_nested)
         with _EffectsMode() as watch:
@@ -86,7 +84,7 @@ class _Observer(fx.Interpreter):
             written.add(_RANDOM)
         # An operator from another library may do anything, and these may share memory unseen.
         alone = watch.foreign or any(t.layout != torch.strided for t in tensors)
-        alone |= any(t.layout != torch.strided for t in _tensors(result)) and not (
+        alone |= any(t.layout != torch.strided for t in tensors_in(result)) and not (
             # An embedding's sparse gradient, which nothing in the graph touches again.
             n.graph.output_node() in n.users and len(n.users) == 1 and not written
         )
@@ -109,11 +107,7 @@ class _Observer(fx.Interpreter):
 
     def _memory(self, values: Any) -> Iterator[Hashable]:
         """Inputs count as one block, since those of a later call may overlap."""
-        for tensor in _tensors(values):
+        for tensor in tensors_in(values):
             if tensor.layout == torch.strided:
                 storage = StorageWeakRef(tensor.untyped_storage())
                 yield _INPUTS if storage in self._inputs else storage
-
-
-def _tensors(values: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]

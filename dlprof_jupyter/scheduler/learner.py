@@ -16,7 +16,7 @@ from dlprof_jupyter.scheduler.pools import Pools
 from dlprof_jupyter.scheduler.race import Race, Turn
 from dlprof_jupyter.scheduler.report import GraphReport, PassReport, PlanResult
 from dlprof_jupyter.torch_compat.autograd import after_backward
-from dlprof_jupyter.torch_compat.trees import tree_leaves
+from dlprof_jupyter.torch_compat.trees import tensors_in
 
 Call = Callable[..., Any]
 
@@ -108,6 +108,6 @@ def _time_backward(outputs: Any, turn: Turn) -> None:
             started.append(time.perf_counter())
             after_backward(ended)
 
-    for output in tree_leaves(outputs):
-        if isinstance(output, torch.Tensor) and output.grad_fn is not None:
+    for output in tensors_in(outputs):
+        if output.grad_fn is not None:
             output.grad_fn.register_prehook(arrived)

@@ -17,7 +17,7 @@ from dlprof_jupyter.torch_compat.graphs import (
     takes_subgraphs,
     with_backward,
 )
-from dlprof_jupyter.torch_compat.trees import tree_leaves
+from dlprof_jupyter.torch_compat.trees import tensors_in, tree_leaves
 
 RunPass = Callable[[str, fx.GraphModule, list[Any]], Any]
 """Runs the "forward" or "backward" graph on a list of inputs, which it may empty."""
@@ -34,8 +34,7 @@ class Lowered:
 
 def lower(module: fx.GraphModule, inputs: Sequence[Any], run_pass: RunPass) -> Lowered:
     nodes = operator_nodes(module)
-    values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
-    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    tensors = tensors_in([node.meta.get("example_value") for node in module.graph.nodes])
     if any(t.device.type != "cpu" or type(t) not in _PLAIN_TENSORS for t in tensors):
         return Lowered(None, "It has tensors that are not plain CPU tensors.")
     if any(map(_holds_other_code, nodes)):

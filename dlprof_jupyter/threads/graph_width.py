@@ -16,7 +16,7 @@ from dlprof_jupyter.threads.report import TuningReport, tunings
 from dlprof_jupyter.torch_compat.autograd import is_in_backward
 from dlprof_jupyter.torch_compat.compiling import without_compiling
 from dlprof_jupyter.torch_compat.operators import LightDispatchMode
-from dlprof_jupyter.torch_compat.trees import tree_leaves
+from dlprof_jupyter.torch_compat.trees import tensors_in
 from dlprof_jupyter.trials.copying import Snapshot, snapshot_of
 from dlprof_jupyter.trials.worker import Worker
 
@@ -105,6 +105,6 @@ def _memory(values: Any) -> list[StorageWeakRef]:
     """Following memory rather than tensors carries a level through views and in-place writes."""
     return [
         StorageWeakRef(leaf.untyped_storage())
-        for leaf in tree_leaves(values)
-        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
+        for leaf in tensors_in(values)
+        if leaf.layout == torch.strided
     ]

@@ -12,7 +12,7 @@ import torch
 import torch._dynamo
 from torch.autograd import profiler
 
-from dlprof_jupyter.torch_compat.compiled_code import never_compile
+from dlprof_jupyter.torch_compat.call_context import hidden_from_compiler, passed_over_by_compiler
 
 _dynamo: Any = torch._dynamo
 
@@ -51,7 +51,7 @@ class Patches:
             )
         ]
         for _, _, original, wrapper in self._replaced:
-            never_compile(wrapper, and_callees=False)
+            passed_over_by_compiler(wrapper)
             functools.update_wrapper(wrapper, original)
         self._apply(patched=True)
         # On the instance, because torch.compiler.reset() drops registered callbacks.
@@ -86,8 +86,8 @@ class Patches:
 
 
 # A backward graph is compiled while Dynamo watches for frames; compiling these would deadlock.
-never_compile(Patches._compile_started)
-never_compile(Patches._compile_ended)
+hidden_from_compiler(Patches._compile_started)
+hidden_from_compiler(Patches._compile_ended)
 
 
 def _module_call(patches: Patches, original: Any) -> Any:
@@ -128,8 +128,8 @@ def _announce_loader(listener: Listener, args: Any) -> Any:
     return listener.loader_entered(args[0])
 
 
-never_compile(_announce_backward)
-never_compile(_announce_loader)
+hidden_from_compiler(_announce_backward)
+hidden_from_compiler(_announce_loader)
 _backward = functools.partial(_announcing, _announce_backward)
 _loader_start = functools.partial(_announcing, _announce_loader)
 

@@ -57,7 +57,3 @@ def own_parameter(module: nn.Module, name: str) -> Tensor | None:
 
 def convolves_plainly(module: nn.Conv2d) -> bool:
     return type(module)._conv_forward is nn.Conv2d._conv_forward
-
-
-def is_recording() -> bool:
-    return nn.Module.__call__ is not nn.Module._wrapped_call_impl

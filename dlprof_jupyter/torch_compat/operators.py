@@ -63,3 +63,9 @@ def sparse_values(tensor: Tensor) -> Tensor:
 
 def sparse_rows(tensor: Tensor) -> int:
     return tensor._nnz()
+
+
+def written_names(operator: Any) -> list[str]:
+    """Of the arguments that its schema says it writes to."""
+    arguments = operator._schema.arguments
+    return [one.name for one in arguments if one.alias_info and one.alias_info.is_write]

@@ -1,5 +1,6 @@
 """Opens and closes the profiler's ranges, and tells where C++ may hold one open."""
 
+import re
 from contextlib import suppress
 from functools import partial
 from types import CodeType, FrameType
@@ -8,6 +9,8 @@ from typing import Any
 import torch
 from torch._C._profiler import _RecordFunctionFast
 from torch.autograd import profiler
+
+from dlprof_jupyter.analysis.events import OP, Signature
 
 _C: Any = torch._C
 # Python code in these parts of torch never runs inside a range that C++ holds open.
@@ -23,6 +26,9 @@ _PLAIN_TORCH = (
     "torch._tensor",
     "torch._jit_internal",
 )
+# Dynamo's own ranges around a compilation, which is reported apart.
+_COMPILER_LABEL = re.compile(r"\w+_data: .*compile_id=")
+_COMPILER_RANGE = re.compile(r"(dynamo|gc|entire_\w+_compile|.*\(dynamo_timed\))$")
 
 
 def may_hold_a_range(frame: FrameType) -> bool:
@@ -63,3 +69,9 @@ def close_range(handle: Any) -> None:
     # Raised if another thread started a session after this range found none running.
     with suppress(RuntimeError):
         handle.__exit__(None, None, None)
+
+
+def is_compiler_bookkeeping(signature: Signature) -> bool:
+    return bool(
+        (_COMPILER_RANGE if signature.kind == OP else _COMPILER_LABEL).match(signature.name)
+    )

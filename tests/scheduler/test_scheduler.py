@@ -252,7 +252,7 @@ def test_an_error_in_any_pool_reaches_the_caller(force_plan, plan):
         scheduled(table, *good)
     for bad in range(4):
         with pytest.raises(IndexError, match="out of range"):
-            scheduled(table, *(one + 10 * (n == bad) for n, one in enumerate(good)))
+            scheduled(table, *(one + (10 if n == bad else 0) for n, one in enumerate(good)))
         assert_close(scheduled(table, *good), lookups(table, *good))
     assert co_runs(latest()) == [True]
 

@@ -27,6 +27,7 @@ from dlprof_jupyter.torch_compat.operators import (
     schema_of,
     shapes_only_mode,
     sparse_values,
+    written_names,
 )
 from dlprof_jupyter.torch_compat.trees import tree_map_only
 
@@ -318,10 +319,7 @@ def _written_by(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
     if not schema_of(func).is_mutable:
         return []
     given = dict(zip((one.name for one in schema_of(func).arguments), args, strict=False)) | kwargs
-    written = [
-        one for one in schema_of(func).arguments if one.alias_info and one.alias_info.is_write
-    ]
-    return tensors_in([given.get(one.name) for one in written])
+    return tensors_in([given.get(name) for name in written_names(func)])
 
 
 def _like(tensor: torch.Tensor) -> torch.Tensor:

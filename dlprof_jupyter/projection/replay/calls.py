@@ -62,7 +62,7 @@ class Replay(Struct, frozen=True, omit_defaults=True):
     """The identity and best time of each library call inside it."""
 
 
-class Output(Struct, frozen=True, omit_defaults=True):
+class OutputSpec(Struct, frozen=True, omit_defaults=True):
     spec: TensorSpec
     shares: int | None = None
     """The place of the argument whose memory it uses."""

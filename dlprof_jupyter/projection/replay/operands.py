@@ -10,7 +10,7 @@ import torch
 from dlprof_jupyter.analysis.lookups import indices_like
 from dlprof_jupyter.analysis.traffic import TensorSpec
 from dlprof_jupyter.projection.replay.calls import Call, Named
-from dlprof_jupyter.torch_compat.operators import schema_of, sparse_rows
+from dlprof_jupyter.torch_compat.operators import schema_of, sparse_rows, written_names
 
 _PATTERN = 1 << 16
 # Fresh indices for each call, so that a large table is not read from the cache.
@@ -67,9 +67,9 @@ class Operands:
                 prepare(call.name, named)
         # Repeated in place, some functions would run off to infinity or to subnormal numbers.
         self._overwritten = [
-            named[one.name]
-            for one in schema_of(operator_of(call)).arguments
-            if one.alias_info and one.alias_info.is_write and _is_small_and_real(named[one.name])
+            named[name]
+            for name in written_names(operator_of(call))
+            if _is_small_and_real(named[name])
         ]
 
     def fresh(self) -> tuple[list[Any], dict[str, Any]]:

@@ -14,7 +14,7 @@ from dlprof_jupyter.analysis.library_calls import LibraryCall
 from dlprof_jupyter.analysis.traffic import TensorSpec
 from dlprof_jupyter.capture.library_log import LibraryLog, timed_lines
 from dlprof_jupyter.machine.memory import free_bytes
-from dlprof_jupyter.projection.replay.calls import Call, Output, Refusal, Replay
+from dlprof_jupyter.projection.replay.calls import Call, OutputSpec, Refusal, Replay
 from dlprof_jupyter.projection.replay.operands import (
     Operands,
     named_arguments,
@@ -24,7 +24,7 @@ from dlprof_jupyter.projection.replay.operands import (
 )
 from dlprof_jupyter.torch_compat.operators import native_function
 from dlprof_jupyter.torch_compat.profiler_session import ProfilerSession, read_allocations
-from dlprof_jupyter.torch_compat.trees import tree_leaves
+from dlprof_jupyter.torch_compat.trees import tensors_in
 
 LARGE_BLOCK = 32 << 10
 """Smaller allocations come from the allocator's free lists, and cause no page faults."""
@@ -57,14 +57,14 @@ def time_call(call: Call) -> Replay | Refusal:
         return Refusal(f"torch refused it: {str(error).splitlines()[0][:160]}")
 
 
-def outputs_of(call: Call) -> list[Output] | Refusal:
+def outputs_of(call: Call) -> list[OutputSpec] | Refusal:
     """From shapes alone: nothing is allocated."""
     try:
         named = named_arguments(call, _on_meta)
         if "device" in named:
             named["device"] = "meta"
         arguments, keywords = split(call, named)
-        outputs = _tensors_in(operator_of(call)(*arguments, **keywords))
+        outputs = tensors_in(operator_of(call)(*arguments, **keywords))
     except Exception as error:
         return Refusal(str(error)[:160])
     places = {
@@ -74,7 +74,7 @@ def outputs_of(call: Call) -> list[Output] | Refusal:
     }
     given = {id(value) for value in named.values()}
     return [
-        Output(spec_of(one), places.get(id(one.untyped_storage())), id(one) in given)
+        OutputSpec(spec_of(one), places.get(id(one.untyped_storage())), id(one) in given)
         for one in outputs
         if one.layout == torch.strided
     ]
@@ -128,7 +128,7 @@ def _timed(call: Call, operands: Operands) -> Replay:
 def _first_call(operator: Any, operands: Operands) -> tuple[tuple[TensorSpec, ...], Any]:
     """Creates the primitives, and shows what the call allocates."""
     arguments, keywords = operands.fresh()
-    inputs = [one for one in _tensors_in((arguments, keywords)) if one.layout == torch.strided]
+    inputs = [one for one in tensors_in((arguments, keywords)) if one.layout == torch.strided]
     shared = {id(one.untyped_storage()) for one in inputs}
     is_large = any(one.nbytes >= LARGE_BLOCK for one in inputs)
     session = ProfilerSession(memory=True, with_gpu=False) if is_large else None
@@ -138,7 +138,7 @@ def _first_call(operator: Any, operands: Operands) -> tuple[tuple[TensorSpec, ..
         recorded = session and session.stop()
     outputs = tuple(
         spec_of(one)
-        for one in _tensors_in(result)
+        for one in tensors_in(result)
         if one.layout == torch.strided and id(one.untyped_storage()) not in shared
     )
     if recorded is None:
@@ -164,7 +164,3 @@ def _logged(run: Any) -> tuple[float, dict[str, float]]:
 @cache
 def _log() -> LibraryLog:
     return LibraryLog()
-
-
-def _tensors_in(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
