@@ -10,11 +10,11 @@ import pandas as pd
 
 from dlprof_jupyter.base.checks import whole
 from dlprof_jupyter.base.errors import ArgumentError
+from dlprof_jupyter.base.report_store import Reports
 from dlprof_jupyter.distributed.layouts import Layout, torchrun_line
 from dlprof_jupyter.distributed.scaling_model import SMALL_TABLE, ScalingModel, fit_scaling
 from dlprof_jupyter.distributed.training_time import TrainingTimeData, training_time
 from dlprof_jupyter.profiles.profile import ProfileData
-from dlprof_jupyter.reports import Reports
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)

@@ -20,7 +20,7 @@ KEEP_MEMORY = {
 _seen_to_keep = False
 
 
-class _Usage(ctypes.Structure):
+class _MallocInfo(ctypes.Structure):
     """`mallinfo`, which every glibc has. Its fields wrap at 4 GiB, so only differences count."""
 
     _fields_ = (
@@ -55,7 +55,7 @@ def keeps_memory() -> bool:
 def _heaps_grow_for_good() -> bool:
     """Takes blocks, never touched, until the holes are used up and the heaps have had to grow."""
     libc = ctypes.PyDLL(None)
-    libc.malloc.restype, libc.mallinfo.restype = ctypes.c_void_p, _Usage
+    libc.malloc.restype, libc.mallinfo.restype = ctypes.c_void_p, _MallocInfo
     libc.malloc.argtypes, libc.free.argtypes = [ctypes.c_size_t], [ctypes.c_void_p]
 
     def rose(before: int, after: int, blocks: float) -> bool:

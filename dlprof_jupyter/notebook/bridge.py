@@ -11,7 +11,7 @@ import comm
 import msgspec
 from IPython.core.getipython import get_ipython
 
-from dlprof_jupyter import reports
+from dlprof_jupyter.base import report_store
 from dlprof_jupyter.base.errors import DlprofError
 from dlprof_jupyter.notebook import messages
 from dlprof_jupyter.notebook.arming import Arming
@@ -47,7 +47,7 @@ class Bridge:
         self._listing = Listing(self._history)
         self._loop = session.shell.kernel.io_loop
         self._has_unsent_report = False
-        reports.observers.append(self._published)
+        report_store.observers.append(self._published)
         self._threads.observers.append(lambda _: self._broadcast())
         session.on_news.append(self._send_news)
         comm.get_comm_manager().register_target(messages.TARGET, self._opened)
@@ -160,7 +160,7 @@ class Bridge:
             revision = self._listing.revision_of(newest)
             _push(watcher, "overview", revision, partial(_view, newest, "overview"))
         if watcher and report:
-            revision = reports.revisions[report]
+            revision = report_store.revisions[report]
             _push(watcher, report, revision, partial(_report, report))
         for panel in self._panels:
             panel.channel.send(state)

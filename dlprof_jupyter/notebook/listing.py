@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from dlprof_jupyter import reports
+from dlprof_jupyter.base import report_store
 from dlprof_jupyter.notebook.history import Entry, History
 
 
@@ -55,7 +55,7 @@ class Listing:
     def reports(self) -> list[dict[str, Any]]:
         return [
             {"kind": kind, "title": kind.capitalize(), "revision": number, "quiet": is_quiet(kind)}
-            for kind, number in dict(reports.revisions).items()
+            for kind, number in dict(report_store.revisions).items()
         ]
 
     def _is_current(self, entry: Entry) -> bool:
@@ -63,13 +63,13 @@ class Listing:
         return (
             listed is not None
             and listed.projection is entry.profile.projection
-            and listed.optimization == reports.revisions.get("optimization", 0)
+            and listed.optimization == report_store.revisions.get("optimization", 0)
         )
 
     def _list(self, entry: Entry) -> _Listed:
         facts = self._listed[entry].facts if entry in self._listed else _describe(entry)
-        optimization = reports.revisions.get("optimization", 0)
-        return _Listed(facts, entry.profile.projection, optimization, reports.next_revision())
+        optimization = report_store.revisions.get("optimization", 0)
+        return _Listed(facts, entry.profile.projection, optimization, report_store.next_revision())
 
 
 def is_quiet(kind: str) -> bool:

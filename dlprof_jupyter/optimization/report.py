@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from dlprof_jupyter.base.report_store import Reports
 from dlprof_jupyter.optimization.outcomes import SearchResult
 from dlprof_jupyter.profiles.profile import ModelIdentity
-from dlprof_jupyter.reports import Reports
 
 
 class OptimizationReport(NamedTuple):

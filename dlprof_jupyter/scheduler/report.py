@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from dlprof_jupyter.reports import Reports
+from dlprof_jupyter.base.report_store import Reports
 from dlprof_jupyter.scheduler.planning import Schedule, TimedOperator
 from dlprof_jupyter.scheduler.policy import Variant
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from dlprof_jupyter.reports import Reports
+from dlprof_jupyter.base.report_store import Reports
 from dlprof_jupyter.simulation.collectives import Network
 
 

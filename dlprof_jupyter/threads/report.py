@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dlprof_jupyter.reports import Reports
+from dlprof_jupyter.base.report_store import Reports
 from dlprof_jupyter.threads.guideline import Recommendation
 from dlprof_jupyter.trials.timing import Speedup
 

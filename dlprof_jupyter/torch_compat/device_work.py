@@ -8,6 +8,7 @@ from torch._C._autograd import DeviceType
 
 from dlprof_jupyter.analysis.events import DeviceEvent, Event, RuntimeCall
 
+_C: Any = torch._C
 # Calls that are newer than the tracer's table of names come as INVALID.
 _RUNTIME_CALL = re.compile(r"(cuda|cu|hip)[A-Z]\w+$|INVALID$")
 
@@ -23,7 +24,7 @@ class DeviceWork(NamedTuple):
 def wait_for_gpus() -> bool:
     """Whether any is in use. Waiting for an unused one would take memory on it."""
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    used = [device for device in devices if torch._C._cuda_hasPrimaryContext(device)]
+    used = [device for device in devices if _C._cuda_hasPrimaryContext(device)]
     for device in used:
         torch.cuda.synchronize(device)
     return bool(used)

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from dlprof_jupyter.base.errors import ArgumentError
+from dlprof_jupyter.base.report_store import Reports
 from dlprof_jupyter.distributed.results import scalings
 from dlprof_jupyter.optimization.report import optimizations
-from dlprof_jupyter.reports import Reports
 from dlprof_jupyter.scheduler.report import schedules
 from dlprof_jupyter.simulation.results import simulations
 from dlprof_jupyter.threads.report import tunings

@@ -4,7 +4,7 @@ from support.lab import PROFILE, SETUP
 
 # Each report is its own list of blocks, so that no search has to run.
 PLANT = """import threading
-from dlprof_jupyter.reports import Reports
+from dlprof_jupyter.base.report_store import Reports
 from dlprof_jupyter.views.blocks import *
 from dlprof_jupyter.views.charts import *
 from dlprof_jupyter.views.report_tabs import TABS
