@@ -50,7 +50,6 @@ def main() -> None:
             whole, sampled = simulated(step, STEPS, True), simulated(step, SAMPLED_STEPS, False)
             doubled = median(sample(warm_step(name, 2 * batch), fewest=STEPS))
             pairs = {
-                "as recorded": (whole.unchanged_ms, whole.measured_ms),
                 "doubled, from a full profile": (whole.step_ms, doubled),
                 "doubled, from a sampled one": (sampled.step_ms, doubled),
             }

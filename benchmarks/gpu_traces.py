@@ -1,6 +1,7 @@
 """Step times rebuilt from GPU traces: `python -m benchmarks.gpu_traces FOLDER`. Nothing is timed.
 
-Every step is predicted in turn, and a trace's error is the mean of its steps' absolute errors.
+Every step is played in turn, and a trace's error is the mean of its steps' absolute errors. With
+its own host times a step should come out as it ran; that tests the graph, and predicts nothing.
 Shared overheads are pooled from the other traces only, leaving out those from before torch 1.10,
 whose profiler cost several times as much for each event.
 """
@@ -10,46 +11,47 @@ import math
 import re
 from collections import defaultdict
 from pathlib import Path
-from statistics import fmean, geometric_mean
+from statistics import fmean
 
 import pandas as pd
 
 import dlprof_jupyter as dl
 from dlprof_jupyter.simulation.engine import play
 from dlprof_jupyter.simulation.kernel_models import KernelModels
-from dlprof_jupyter.simulation.overheads import Overheads, overheads_of, pooled
+from dlprof_jupyter.simulation.overheads import Overheads, overheads_of, pooled, with_overheads
 from dlprof_jupyter.simulation.recorded import RecordedSteps
-from dlprof_jupyter.simulation.simulating import kernel_sum
+from dlprof_jupyter.simulation.simulating import changed, kernel_sum
 from dlprof_jupyter.simulation.tasks import Program
 
 FEWEST_KERNELS = 10
 
 
-def read(folder: Path) -> tuple[dict[str, RecordedSteps], dict[str, str]]:
-    """The traces that can be predicted, and why the others cannot."""
+Traces = dict[str, list[RecordedSteps]]
+
+
+def read(folder: Path) -> tuple[Traces, dict[str, str]]:
+    """Each step of each trace, and why some traces are left out."""
     jobs = defaultdict(list)
     for path in sorted(folder.glob("*.trace.json*")):
         jobs[re.sub(r"(-rank\d+)?\.pt\.trace.*", "", path.name)].append(path)
     traces, refused = {}, {}
     for name, paths in jobs.items():
         try:
-            steps = RecordedSteps(dl.load(paths))
+            profile = dl.load(paths)
+            traces[name] = [RecordedSteps(profile, one) for one in RecordedSteps(profile).numbers]
         except dl.DlprofError as error:
             refused[name] = str(error)
-            continue
-        kernels = sum(task.kind == "kernel" for task in steps.programs[steps.chosen][0])
-        if not steps.on_gpu:
-            refused[name] = "It is not a GPU trace."
-        elif kernels < FEWEST_KERNELS:
-            refused[name] = f"Its step launches only {kernels}; the rest of its time is unrecorded."
-        else:
-            traces[name] = steps
     return traces, refused
+
+
+def has_kernels(steps: RecordedSteps) -> bool:
+    kernels = sum(task.kind == "kernel" for task in steps.runs[0][-1])
+    return kernels >= FEWEST_KERNELS and not steps.is_whole_trace
 
 
 def is_from_old_profiler(steps: RecordedSteps) -> bool:
     """Since torch 1.10 a backward node lies inside an event of autograd's engine."""
-    outermost = {task.path[0] for task in steps.programs[steps.chosen][0] if task.path}
+    outermost = {task.path[0] for task in steps.runs[0][-1] if task.path}
     return "torch::autograd::AccumulateGrad" in outermost
 
 
@@ -59,45 +61,36 @@ def kernel_error(measured: Program, modelled: Program) -> float:
     return 100 * sum(abs(a - b) for a, b in pairs) / (sum(a for a, _ in pairs) or math.nan)
 
 
-def errors_of(steps: RecordedSteps, shared: Overheads) -> dict[str, float]:
-    models, errors, shares = KernelModels(steps.every_program()), defaultdict(list), []
-    for number, measured in steps.measured_ms.items():
-        ready = steps.held_out(number, None if steps.others(number) else shared)
-        modelled = [models.modelled(program) for program in ready]
-        shares.append(modelled[0][1])
-        predictions = {
-            "simulated": play(ready).step_ms,
-            "kernel sum": max(map(kernel_sum, ready)),
-            "modelled": play([program for program, _ in modelled]).step_ms,
-            "modelled sum": max(kernel_sum(program) for program, _ in modelled),
-            "all shared": play(steps.held_out(number, shared)).step_ms,
-        }
+def errors_of(trace: list[RecordedSteps], shared: Overheads) -> dict[str, float]:
+    errors = defaultdict(list)
+    for steps in trace:
+        runs, models = steps.runs, KernelModels(steps.every_program())
+        predictions = {"own times": play(runs).step_ms}
+        if has_kernels(steps):
+            modelled = changed(runs, lambda program, models=models: models.modelled(program)[0])
+            predictions |= {
+                "modelled": play(modelled).step_ms,
+                "shared": play(changed(runs, with_overheads, shared), 0).step_ms,
+                "kernel sum": max(kernel_sum(run[-1]) for run in runs),
+            }
+            errors["kernel error"].append(kernel_error(runs[0][-1], modelled[0][-1]))
         for name, predicted in predictions.items():
-            errors[name].append(100 * abs(predicted / measured - 1))
-    return {
-        **{name: fmean(values) for name, values in errors.items()},
-        "share modelled": 100 * fmean(shares),
-        "kernel error": kernel_error(ready[0], modelled[0][0]),
-        "steps": len(steps.numbers),
-        "ms": fmean(steps.measured_ms.values()),
-    }
+            errors[name].append(100 * abs(predicted / steps.measured_ms - 1))
+    return {name: fmean(values) for name, values in errors.items()}
 
 
-def evaluate(traces: dict[str, RecordedSteps]) -> tuple[pd.DataFrame, Overheads]:
+def evaluate(traces: Traces) -> tuple[pd.DataFrame, Overheads]:
     own = {
-        name: overheads_of(list(steps.every_program()))
-        for name, steps in traces.items()
-        if not is_from_old_profiler(steps)
+        name: overheads_of(run[-1] for steps in trace for run in steps.runs)
+        for name, trace in traces.items()
+        if has_kernels(trace[0]) and not is_from_old_profiler(trace[0])
     }
     rows = {
-        name: errors_of(steps, pooled(one for other, one in own.items() if other != name))
-        for name, steps in traces.items()
+        name: errors_of(trace, pooled(one for other, one in own.items() if other != name))
+        for name, trace in traces.items()
     }
     table = pd.DataFrame.from_dict(rows, orient="index")
-    errors = table.iloc[:, :5].copy()
-    table.loc["geometric mean"] = errors.apply(geometric_mean)
-    table.loc["mean"] = errors.mean()
-    return table, pooled(own.values())
+    return pd.concat([table, table.agg(["mean", "max"])]), pooled(own.values())
 
 
 def main() -> None:
@@ -107,12 +100,9 @@ def main() -> None:
     table, shared = evaluate(traces)
     print("Error of the step time, in percent")
     print(table.to_string(float_format="{:.1f}".format, na_rep=""))
-    print("\nPooled overheads (ms):", {name: round(ms, 4) for name, ms in shared.general.items()})
-    for name, steps in traces.items():
-        if len(times := steps.rank_ms) > 1:
-            print(f"{name} is held to the median of ranks at {min(times)} to {max(times)} ms")
+    print("\nPooled overheads (ms):", {name: round(ms, 4) for name, ms in shared.items()})
     for name, reason in refused.items():
-        print(f"Not predicted, {name}: {reason}")
+        print(f"Not played, {name}: {reason}")
 
 
 if __name__ == "__main__":

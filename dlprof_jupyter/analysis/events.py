@@ -139,13 +139,15 @@ class DeviceEvent(msgspec.Struct, gc=False):
 
 
 class RuntimeCall(msgspec.Struct, gc=False):
-    """A call into the GPU's runtime. What it launched carries the same number."""
+    """A call into the GPU's runtime. What it launched, or waits for, carries the same number."""
 
     name: str
     thread: Hashable
     start: int
     end: int
     launch: int
+    stream: str | None = None
+    """The stream that it synchronises or holds back, where that is known."""
 
 
 class CallTree:

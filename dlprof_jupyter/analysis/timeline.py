@@ -60,7 +60,7 @@ class Timeline:
         around = tree.around(call.thread, (call.start + call.end) // 2)
         phase, depth = (around.phase, around.depth + 1) if around else (None, 0)
         self._launches[len(self)] = call.launch
-        description = (call.name, "runtime", None, phase, call.thread, depth)
+        description = (call.name, "runtime", call.stream, phase, call.thread, depth)
         self.add(description, call.start - origin, call.end - call.start)
 
     def add_device_events(

@@ -19,7 +19,6 @@ from dlprof_jupyter.analysis.events import (
     DeviceEvent,
     Event,
     ModuleNode,
-    RuntimeCall,
     Signature,
 )
 from dlprof_jupyter.analysis.memory import Allocation, MemoryTracker
@@ -31,6 +30,7 @@ from dlprof_jupyter.analysis.trace_phases import infer_phases, time_by_phase
 from dlprof_jupyter.analysis.trace_steps import Range, step_table
 from dlprof_jupyter.base.dtypes import find_dtype
 from dlprof_jupyter.base.errors import BadContent
+from dlprof_jupyter.formats.kineto_calls import runtime_calls, stream_name
 from dlprof_jupyter.formats.kineto_json import Arguments, Distributed, Record, Trace
 from dlprof_jupyter.profiles.facts import Environment, Stats
 from dlprof_jupyter.profiles.profile import ProfileData
@@ -132,6 +132,7 @@ class _Reader:
         self.unknown: Counter[str] = Counter()
         self.has_shapes = False
         self._launches: dict[Hashable, tuple[Hashable, int, int, Hashable, str]] = {}
+        self._syncs: list[Record] = []
         self._by_external_id: dict[Hashable, Event] = {}
         self._signatures = SignatureTable()
         self._threads: dict[tuple[Any, Any], str] = {}
@@ -140,6 +141,8 @@ class _Reader:
     def add(self, record: Record) -> None:
         name, args = record.name or "", record.args or _NO_ARGUMENTS
         role = (_ROLES.get(record.cat or "") or _other_role(record)) if record.ph == "X" else None
+        if record.cat == "cuda_sync":
+            self._syncs.append(record)
         if role == _UNKNOWN:
             self.unknown[record.cat or "no category"] += 1
             return
@@ -156,7 +159,7 @@ class _Reader:
         start = round((time - self._origin) * 1000)
         end = start + round(length * 1000)
         if role in (_KERNEL, _COPY):
-            stream = f"GPU {record.pid} stream {str(record.tid).removeprefix('stream ')}"
+            stream = stream_name(record.pid, record.tid)
             on_device = DeviceEvent(name, role == _KERNEL, stream, start, end, None, _message(args))
             self.device_events.append((on_device, args))
             return
@@ -183,13 +186,10 @@ class _Reader:
 
     def add_runtime_calls(self, timeline: Timeline, tree: CallTree, origin: int) -> dict[int, int]:
         """Keeps the calls that launch or wait. Gives each device event's launch, by its place."""
-        launching = {args.correlation for _, args in self.device_events}
         numbers: dict[Hashable, int] = {}
-        for correlation, (thread, start, end, _, name) in self._launches.items():
-            matters = correlation in launching or "Synchronize" in name or "WaitEvent" in name
-            if matters and correlation is not None and thread in tree.threads and start >= origin:
-                number = numbers[correlation] = len(numbers)
-                call = RuntimeCall(name, thread, start, end, number)
+        for key, call in runtime_calls(self._launches, self.device_events, self._syncs).items():
+            if tree.threads and call.start >= origin:
+                numbers[key] = call.launch
                 timeline.add_runtime_call(call, tree, origin)
         correlations = enumerate(args.correlation for _, args in self.device_events)
         return {place: numbers[one] for place, one in correlations if one in numbers}

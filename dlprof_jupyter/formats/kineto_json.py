@@ -35,6 +35,8 @@ class Arguments(Struct, gc=False):
     external_id: int | str | None = field(default=None, name="External id")
     external_id_of_2020: int | str | None = field(default=None, name="external id")
     correlation: int | str | None = None
+    awaited_stream: Any = field(default=None, name="wait_on_stream")
+    awaited_record: Any = field(default=None, name="wait_on_cuda_event_record_corr_id")
     message_elements: int | None = field(default=None, name="In msg nelems")
     dtype: Any = None
     device: Raw = Raw()

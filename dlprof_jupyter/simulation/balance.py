@@ -7,7 +7,7 @@ import pandas as pd
 
 from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.simulation.engine import COMMUNICATION, COMPUTE
-from dlprof_jupyter.simulation.reading import of_rank, ranks_of, whole_steps
+from dlprof_jupyter.simulation.reading import of_rank, ranks_of, whole_run, whole_steps
 from dlprof_jupyter.simulation.tasks import collective_kind
 
 _COLUMNS = ["step_ms", "compute_ms", "exposed_ms", "hidden_ms", "other_ms"]
@@ -41,12 +41,10 @@ def steps_to_compare(profile: ProfileData) -> dict[int | None, pd.DataFrame]:
     steps = {rank: whole_steps(profile, rank) for rank in ranks_of(profile)}
     common = set.intersection(*(set(table["step"]) for table in steps.values()))
     for rank, table in steps.items():
-        events = of_rank(profile.events, rank)
         if common:
             steps[rank] = table[table["step"].isin(common)]
         elif table.empty:
-            start, end = events["start_ms"].min(), (events["start_ms"] + events["total_ms"]).max()
-            steps[rank] = pd.DataFrame({"step": [0], "start_ms": start, "total_ms": end - start})
+            steps[rank] = whole_run(profile, rank)
     return steps
 
 

@@ -1,25 +1,24 @@
-"""Plays programs against a host clock and one clock for each stream, on every rank."""
+"""Plays the graphs of all ranks: a task starts when all that it waits for has ended."""
 
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from math import inf
+from statistics import median
 
-from dlprof_jupyter.base.errors import DlprofError
-from dlprof_jupyter.simulation.tasks import (
-    ALL_REDUCE,
-    EVERY_LANE,
-    HOST,
-    SPARSE_ALL_REDUCE,
-    Program,
-    Task,
-)
+from dlprof_jupyter.simulation.tasks import HOST, ON_HOST, ORIGIN, Run, Task
 
 COMPUTE, COMMUNICATION, COPY = "compute", "communication", "copy"
 DATA, OVERHEAD = "data loading", "host overhead"
-
-_KERNEL_GAP_MS = 0.001
-# Device work spills into the next step, so the pace is that of a step between two others.
-_STEPS = 4
+_CAUSES = {
+    "overhead": OVERHEAD,
+    "work": COMPUTE,
+    "kernel": COMPUTE,
+    "copy": COPY,
+    "collective": COMMUNICATION,
+}
+_NOTABLE_SHARE = 0.01
 
 
 @dataclass(slots=True, eq=False)
@@ -36,16 +35,23 @@ class Span:
 
 @dataclass(frozen=True)
 class Playback:
-    """One step in a steady run."""
+    """The last step of a run."""
 
-    start: float
-    end: float
+    step_ms: float
+    behind_ms: float
+    """How much further the devices fell behind the host in each step."""
+    sustained_ms: float
+    """The host's time with all of that: the pace of a long run."""
     spans: list[Span]
     last: Span
 
     @property
-    def step_ms(self) -> float:
-        return self.end - self.start
+    def start(self) -> float:
+        return self.end - self.step_ms
+
+    @property
+    def end(self) -> float:
+        return self.last.end
 
     def critical_path(self) -> list[Span]:
         return list(_chain(self.last, self.start))[::-1]
@@ -73,94 +79,78 @@ class Playback:
         into["gaps between kernels"] += left  # type: ignore[assignment]
 
 
-def play(programs: Sequence[Program]) -> Playback:
-    counts = {sum(task.kind == "collective" for task in program) for program in programs}
-    if len(counts) > 1:
-        raise DlprofError(
-            f"The ranks make between {min(counts)} and {max(counts)} collective calls in this "
-            "step, so they cannot be matched. Load the ranks one at a time."
-        )
-    ranks = [_Rank(number) for number in range(len(programs))]
-    runs = [rank.run(program) for rank, program in zip(ranks, programs, strict=True)]
-    arrivals = [next(run, None) for run in runs]
+def play(runs: Sequence[Run], behind_ms: float = inf) -> Playback:
+    """The step is the host's, of the median rank, and lasts until the devices have fallen no more
+    than `behind_ms` further behind.
+    """
+    ranks = [_Rank(number) for number in range(len(runs))]
+    plays = [rank.play(run) for rank, run in zip(ranks, runs, strict=True)]
+    arrivals = [next(one, None) for one in plays]
     while arrivals[0] is not None:
-        latest = _latest(*arrivals)
-        arrivals = [_resumed(run, latest) for run in runs]
-    # Without a synchronisation the host runs ahead, and the slowest clock sets the pace.
-    before, last = max(
-        ((rank.ends[-3][lane], rank.ends[-2][lane]) for rank in ranks for lane in rank.ends[-3]),
-        key=lambda pair: (round(pair[1].end - pair[0].end, 6), pair[1].lane == HOST, pair[1].end),
-    )
-    spans = [span for rank in ranks for span in rank.spans if span.end > before.end]
-    return Playback(before.end, last.end, spans, last)
+        latest = max(filter(None, arrivals), key=lambda span: span.end)
+        arrivals = [_resumed(one, latest) for one in plays]
+    host_ms = median(rank.host_ms for rank in ranks)
+    # A lead that grows in one step and not in another is only jitter on the host.
+    behind = max(0.0, median(min(b - a for a, b in pairwise(rank.leads)) for rank in ranks))
+    extra = max(0.0, behind - behind_ms)
+    middle = sorted(ranks, key=lambda rank: rank.host_ms)[len(ranks) // 2]
+    last = middle.device if extra > _NOTABLE_SHARE * host_ms else middle.clocks[HOST]
+    spans = [span for rank in ranks for span in rank.spans if span.end > last.end - host_ms - extra]
+    return Playback(host_ms + extra, behind, host_ms + behind, spans, last)
 
 
 class _Rank:
     def __init__(self, number: int) -> None:
         self.number = number
         self.spans: list[Span] = []
-        self.ends: list[dict[str, Span]] = []
-        self._clocks = {HOST: Span(number, HOST, "", OVERHEAD, 0, 0)}
-        self._stream = HOST
-        self._pending: list[tuple[str, Span]] = []
-        self._awaited: list[Span] = []
+        self._origin = Span(number, HOST, "", OVERHEAD, 0, 0)
+        self.device = replace(self._origin, end=-inf)
+        self.clocks: dict[str, Span] = {}
+        self.host_ms = 0.0
+        self.leads: list[float] = []
+        """How far the host is ahead of the devices at the end of each step."""
+        self._by_key: dict[int | None, Span] = {ORIGIN: self._origin}
 
-    def run(self, program: Program) -> Generator[Span, Span, None]:
-        """Yields what each collective waits for here, and is sent the latest of all ranks."""
-        for _ in range(_STEPS):
+    def play(self, run: Run) -> Generator[Span, Span, None]:
+        """Yields when it is ready for a collective, and is sent the latest of all ranks."""
+        for program in run:
+            began = self.clocks.get(HOST, self._origin).end
             for task in program:
-                if task.kind == "collective":
-                    ready = self._ready(task.lane, self._clocks.get(self._stream))
-                    self._communicate(task, (yield ready))
-                else:
-                    self._issue(task)
-            self.ends.append(dict(self._clocks))
+                start, after = self._ready(task)
+                if task.meets:
+                    latest = yield replace(after, end=start, start=start, after=after)
+                    start, after = latest.end, latest.after or after
+                self._add(task, start, after)
+            self.host_ms = self.clocks[HOST].end - began
+            self.leads.append(max(0.0, self.device.end - self.clocks[HOST].end))
 
-    def _issue(self, task: Task) -> None:
-        host = self._clocks[HOST]
-        if task.kind in ("overhead", "work"):
-            cause = DATA if task.phase == "data" else COMPUTE if task.kind == "work" else OVERHEAD
+    def _ready(self, task: Task) -> tuple[float, Span]:
+        start, after = -inf, self._origin
+        if last := self.clocks.get(task.lane):
+            gap = task.gap if task.gap >= 0 else task.gap * (last.end - last.start)
+            start, after = last.end + gap, last
+        for key, delay in task.after:
+            if (span := self._by_key[key]).end + delay > start:
+                start, after = span.end + delay, span
+        return start, after
+
+    def _add(self, task: Task, start: float, after: Span) -> None:
+        name, cause = task.name, _CAUSES[task.kind]
+        if task.kind in ON_HOST:
+            cause = DATA if task.phase == "data" else cause
             name = task.path[0] if task.path else "the step's end"
             # A gap is whatever ran before the operator, which is not to blame for it.
-            self._add(HOST, f"before {name}" if task.name == "T1" else name, cause, host, task.ms)
-        elif task.kind in ("kernel", "copy"):
-            ready = self._ready(task.lane, *self._awaited)
-            gap = _KERNEL_GAP_MS if ready is self._clocks.get(task.lane) else 0
-            name = task.operator.name if task.operator else task.name
-            cause = COMPUTE if task.kind == "kernel" else COPY
-            self._add(task.lane, name, cause, ready, task.ms, gap)
-            self._stream, self._awaited = task.lane, []
-        elif task.kind == "wait":
-            self._awaited += self._next_awaited()
-        elif task.lane == EVERY_LANE:
-            self._clocks[HOST] = _latest(*self._clocks.values())
-        else:
-            self._clocks[HOST] = _latest(host, self._clocks.get(task.lane))
-
-    def _next_awaited(self) -> list[Span]:
-        """A trace does not say which collective is awaited. Gradients are needed last."""
-        later = [one for one in self._pending if one[0] in (ALL_REDUCE, SPARSE_ALL_REDUCE)]
-        now = [one for one in self._pending if one not in later]
-        self._pending = later if now else []
-        return [span for _, span in now or later]
-
-    def _communicate(self, task: Task, ready: Span) -> None:
-        span = self._add(task.lane, task.name, COMMUNICATION, ready, task.ms)
-        if self._stream != HOST:
-            self._pending.append((task.name, span))
-        if task.host_share:
-            self._add(HOST, task.name, COMMUNICATION, self._clocks[HOST], task.ms * task.host_share)
-
-    def _ready(self, lane: str, *others: Span | None) -> Span:
-        return _latest(self._clocks[HOST], self._clocks.get(lane), *others)
-
-    def _add(
-        self, lane: str, name: str, cause: str, after: Span, ms: float, gap: float = 0
-    ) -> Span:
-        span = Span(self.number, lane, name, cause, after.end + gap, after.end + gap + ms, after)
-        self._clocks[lane] = span
+            name = f"before {name}" if task.name == "T1" else name
+        elif task.operator:
+            name = task.operator.name
+        span = Span(self.number, task.lane, name, cause, start, start + task.ms, after)
+        self.clocks[task.lane] = self._by_key[task.key] = span
         self.spans.append(span)
-        return span
+        if task.kind not in ON_HOST and span.end > self.device.end:
+            self.device = span
+        if task.host_share:
+            taken = Task("collective", task.name, task.ms * task.host_share)
+            self._add(taken, self.clocks[HOST].end, self.clocks[HOST])
 
 
 def _resumed(run: Generator[Span, Span, None], latest: Span) -> Span | None:
@@ -170,11 +160,10 @@ def _resumed(run: Generator[Span, Span, None], latest: Span) -> Span | None:
         return None
 
 
-def _latest(*spans: Span | None) -> Span:
-    return max((span for span in spans if span is not None), key=lambda span: span.end)
-
-
 def _chain(span: Span | None, since: float) -> Iterator[Span]:
-    while span is not None and span.end > since:
-        yield span
+    """Back from `span`. A kernel can start before its launch returns, so spans are cut to fit."""
+    until = inf
+    while span is not None and min(span.end, until) > since:
+        yield span if span.end <= until else replace(span, end=until)
+        until = min(until, span.start)
         span = span.after

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import nnls
 
-from dlprof_jupyter.simulation.tasks import Operator, Program
+from dlprof_jupyter.simulation.tasks import COMPUTING, Operator, Program
 
 GEMM, CONVOLUTION, EMBEDDING, MEMORY = "GEMM", "convolution", "embedding lookup", "memory-bound"
 _ITEM_BYTES, _FEWEST_SHAPES, _NEIGHBOURS = 4, 2, 3
@@ -98,11 +98,10 @@ class KernelModels:
             for call, (operator, ms) in calls.items()
             if ms > 0 and (predicted := self.ms(operator, unseen=True)) is not None
         }
-        computing = ("kernel", "work")
-        whole = sum(task.ms for task in program if task.kind in computing)
+        whole = sum(task.ms for task in program if task.kind in COMPUTING)
         changed = [
             replace(task, ms=task.ms * factors.get(task.call, 1))
-            if task.kind in computing
+            if task.kind in COMPUTING
             else task
             for task in program
         ]
@@ -137,6 +136,6 @@ class KernelModels:
 def _calls(program: Program) -> dict[int, tuple[Operator, float]]:
     calls: dict[int, tuple[Operator, float]] = {}
     for task in program:
-        if task.kind in ("kernel", "work") and task.operator is not None:
+        if task.kind in COMPUTING and task.operator is not None:
             calls[task.call] = task.operator, calls.get(task.call, (None, 0.0))[1] + task.ms
     return calls

@@ -1,86 +1,71 @@
-"""The steps of a profile as programs, and one of them made ready to be predicted."""
+"""One step of a profile, and the steps that lead up to it, as a graph for each rank."""
 
-import math
 from collections.abc import Iterator
-from dataclasses import replace
 from statistics import median
 
-from dlprof_jupyter.analysis.step_times import steady_steps
+import pandas as pd
+
 from dlprof_jupyter.base.errors import ArgumentError, DlprofError
 from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.simulation.collectives import Network, fit_curves
-from dlprof_jupyter.simulation.overheads import Overheads, overheads_of
-from dlprof_jupyter.simulation.reading import StepReader, of_rank, ranks_of, whole_steps
-from dlprof_jupyter.simulation.tasks import Program, Task
+from dlprof_jupyter.simulation.dependencies import Timed, linked
+from dlprof_jupyter.simulation.reading import StepReader, ranks_of, whole_run, whole_steps
+from dlprof_jupyter.simulation.tasks import ORIGIN, Program, Run, Task
 
-_MOST_STEPS = 9
+# A what-if also changes how much work the step inherits, so earlier steps are played with it.
+_STEPS_BEFORE = 3
 
 
 class RecordedSteps:
     def __init__(self, profile: ProfileData, wanted: int | None = None) -> None:
-        _check(profile)
-        self._profile = profile
+        if not profile.events["kind"].isin(("op", "label", "runtime")).any():
+            raise DlprofError(f"{profile.name} holds no operators, so their order is unknown.")
         self.ranks = ranks_of(profile)
+        self.world_size = max(profile.environment.world_size or 1, len(self.ranks))
+        self.is_whole_trace = profile.source == "trace" and profile.steps.empty
+        steps_of = whole_run if self.is_whole_trace else whole_steps
         tables = [
-            whole_steps(profile, rank).drop_duplicates("step").set_index("step")
-            for rank in self.ranks
+            steps_of(profile, rank).drop_duplicates("step").set_index("step") for rank in self.ranks
         ]
-        common = sorted(set.intersection(*(set(table.index) for table in tables)))
-        if not common:
+        lengths = pd.concat([table["total_ms"] for table in tables], axis=1, join="inner")
+        self.numbers: list[int] = sorted(lengths.index[lengths.min(axis=1) > 0])
+        if not self.numbers:
             shared = " that all ranks share" if len(self.ranks) > 1 else ""
             raise DlprofError(
                 f"{profile.name} holds no recorded step{shared}. Mark "
                 "steps with the profiler's step(), or record with full=True."
             )
-        if wanted is not None and wanted not in common:
+        if wanted is not None and wanted not in self.numbers:
             raise ArgumentError(
-                f"step must be a recorded step, one of {common[:20]}, not {wanted}."
+                f"step must be a recorded step, one of {self.numbers[:20]}, not {wanted}."
             )
-        self.chosen = common[len(common) // 2] if wanted is None else wanted
-        self.numbers = sorted(sorted(common, key=lambda n: abs(n - self.chosen))[:_MOST_STEPS])
-        readers = [StepReader(profile, rank) for rank in self.ranks]
-        self.on_gpu = readers[0].on_gpu
-        self.programs: dict[int, list[Program]] = {}
-        self.measured_ms: dict[int, float] = {}
-        self.rank_ms = [float(table["total_ms"][self.chosen]) for table in tables]
-        for number in self.numbers:
-            rows = [table.loc[number] for table in tables]
-            programs = [
-                reader.program(row["start_ms"], row["start_ms"] + row["total_ms"])
-                for reader, row in zip(readers, rows, strict=True)
-            ]
-            self.programs[number] = _without_waiting_for_peers(programs)
-            self.measured_ms[number] = median(float(row["total_ms"]) for row in rows)
-        if not any(task.kind in ("kernel", "work") for task in self.programs[self.chosen][0]):
-            raise DlprofError(f"Step {self.chosen} of {profile.name} runs no operator or kernel.")
-        self.world_size = max(profile.environment.world_size or 1, len(self.ranks))
+        usual = lengths.median(axis=1).loc[self.numbers]
+        distances = abs(usual - usual.median()).loc[self.numbers[1:] or self.numbers].round(6)
+        self.chosen = first = int(distances[::-1].idxmin() if wanted is None else wanted)
+        while first > self.chosen - _STEPS_BEFORE and first - 1 in self.numbers:
+            if any(table["start_ms"][first - 1] >= table["start_ms"][first] for table in tables):
+                break
+            first -= 1
+        self.rank_ms: list[float] = lengths.loc[self.chosen].tolist()
+        self.measured_ms = median(self.rank_ms)
+        self.runs: list[Run] = []
+        timed = []
+        for rank, table, ms in zip(self.ranks, tables, self.rank_ms, strict=True):
+            starts = table["start_ms"][list(range(first, self.chosen + 1))].tolist()
+            reader = StepReader(profile, rank, starts[0], starts[-1] + ms)
+            timed.append(reader.read())
+            self.runs.append(linked(timed[-1], [*starts, starts[-1] + ms]))
+        self.on_gpu = reader.on_gpu
+        self.ranks_meet = _meet(self.runs, timed)
 
     def every_program(self) -> Iterator[Program]:
-        return (program for programs in self.programs.values() for program in programs)
-
-    def others(self, number: int) -> list[int]:
-        return [other for other in self.numbers if other != number]
-
-    def held_out(self, number: int, shared: Overheads | None) -> list[Program]:
-        """The step with its host times taken from `shared`, or else from the other steps."""
-        ready = []
-        for place, program in enumerate(self.programs[number]):
-            others = [self.programs[other][place] for other in self.others(number)]
-            if len(self.ranks) < self.world_size:
-                program = _with_usual_collectives(program, others)
-            ready.append((shared or overheads_of(others or [program])).applied(program))
-        return ready
-
-    def unprofiled_ms(self) -> float:
-        """The usual step of a sampled run while nothing was being recorded, or NaN."""
-        steps = steady_steps(of_rank(self._profile.steps, self.ranks[0]))
-        return math.nan if steps["recorded"].any() else float(steps["total_ms"].median())
+        return (program for run in self.runs for program in run[1:])
 
     def network(self) -> Network | None:
+        calls = [[task for step in run[1:] for task in collectives_of(step)] for run in self.runs]
         samples = [
-            (task.name, task.message_bytes, task.ms)
-            for programs in self.programs.values()
-            for task in collectives_of(programs[0])
+            (same[0].name, same[0].message_bytes, median(task.ms for task in same))
+            for same in zip(*(calls if self.ranks_meet else calls[:1]), strict=False)
         ]
         if not samples or self.world_size < 2:
             return None
@@ -91,40 +76,30 @@ def collectives_of(program: Program) -> list[Task]:
     return [task for task in program if task.kind == "collective"]
 
 
-def _check(profile: ProfileData) -> None:
-    events = profile.events
-    kinds = set(events["kind"].unique())
-    if "op" not in kinds:
-        raise DlprofError(f"{profile.name} holds no operators, so their order is unknown.")
-    if "kernel" in kinds and events["launch"].isna().all():
-        raise DlprofError(
-            f"{profile.name} does not say when its kernels were launched. Load the trace that "
-            "torch.profiler's export_chrome_trace writes."
-        )
-    if "kernel" not in kinds and events["name"].str.startswith("nccl:", na=False).any():
-        raise DlprofError(f"{profile.name} ran on a GPU, but holds none of its kernels.")
+def _meet(runs: list[Run], timed: list[list[Timed]]) -> bool:
+    """Matches the ranks' collectives in order, and takes the wait for the last rank out of each.
 
-
-def _retimed(program: Program, times: list[float]) -> Program:
-    left = iter(times)
-    return [replace(task, ms=next(left)) if task.kind == "collective" else task for task in program]
-
-
-def _without_waiting_for_peers(programs: list[Program]) -> list[Program]:
-    """The rank that comes last to a collective waits for nobody, so its time is the transfer's."""
-    calls = [collectives_of(program) for program in programs]
-    if len(set(map(len, calls))) > 1:
-        return programs
-    shortest = [min(task.ms for task in same) for same in zip(*calls, strict=True)]
-    return [_retimed(program, shortest) for program in programs]
-
-
-def _with_usual_collectives(program: Program, others: list[Program]) -> Program:
-    """With ranks missing, a collective's time holds a wait for them; other steps say how long."""
-    names = [task.name for task in collectives_of(program)]
-    alike = [one for one in map(collectives_of, others) if [task.name for task in one] == names]
-    if not alike:
-        return program
-    return _retimed(
-        program, [median(task.ms for task in same) for same in zip(*alike, strict=True)]
-    )
+    Hosts' clocks need not agree: the ranks are aligned by the ends of their collectives.
+    """
+    calls = []
+    for run, events in zip(runs, timed, strict=True):
+        by_key = {one.task.key: one for one in events}
+        calls.append([by_key[task.key] for step in run[1:] for task in collectives_of(step)])
+    matched = len(set(map(len, calls))) == 1
+    meetings = list(zip(*calls, strict=True)) if matched else []
+    began = [next(task for task in run[0] if task.key is None).after[0][1] for run in runs]
+    shifts = [
+        median([same[0].end - same[place].end for same in meetings] or [began[0] - began[place]])
+        for place in range(len(runs))
+    ]
+    for run, shift in zip(runs, shifts, strict=True):
+        for task in (task for program in run for task in program if task.after):
+            task.after = tuple((key, ms + shift if key == ORIGIN else ms) for key, ms in task.after)
+    for same in meetings:
+        last = max(one.start + shift for one, shift in zip(same, shifts, strict=True))
+        lengths = [one.end + shift - last for one, shift in zip(same, shifts, strict=True)]
+        # A rank that was done before another began did not wait for it.
+        if min(lengths) > 0:
+            for one, ms in zip(same, lengths, strict=True):
+                one.task.ms, one.task.meets = ms, True
+    return matched

@@ -31,13 +31,12 @@ class SimulationData:
     kernel_sum_ms: float
     overheads: dict[str, float]
     network: Network | None
+    speedup: float
+    """From the what-ifs. Where the host ran ahead, it counts the work that was left queued."""
+    includes_recording: bool
+    """Whether host overhead sets much of the pace, and holds recording's unknown cost."""
     changes: list[str]
     notes: list[str]
-
-    @property
-    def speedup(self) -> float:
-        """Of one step, from the what-ifs."""
-        return self.unchanged_ms / self.step_ms
 
 
 simulations = Reports[SimulationData]("simulation")

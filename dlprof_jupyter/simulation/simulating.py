@@ -2,8 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
@@ -11,13 +10,13 @@ import pandas as pd
 
 from dlprof_jupyter.base.checks import positive, whole
 from dlprof_jupyter.base.errors import ArgumentError
-from dlprof_jupyter.base.units import counted
+from dlprof_jupyter.base.units import counted, duration
 from dlprof_jupyter.formats.loading import PathLike, load
 from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.simulation import what_ifs
 from dlprof_jupyter.simulation.balance import balance_of
 from dlprof_jupyter.simulation.collectives import Network, network_of
-from dlprof_jupyter.simulation.engine import Playback, Span, play
+from dlprof_jupyter.simulation.engine import OVERHEAD, Playback, Span, play
 from dlprof_jupyter.simulation.kernel_models import KernelModels
 from dlprof_jupyter.simulation.overheads import (
     SHARED,
@@ -25,15 +24,16 @@ from dlprof_jupyter.simulation.overheads import (
     Overheads,
     overheads_of,
     pooled,
+    with_overheads,
 )
 from dlprof_jupyter.simulation.recorded import RecordedSteps, collectives_of
 from dlprof_jupyter.simulation.results import SimulationData, simulations
-from dlprof_jupyter.simulation.tasks import Program
+from dlprof_jupyter.simulation.tasks import Program, Run
 
-_UNEVEN = 1.1
+_UNEVEN, _RAN_AHEAD = 1.1, 1.05
 # Recording has been seen to slow a GPU's host by up to 2.3 times.
 _LEAST_HOST_SHARE = 0.25
-_HOST_BOUND = 0.8
+_HOST_BOUND = 0.2
 
 
 def simulate(
@@ -49,9 +49,9 @@ def simulate(
     faster: Mapping[str, float] | None = None,
     fuse: Sequence[Sequence[str]] = (),
 ) -> SimulationData:
-    """Predict one step of a profile or trace from its operator order, kernels and overheads.
+    """Replay one step of a profile or trace as a graph of dependencies, and change it.
 
-    `overheads` is "auto" (the other steps, if there are any), "shared", or other profiles.
+    `overheads` is "auto" (the step's own host times), "shared", or other profiles.
     `kernels="modelled"` times each kernel from other shapes. The rest are what-ifs: `network` is
     a measured network or a bandwidth in GB/s, `faster` maps names to factors, and `fuse` lists
     runs of operator names.
@@ -67,60 +67,53 @@ def simulate(
         profile = load(profile)
 
     recorded = RecordedSteps(profile, step)
-    notes: list[str] = []
-    programs = recorded.held_out(recorded.chosen, _shared(overheads, recorded, notes))
+    runs, measured_ms, notes = recorded.runs, recorded.measured_ms, _notes(profile, recorded)
     models, own_network = KernelModels(recorded.every_program()), recorded.network()
-    measured_ms = recorded.measured_ms[recorded.chosen]
-    unprofiled = recorded.unprofiled_ms()
-    if recorded.on_gpu and unprofiled > 0:
-        programs, measured_ms = _without_recording_cost(programs, unprofiled), unprofiled
-        notes.append("Host overheads are scaled to the steps that ran unrecorded.")
-    elif unprofiled > 0:
-        programs, measured_ms = _slowed(programs, unprofiled / play(programs).step_ms), unprofiled
-        notes.append("Times are scaled to the steps that ran unrecorded, so the two agree.")
-    elif (longest := max(recorded.rank_ms)) > _UNEVEN * (shortest := min(recorded.rank_ms)):
-        notes.append(
-            f"The ranks began or ended this step apart: it took them {shortest:,.1f} to "
-            f"{longest:,.1f} ms. The measured time is their median."
-        )
+    slowdown = profile.stats.slowdown if profile.stats.slowdown_measured else None
+    if shared := _shared(overheads, recorded, notes):
+        runs = changed(runs, with_overheads, shared)
+    elif slowdown and slowdown > 1:
+        runs, measured_ms = _without_recording_cost(runs, slowdown), measured_ms / slowdown
+        notes.append(f"Recording made steps {slowdown:.2f}× as long. That is taken off the host.")
     if kernels == "modelled":
-        pairs = [models.modelled(program) for program in programs]
-        programs = [program for program, _ in pairs]
-        notes.append(f"{pairs[0][1]:.0%} of the kernel time is modelled from other shapes.")
-    if own_network and len(recorded.ranks) < recorded.world_size:
-        notes.append(
-            f"{len(recorded.ranks)} of {recorded.world_size} ranks were loaded, so the time of a "
-            "collective includes waiting for the others."
-        )
-    unchanged = play(programs)
-    is_host_bound = max(map(kernel_sum, programs)) < _HOST_BOUND * unchanged.step_ms
-    if recorded.on_gpu and is_host_bound and not unprofiled > 0:
-        notes.append(
-            "The GPU is often idle, and the host's times include the profiler's own cost, so an "
-            "unprofiled step may be much shorter. A longer run under %%dlprof corrects for that."
-        )
+        share = models.modelled(runs[0][-1])[1]
+        runs = changed(runs, lambda program: models.modelled(program)[0])
+        notes.append(f"{share:.0%} of the kernel time is modelled from other shapes.")
+    unchanged = play(runs, 0) if shared else play(runs)
 
     changes = []
-    for name, factor in _checked_factors(faster, programs).items():
-        programs = [what_ifs.with_faster(program, {name: factor}) for program in programs]
+    for name, factor in _checked_factors(faster, runs).items():
+        runs = changed(runs, what_ifs.with_faster, {name: factor})
         changes.append(f"{name} {factor:g}× as fast")
     for names in _checked_runs(fuse):
-        programs = [what_ifs.with_fused(program, names) for program in programs]
+        runs = _fused(runs, names)
         changes.append(f"{' + '.join(names)} fused, at best")
     if batch_scale != 1:
-        programs = [what_ifs.with_batch(one, batch_scale, models, own_network) for one in programs]
+        runs = changed(runs, what_ifs.with_batch, batch_scale, models, own_network)
         changes.append(f"{batch_scale:g}× the batch")
     if network is not None or ranks not in (None, recorded.world_size):
         ranks = ranks or (recorded.world_size if own_network or not network else network.ranks)
-        programs = _on_ranks(programs, own_network, network, ranks, batch_scale)
+        runs = _on_ranks(runs, own_network, network, ranks, batch_scale)
         notes += _network_notes(network or own_network, ranks)
         changes.append(f"{counted(ranks, 'rank')}, each with its own batch")
     if bandwidth_scale != 1:
-        programs = _with_bandwidth(programs, network or own_network, bandwidth_scale)
+        if not any(collectives_of(run[-1]) for run in runs):
+            raise ArgumentError("bandwidth_scale changes collectives, and this step makes none.")
+        runs = changed(runs, what_ifs.with_bandwidth, network or own_network, bandwidth_scale)
         changes.append(f"{bandwidth_scale:g}× the bandwidth")
-    playback = play(programs) if changes else unchanged
+    playback = play(runs, 0 if shared else unchanged.behind_ms) if changes else unchanged
 
-    idle = min(map(playback.idle, range(len(programs))), key=lambda causes: sum(causes.values()))
+    speedup = unchanged.step_ms / playback.step_ms
+    if unchanged.sustained_ms > _RAN_AHEAD * unchanged.step_ms:
+        speedup = unchanged.sustained_ms / playback.sustained_ms
+        then = f", and {duration(playback.sustained_ms)} with the changes" if changes else ""
+        notes.append(
+            "The host ran ahead of the device in this step. With the work that it left queued, "
+            f"the step takes {duration(unchanged.sustained_ms)}{then}."
+        )
+    waits = [playback.idle(rank) for rank in range(len(runs))]
+    idle = min(waits, key=lambda causes: sum(causes.values()))
+    host_ms = sum(one.end - one.start for one in playback.critical_path() if one.cause == OVERHEAD)
     result = SimulationData(
         name=profile.name,
         step=recorded.chosen,
@@ -133,9 +126,11 @@ def simulate(
         by_rank=balance_of(profile),
         measured_ms=measured_ms,
         unchanged_ms=unchanged.step_ms,
-        kernel_sum_ms=max(map(kernel_sum, programs)),
-        overheads=_mean_overheads(programs[0]),
+        kernel_sum_ms=max(kernel_sum(run[-1]) for run in runs),
+        overheads=_mean_overheads(runs[0][-1]),
         network=network or own_network,
+        speedup=speedup,
+        includes_recording=not slowdown and host_ms > _HOST_BOUND * playback.step_ms,
         changes=changes,
         notes=notes,
     )
@@ -144,9 +139,9 @@ def simulate(
 
 
 def critical_path_of(profile: ProfileData) -> pd.DataFrame:
-    """Of a middle step, with nothing changed and nothing published."""
+    """Of a usual step, with nothing changed and nothing published."""
     recorded = RecordedSteps(profile)
-    playback = play(recorded.held_out(recorded.chosen, None))
+    playback = play(recorded.runs)
     return _table(playback.critical_path(), playback, recorded).assign(lane="path")
 
 
@@ -154,33 +149,54 @@ def kernel_sum(program: Program) -> float:
     return sum(task.ms for task in program if task.kind in ("kernel", "work", "copy", "collective"))
 
 
+def changed(runs: list[Run], change: Callable[..., Program], *arguments: Any) -> list[Run]:
+    return [[change(program, *arguments) for program in run] for run in runs]
+
+
+def _notes(profile: ProfileData, recorded: RecordedSteps) -> list[str]:
+    notes = ["The trace marks no steps, so all of it is played."] if recorded.is_whole_trace else []
+    if (longest := max(recorded.rank_ms)) > _UNEVEN * (shortest := min(recorded.rank_ms)):
+        notes.append(
+            f"The ranks began or ended this step apart: it took them {shortest:,.1f} to "
+            f"{longest:,.1f} ms. The step's time is their median."
+        )
+    if not recorded.ranks_meet:
+        notes.append(
+            "The ranks make different numbers of collective calls, so each is played alone, and "
+            "the time of a collective includes waiting for the others."
+        )
+    elif len(recorded.ranks) < recorded.world_size and collectives_of(recorded.runs[0][-1]):
+        notes.append(
+            f"{len(recorded.ranks)} of {recorded.world_size} ranks were loaded, so the time of a "
+            "collective includes waiting for the others."
+        )
+    if not recorded.on_gpu and profile.events["name"].str.startswith("nccl:", na=False).any():
+        notes.append("It ran on a GPU but holds no kernels, so only the host's side is played.")
+    return notes
+
+
 def _shared(given: Any, recorded: RecordedSteps, notes: list[str]) -> Overheads | None:
-    others = len(recorded.others(recorded.chosen))
     given = [given] if isinstance(given, ProfileData) else given
     if isinstance(given, list | tuple) and given and all(isinstance(p, ProfileData) for p in given):
         notes.append("Host overheads come from the profiles that were given.")
-        return pooled(overheads_of(list(RecordedSteps(one).every_program())) for one in given)
+        return pooled(overheads_of(RecordedSteps(one).every_program()) for one in given)
     if not isinstance(given, str | os.PathLike) or given not in ("auto", "shared"):
         raise ArgumentError("overheads must be 'auto', 'shared' or a list of profiles.")
-    if given == "shared" and not recorded.on_gpu:
+    if given == "auto":
+        return None
+    if not recorded.on_gpu:
         raise ArgumentError("The shared overheads are those of GPU traces; this ran on a CPU.")
-    if given == "auto" and others:
-        notes.append(f"Host overheads come from {counted(others, 'other step')}.")
-    elif not recorded.on_gpu:
-        notes.append("Only one step was recorded, so the gaps between operators are its own.")
-    else:
-        notes.append(
-            "Host overheads are shared figures from other machines. Where the host sets the pace "
-            "they can be far off; a trace with several steps supplies its own."
-        )
-        return SHARED
-    return None
+    notes.append(
+        "Host overheads are shared figures from other machines. On public traces they put the "
+        "step a third off on average, and most where the host sets the pace."
+    )
+    return SHARED
 
 
-def _checked_factors(faster: Any, programs: list[Program]) -> dict[str, float]:
+def _checked_factors(faster: Any, runs: list[Run]) -> dict[str, float]:
     if faster is not None and not isinstance(faster, Mapping):
         raise ArgumentError("faster must map names to factors, as in {'aten::mm': 2}.")
-    timed = (task for program in programs for task in program if task.kind != "overhead")
+    timed = (task for run in runs for task in run[-1] if task.kind != "overhead")
     known = {name for task in timed for name in (task.name, *task.path)}
     for name in faster or {}:
         if name not in known:
@@ -201,41 +217,51 @@ def _checked_runs(fuse: Any) -> list[Sequence[str]]:
     return list(runs)
 
 
-def _slowed(programs: list[Program], factor: float) -> list[Program]:
-    return [[replace(task, ms=task.ms * factor) for task in program] for program in programs]
+def _fused(runs: list[Run], names: Sequence[str]) -> list[Run]:
+    fused = changed(runs, what_ifs.with_fused, names)
+    if all(old is new for old, new in zip(runs[0][-1], fused[0][-1], strict=True)):
+        raise ArgumentError(
+            f"fuse names {', '.join(names)}, but the step never calls these one after another as "
+            "outermost operators. The Timeline view shows their order."
+        )
+    return fused
 
 
-def _without_recording_cost(programs: list[Program], unprofiled_ms: float) -> list[Program]:
-    """Recording slows the host and not the kernels, so only overheads shrink until it fits."""
-
-    def scaled(factor: float) -> list[Program]:
-        return [
-            [replace(one, ms=one.ms * factor) if one.kind == "overhead" else one for one in program]
-            for program in programs
-        ]
-
-    low, high = _LEAST_HOST_SHARE, 1.0
+def _without_recording_cost(runs: list[Run], slowdown: float) -> list[Run]:
+    """Recording slows the host and not the kernels, so the host gives up all of its cost."""
+    recorded = play(runs)
+    low = min(_LEAST_HOST_SHARE, 1 / slowdown)
+    high = share = 1 / slowdown
     for _ in range(8):
-        middle = (low + high) / 2
-        is_slow = play(scaled(middle)).step_ms > unprofiled_ms
-        low, high = (low, middle) if is_slow else (middle, high)
-    return scaled(high)
+        lighter = changed(runs, what_ifs.with_host_scaled, share)
+        miss = play(lighter, recorded.behind_ms).step_ms * slowdown / recorded.step_ms - 1
+        if abs(miss) < 0.005:
+            break
+        low, high = (low, share) if miss > 0 else (share, high)
+        share = (low + high) / 2
+    return lighter
 
 
 def _on_ranks(
-    programs: list[Program], own: Network | None, given: Network | None, ranks: int, batch: float
-) -> list[Program]:
+    runs: list[Run], own: Network | None, given: Network | None, ranks: int, batch: float
+) -> list[Run]:
+    alone = changed(runs[:1], what_ifs.without_collectives)
     if ranks == 1:
-        return [[task for task in programs[0] if task.kind != "collective"]]
+        return alone
     if own is not None:
-        return [what_ifs.with_network(one, own, given or own, ranks) for one in programs[:ranks]]
+        return changed(runs[:ranks], what_ifs.with_network, own, given or own, ranks)
     if given is None:
         raise ArgumentError(
             "This step makes no collective calls, so ranks needs network=: a bandwidth in GB/s, "
             "or what measure_network() gives on the result of dl.scale."
         )
-    alone = [task for task in programs[0] if task.kind != "collective"]
-    return [what_ifs.with_data_parallel(alone, given, ranks, batch)]
+    parallel = changed(alone, what_ifs.with_data_parallel, given, ranks, batch)
+    if len(parallel[0][-1]) == len(alone[0][-1]):
+        raise ArgumentError(
+            "ranks needs the sizes of the gradients, and this step shows none. Profile a training "
+            "step, with record_shapes=True if it is a trace."
+        )
+    return parallel
 
 
 def _network_notes(network: Network | None, ranks: int) -> list[str]:
@@ -246,21 +272,6 @@ def _network_notes(network: Network | None, ranks: int) -> list[str]:
     if ranks != network.ranks:
         return [f"Collectives on {ranks} ranks are projected as a ring, from {network.ranks}."]
     return []
-
-
-def _with_bandwidth(programs: list[Program], network: Network | None, by: float) -> list[Program]:
-    if not collectives_of(programs[0]):
-        raise ArgumentError("bandwidth_scale changes collectives, and this step makes none.")
-    latencies = {kind: one.latency_ms for kind, one in network._curves.items()} if network else {}
-
-    def changed(ms: float, kind: str) -> float:
-        latency = min(ms, latencies.get(kind, 0))
-        return latency + (ms - latency) / by
-
-    return [
-        [replace(t, ms=changed(t.ms, t.name)) if t.kind == "collective" else t for t in program]
-        for program in programs
-    ]
 
 
 def _mean_overheads(program: Program) -> dict[str, float]:

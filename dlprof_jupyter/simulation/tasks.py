@@ -1,13 +1,17 @@
-"""A step as a list of tasks in the order that the host issued them. It holds no timestamps."""
+"""A step as a graph of tasks, each listed after those it waits for. It holds no timestamps."""
 
 from dataclasses import dataclass
 from math import nan
 from typing import Literal, NamedTuple
 
-Kind = Literal["overhead", "work", "kernel", "copy", "collective", "wait", "sync"]
-"""`work` is an operator on the CPU. `wait` holds back a stream, and `sync` holds back the host."""
+Kind = Literal["overhead", "work", "kernel", "copy", "collective"]
+"""`work` is an operator on the CPU. It and `overhead` run on a thread, the others on a stream."""
 
-HOST, EVERY_LANE = "host", "*"
+HOST, GLOO_LANE = "host", "gloo"
+ON_HOST, COMPUTING = ("overhead", "work"), ("kernel", "work")
+ORIGIN = -1
+"""The key of time zero, for what was already under way when the replay begins."""
+KERNEL_GAP_MS = 0.001
 ALL_REDUCE, ALL_GATHER, ALL_TO_ALL = "all_reduce", "all_gather", "all_to_all"
 SPARSE_ALL_REDUCE = "sparse_all_reduce"
 ACCUMULATE = "torch::autograd::AccumulateGrad"
@@ -20,13 +24,21 @@ class Operator(NamedTuple):
     bytes: float = nan
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Task:
     kind: Kind
     name: str
     """For an overhead, T1 to T5; for a collective, its kind."""
     ms: float = 0.0
     lane: str = HOST
+    """A thread or a stream, which runs its tasks in order."""
+    key: int | None = None
+    after: tuple[tuple[int, float], ...] = ()
+    """The keys of other tasks that it waits for, each with the delay from that one's end."""
+    gap: float = 0.0
+    """The delay from its lane's last task; if negative, the share of that task that it overlaps."""
+    meets: bool = False
+    """Whether it is a collective that starts when every rank is ready."""
     path: tuple[str, ...] = ()
     """The operators around the task, outermost first."""
     top: int = -1
@@ -38,13 +50,15 @@ class Task:
     message_bytes: float = nan
     host_share: float = 0.0
     """How much of a collective's time is taken from the cores that compute."""
-    context: str = ""
-    """What tells an overhead from others of its operator."""
+    resumed: bool = False
+    """Whether it is the part of an operator that follows an inner one."""
     nested: int = 0
     """How many operators, labels and modules begin during an overhead."""
 
 
 Program = list[Task]
+Run = list[Program]
+"""One rank: what was under way, the steps that lead up, and last the step that is simulated."""
 
 
 def collective_kind(name: str) -> str | None:

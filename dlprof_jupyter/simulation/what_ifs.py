@@ -1,13 +1,12 @@
 """Changes to a program: batch size, ranks, bandwidth, and operators made faster or fused."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby
 
 from dlprof_jupyter.analysis.events import NODE_PREFIX
 from dlprof_jupyter.analysis.lookups import distinct_rows
-from dlprof_jupyter.base.errors import ArgumentError
 from dlprof_jupyter.simulation.collectives import Network
 from dlprof_jupyter.simulation.kernel_models import (
     CONVOLUTION,
@@ -16,22 +15,40 @@ from dlprof_jupyter.simulation.kernel_models import (
     family_of,
     tensors_of,
 )
-from dlprof_jupyter.simulation.reading import GLOO_LANE, end_of_backward
 from dlprof_jupyter.simulation.tasks import (
     ACCUMULATE,
     ALL_REDUCE,
     ALL_TO_ALL,
+    COMPUTING,
+    GLOO_LANE,
+    ON_HOST,
+    ORIGIN,
     SPARSE_ALL_REDUCE,
     Program,
     Task,
 )
 
-_COMPUTING = ("kernel", "work")
 _REDUCER = "reducer::"
 _SPARSE_BACKWARD = "aten::embedding_sparse_backward"
 # DistributedDataParallel's defaults.
 _FIRST_BUCKET_BYTES, _BUCKET_BYTES = 1 << 20, 25 << 20
 _GRADIENT_ITEM_BYTES = 4
+# The keys of added tasks. Each stands for the latest task that has it.
+_EXCHANGE, _COPY = -2, -3
+
+
+def with_host_scaled(program: Program, factor: float) -> Program:
+    return [replace(one, ms=one.ms * factor) if one.kind in ON_HOST else one for one in program]
+
+
+def with_bandwidth(program: Program, network: Network | None, scale: float) -> Program:
+    latencies = {kind: one.latency_ms for kind, one in network._curves.items()} if network else {}
+
+    def changed(task: Task) -> Task:
+        latency = min(task.ms, latencies.get(task.name, 0))
+        return replace(task, ms=latency + (task.ms - latency) / scale)
+
+    return [changed(task) if task.kind == "collective" else task for task in program]
 
 
 def with_batch(
@@ -53,7 +70,7 @@ def with_batch(
         # On a CPU, an autograd node's own time is bookkeeping.
         if task.kind == "work" and task.name.startswith(NODE_PREFIX):
             return task
-        if task.kind in _COMPUTING:
+        if task.kind in COMPUTING:
             now, then = (task.operator and models.ms(task.operator, x) for x in (1, scale))
             return replace(task, ms=task.ms * (then / now if now and then else scale))
         grows = task.kind == "copy" or task.phase == "data"
@@ -64,7 +81,7 @@ def with_batch(
 
 def with_faster(program: Program, factors: Mapping[str, float]) -> Program:
     def quicker(task: Task) -> Task:
-        if task.kind not in (*_COMPUTING, "copy", "collective"):
+        if task.kind not in (*COMPUTING, "copy", "collective"):
             return task
         found = (factors[name] for name in {task.name, *task.path} & factors.keys())
         return replace(task, ms=task.ms / math.prod(found))
@@ -74,25 +91,35 @@ def with_faster(program: Program, factors: Mapping[str, float]) -> Program:
 
 def with_fused(program: Program, names: Sequence[str]) -> Program:
     """Outermost operators that follow each other become the longest of them: the best case."""
-    groups = [list(tasks) for _, tasks in groupby(program, key=lambda task: task.top)]
-    fused: Program = []
-    place = 0
-    while place < len(groups):
-        run = groups[place : place + len(names)]
-        if [group[0].path[:1] for group in run] != [(name,) for name in names]:
-            fused += groups[place]
+    threads: dict[str, dict[int, str]] = defaultdict(dict)
+    work: dict[int, float] = defaultdict(float)
+    for task in program:
+        if task.kind in ON_HOST and task.path:
+            threads[task.lane][task.top] = task.path[0]
+        if task.kind in COMPUTING:
+            work[task.top] += task.ms
+    gone: set[int] = set()
+    for thread in threads.values():
+        tops, called, place = list(thread), list(thread.values()), 0
+        while place < len(tops):
+            if called[place : place + len(names)] == list(names):
+                gone.update(sorted(tops[place : place + len(names)], key=work.__getitem__)[:-1])
+                place += len(names) - 1
             place += 1
-            continue
-        kept = max(run, key=lambda group: sum(one.ms for one in group if one.kind in _COMPUTING))
-        for group in run:
-            fused += [t for t in group if group is kept or t.kind in ("collective", "wait", "sync")]
-        place += len(names)
-    if len(fused) == len(program):
-        raise ArgumentError(
-            f"fuse names {', '.join(names)}, but the step never calls these one after another as "
-            "outermost operators. The Timeline view shows their order."
-        )
-    return fused
+    return [
+        _emptied(task) if task.top in gone and task.kind != "collective" else task
+        for task in program
+    ]
+
+
+def without_collectives(program: Program) -> Program:
+    return [_emptied(task) if task.kind == "collective" else task for task in program]
+
+
+def _emptied(task: Task) -> Task:
+    """It takes no time, but stays in the graph to pass on what it waited for."""
+    after = tuple((key, ms if key == ORIGIN else min(ms, 0.0)) for key, ms in task.after)
+    return replace(task, ms=0.0, gap=0.0, meets=False, after=after)
 
 
 def with_network(program: Program, old: Network, new: Network, ranks: int) -> Program:
@@ -114,9 +141,14 @@ def with_data_parallel(
     program: Program, network: Network, ranks: int, batch_scale: float
 ) -> Program:
     """What DistributedDataParallel adds to a step that ran alone."""
-    streams = [task.lane for task in program if task.kind == "kernel"]
-    lane = "communication" if streams else GLOO_LANE
-    last = end_of_backward(program)
+    on_gpu = any(task.kind == "kernel" for task in program)
+    lane = "communication" if on_gpu else GLOO_LANE
+    starts = (NODE_PREFIX, ACCUMULATE)
+    nodes = (n for n, one in enumerate(program, 1) if one.path and one.path[0].startswith(starts))
+    last = max(nodes, default=len(program))
+    ready: dict[bool, int] = {}
+    """The keys of the last work in backward, on the host and on a device."""
+    awaited: tuple[tuple[int, float], ...] = ()
     result: Program = []
     sparse = {
         place: (table, count * batch_scale)
@@ -129,20 +161,25 @@ def with_data_parallel(
 
     def exchange(kind: str, size: float) -> Task:
         ms = network.ms(kind, size, ranks)
-        return Task(
-            "collective", kind, ms, lane, message_bytes=size, host_share=network._host_share
-        )
+        after = tuple((key, 0.0) for key in ready.values())
+        task = Task("collective", kind, ms, lane, _EXCHANGE, after, message_bytes=size)
+        return replace(task, host_share=network._host_share)
 
     def copy(size: float) -> list[Task]:
-        if not network._copy_bytes_per_ms > 0 or streams:
+        if not network._copy_bytes_per_ms > 0 or on_gpu:
             return []
         name = "DDP bucket copy"
-        return [Task("work", name, size / network._copy_bytes_per_ms, path=(name,))]
+        ready[True] = _COPY
+        return [Task("work", name, size / network._copy_bytes_per_ms, key=_COPY, path=(name,))]
 
     for place, task in enumerate(program, 1):
         if task.kind == "work":
             rows = growth.get(_first_shape(task), 1) if task.phase == "optimizer" else 1
             task = replace(task, ms=_beside_another_rank(task, network) * rows)
+        if awaited and task.kind == "kernel":
+            task, awaited = replace(task, after=task.after + awaited), ()
+        if task.key is not None and (task.phase == "backward" or task.kind == "kernel"):
+            ready[task.kind in ON_HOST] = task.key
         result.append(task)
         if place in sparse:
             table, count = sparse[place]
@@ -154,13 +191,10 @@ def with_data_parallel(
         if bucket >= limit or (bucket and place == last):
             result.append(exchange(ALL_REDUCE, bucket))
             bucket, limit = 0, _BUCKET_BYTES
-        if place == last:
-            result += [Task("wait" if streams else "sync", "wait", lane=lane), *copy(dense)]
-    if not dense and not sparse:
-        raise ArgumentError(
-            "ranks needs the sizes of the gradients, and this step shows none. Profile a training "
-            "step, with record_shapes=True if it is a trace."
-        )
+        if place == last and ready and (dense or sparse):
+            awaited = ((_EXCHANGE, 0.0),)
+            if not on_gpu:
+                result += [Task("overhead", "wait", after=awaited), *copy(dense)]
     return result
 
 
@@ -179,7 +213,7 @@ def _sparse_gradients(program: Program) -> dict[int, tuple[tuple[int, ...], int]
     """The table's shape and its lookups, by the place, from 1, where its gradient is ready."""
     found, lookups = {}, []
     for place, task in enumerate(program, 1):
-        if task.name == _SPARSE_BACKWARD and task.operator:
+        if task.name == _SPARSE_BACKWARD and task.operator and not task.resumed:
             lookups += tensors_of(task.operator.shapes)[1:2]
         elif lookups and len(table := _gradient_of(task)) == 2:
             found[place] = table, max(1, math.prod(lookups.pop(0)))
@@ -187,7 +221,7 @@ def _sparse_gradients(program: Program) -> dict[int, tuple[tuple[int, ...], int]
 
 
 def _gradient_of(task: Task) -> tuple[int, ...]:
-    return _first_shape(task) if task.name == ACCUMULATE else ()
+    return _first_shape(task) if task.name == ACCUMULATE and not task.resumed else ()
 
 
 def _first_shape(task: Task) -> tuple[int, ...]:

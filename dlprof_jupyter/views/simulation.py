@@ -34,17 +34,22 @@ def _words(result: SimulationData) -> Iterator[Block]:
             f"{subject} would take {duration(result.step_ms)} instead of "
             f"{duration(result.unchanged_ms)} (simulated) with: {'; '.join(result.changes)}."
         )
+    if result.includes_recording:
+        verdict += (
+            " That holds under the profiler only: the host sets the pace, and what recording cost"
+            " it is unknown. A longer run under %%dlprof measures that."
+        )
     yield Text(verdict, "verdict")
-    miss = result.unchanged_ms / result.measured_ms - 1 if result.measured_ms else 0
-    # A CPU step that was scaled to the run, or kept its own gaps, agrees by construction.
-    is_tested = result.on_gpu or abs(miss) > 1e-6
-    basis = f"measured; simulation {round(miss, 3) + 0:+.1%}" if is_tested else "measured"
+    miss = round(result.unchanged_ms / result.measured_ms - 1, 3)
+    # The step's own times agree by construction, which is no sign of accuracy.
+    basis = f"measured; simulation {miss:+.1%}" if miss else "measured"
+    step_basis = "simulated, with recording's cost" if result.includes_recording else "simulated"
     active = "Device active" if result.on_gpu else "In operators"
     share = percent(result.active_ms, result.step_ms)
     yield Figures(
         "",
         [
-            Figure("Step", duration(result.step_ms), "simulated"),
+            Figure("Step", duration(result.step_ms), step_basis),
             Figure(active, duration(result.active_ms), f"simulated, {share} of the step"),
             Figure("As it ran", duration(result.measured_ms), basis),
         ],

@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import pytest
+from msgspec import structs
 from pytest import approx
 
 import dlprof_jupyter as dl
@@ -53,20 +54,23 @@ def test_long_kernels_set_the_pace(traced):
 def test_short_kernels_leave_the_pace_to_the_host(traced):
     profile = traced([product(2)] * 50)
     result = dl.simulate(profile)
-    assert result.step_ms == approx((50 * HOST_US + LAUNCH) / 1000)
+    assert result.step_ms == approx((50 * HOST_US + 1) / 1000)
     assert result.kernel_sum_ms == approx(0.1)
     assert dl.simulate(profile, faster={"aten::mm": 2}).speedup == approx(1)
 
 
 @pytest.mark.parametrize(("steps", "step"), [(3, 1), (1, 0)])
-def test_a_steps_own_host_times_never_reach_its_prediction(traced, steps, step):
-    usual, stalled = (
-        dl.simulate(traced([product(2)] * 20, steps=steps, gaps={step: gap}), step=step)
-        for gap in (GAP, 500)
-    )
-    assert stalled.measured_ms > 10 * usual.measured_ms
-    assert stalled.step_ms == approx(usual.step_ms)
-    assert ("shared figures" in usual.notes[0]) == (steps == 1)
+def test_a_step_keeps_its_own_host_times_unless_others_are_asked_for(traced, steps, step):
+    usual, stalled = (traced([product(2)] * 20, steps=steps, gaps={step: us}) for us in (GAP, 500))
+    own = dl.simulate(stalled, step=step)
+    assert own.step_ms == approx(own.measured_ms) == approx(10.241)
+    first, second = (dl.simulate(one, step=step, overheads="shared") for one in (usual, stalled))
+    assert first.step_ms == approx(second.step_ms)
+
+
+def test_the_default_step_is_one_of_the_usual_length(traced):
+    profile = traced([product(2)] * 20, steps=5, gaps={2: 500, 4: 90})
+    assert dl.simulate(profile).measured_ms == approx(0.441)
 
 
 def test_overheads_can_come_from_another_trace(traced):
@@ -79,12 +83,12 @@ def test_ranks_meet_at_a_collective(traced):
     # The early rank's collective holds its wait for the late one.
     profile = traced([product(1000), all_reduce(2500)], [product(3000), all_reduce(500)])
     result = dl.simulate(profile)
-    assert result.step_ms == approx(FIRST_LAUNCH + 3.5)
+    assert result.step_ms == approx(FIRST_LAUNCH + 3.501)
     path = result.critical_path.query("cause == 'compute'")
     assert path[["rank", "total_ms"]].to_numpy().tolist() == [[1, approx(3)]]
     assert idle_of(result)["communication"] == approx(0.5)
-    assert dl.simulate(profile, bandwidth_scale=2).step_ms == approx(FIRST_LAUNCH + 3.25)
-    assert dl.simulate(profile, ranks=4).step_ms == approx(FIRST_LAUNCH + 3.75)
+    assert dl.simulate(profile, bandwidth_scale=2).step_ms == approx(FIRST_LAUNCH + 3.251)
+    assert dl.simulate(profile, ranks=4).step_ms == approx(FIRST_LAUNCH + 3.751)
     assert result.network.ms("all_reduce", 4 << 20) == approx(0.5)
     verdict = build(profile, "ranks", ViewOptions())[0].text
     assert "Rank 1 is the straggler: the others spend 2.00 ms" in verdict
@@ -95,7 +99,7 @@ def test_ranks_meet_at_a_collective(traced):
 def test_communication_behind_computing_is_hidden(traced):
     step = [product(1000), all_reduce(800), product(500)]
     profile = traced(step, step)
-    assert dl.simulate(profile).step_ms == approx(FIRST_LAUNCH + 1.8)
+    assert dl.simulate(profile).step_ms == approx(FIRST_LAUNCH + 1.801)
     verdict, table, _ = build(profile, "ranks", ViewOptions())
     assert "No rank is clearly behind" in verdict.text
     cells = dict(zip((one.title for one in table.columns), table.rows[0].cells, strict=True))
@@ -103,9 +107,10 @@ def test_communication_behind_computing_is_hidden(traced):
     assert figures == approx([1.5, 0.3, 0.5])
 
 
-def test_ranks_that_disagree_on_their_collectives_are_refused(traced):
-    with pytest.raises(dl.DlprofError, match="between 0 and 1 collective"):
-        dl.simulate(traced([product(10), all_reduce(5)], [product(10)]))
+def test_ranks_that_disagree_on_their_collectives_are_played_alone(traced):
+    result = dl.simulate(traced([product(10), all_reduce(5)], [product(10)]))
+    assert result.step_ms == approx(result.measured_ms)
+    assert "each is played alone" in result.notes[-1]
 
 
 def test_a_lone_gpu_gains_the_exchange_of_its_gradients(traced):
@@ -184,10 +189,14 @@ def test_the_simulator_needs_no_torch(tmp_path):
     assert "simulates to 1.02 ms" in subprocess.check_output(command, text=True)
 
 
-def test_unrecorded_steps_take_the_profilers_cost_off_the_host(traced):
-    profile = traced([product(1)] * 50, steps=12)
-    assert any("profiler's own cost" in note for note in dl.simulate(profile).notes)
-    half = profile.steps["total_ms"].median() / 2
-    profile.steps.loc[4:, ["recorded", "total_ms"]] = False, half
-    result = dl.simulate(profile)
-    assert result.step_ms == approx(half, rel=0.02) and result.kernel_sum_ms == approx(0.05)
+@pytest.mark.parametrize("kernel_us", [1, 400])
+def test_a_measured_cost_of_recording_is_taken_off_the_host(traced, kernel_us):
+    operators = [*[product(1)] * 50, product(kernel_us)]
+    unrecorded, profile = traced(operators), traced(operators, gaps=dict.fromkeys(range(3), 32))
+    assert "under the profiler only" in repr(dl.simulate(profile, batch_scale=2))
+    slowdown = profile.stats.step_p50_ms / unrecorded.stats.step_p50_ms
+    profile.stats = structs.replace(profile.stats, slowdown=slowdown, slowdown_measured=True)
+    result, truth = (dl.simulate(one, batch_scale=2) for one in (profile, unrecorded))
+    assert result.step_ms == approx(truth.step_ms, rel=0.02)
+    assert result.kernel_sum_ms == approx(truth.kernel_sum_ms)
+    assert "under the profiler only" not in repr(result)
