@@ -1,5 +1,7 @@
 """Faults that show only in times or on other machines, each beside its fixed profile."""
 
+import math
+
 import pytest
 from torch.utils.data import DataLoader
 
@@ -57,8 +59,30 @@ def test_bf16_is_advised_only_where_the_processor_computes_in_it(isa, support):
     assert bool(emulated and "only convert" in emulated.evidence) == (support == "converts")
 
 
-def test_onednns_only_code_for_recurrent_layers_is_no_fallback():
-    assert not finding(planted(primitives=[primitive("rnn", 400, "ref")]), "reference_kernels")
+@pytest.mark.parametrize(
+    ("kind", "implementation"),
+    [("rnn", "ref"), ("concat", "ref:any"), ("sum", "ref:any"), ("convolution", "ref_fused:any")],
+)
+def test_onednns_ordinary_code_is_no_fallback(kind, implementation):
+    profile = planted(primitives=[primitive(kind, 400, implementation)])
+    assert not finding(profile, "reference_kernels")
+
+
+@pytest.mark.parametrize(
+    ("kind", "facts"),
+    [
+        ("softmax", {}),
+        ("matmul", {}),
+        ("convolution", {"layout": "src:acdb wei:abcd dst:acdb"}),
+        ("convolution", {"problem": "mb8_ic4oc4_ih1oh1kh1sh1dh0ph0_iw9ow7kw3sw1dw0pw0"}),
+    ],
+)
+def test_no_saving_is_promised_where_channels_last_changes_nothing(kind, facts):
+    profile = planted(primitives=[primitive(kind, 400, "ref:any", **facts)])
+    found = finding(profile, "reference_kernels")
+    assert found.remedy is None
+    assert math.isnan(found.saving_ms)
+    assert all(line.startswith("#") for line in found.code.splitlines())
 
 
 def test_the_largest_saving_comes_first_and_an_unknown_one_last():

@@ -1,5 +1,7 @@
 """How well oneDNN and MKL are used: layouts, implementations and the primitive cache."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 
@@ -18,6 +20,11 @@ from dlprof_jupyter.analysis.findings.snippets import by_hand, comment, model_re
 _WEIGHT_LAYOUT = r":(A|a[BC][BC]|aB(de|dec|edc)\w*\d|[gG]?[oO][iIdhw]|hwi|d?hwg?[iI]|cdba|decab)"
 _CHANNELS_FIRST = r":(abcde?|ncd?hw)\b"
 _REFERENCE = r"(^|[:_])ref([_:]|$)"
+_ONE_DIMENSIONAL = r"oc\d+_(ih1oh1kh1s[^_]*_)?iw"
+_CHANNELS_LAST = r"src:(acd?e?b|nd?h?wc)\b"
+# These have no other code, or it only hands the work to tuned kernels and reorders.
+_ORDINARILY_REFERENCE = ("rnn", "reorder", "concat", "sum", "zero_pad")
+_WRAPPER = r"^ref_fused|^ref_deconv(?!.*[:+]ref)"
 _NATIVE_CONVOLUTIONS = r"^aten::(_slow_conv2d_|slow_conv3d_forward|slow_conv_(dilated|transpose))"
 _ROUNDS_OF_NEW_SHAPES = 4
 _MANY_SHAPES = 16
@@ -81,13 +88,16 @@ def weight_reorders(run: PreparedProfile) -> Finding | None:
 
 
 def reference_kernels(run: PreparedProfile) -> Finding | None:
-    # The only implementation of recurrent layers is called "ref", and is built on tuned kernels.
-    calls = run.onednn[~run.onednn["kind"].isin(("reorder", "rnn"))]
+    calls = run.onednn[~run.onednn["kind"].isin(_ORDINARILY_REFERENCE)]
+    calls = calls[~matches(calls["implementation"], _WRAPPER)]
+    convolution = matches(calls["kind"], "convolution")
+    # The remedy changes only the layout of images, and only if they are not in it already.
+    movable = convolution & ~matches(calls["problem"], _ONE_DIMENSIONAL)
+    movable &= ~matches(calls["layout"], _CHANNELS_LAST)
     reference = matches(calls["implementation"], _REFERENCE)
-    unfolded = matches(calls["implementation"], r"(^|:)gemm:(jit|blas)") & matches(
-        calls["kind"], "convolution"
-    )
-    slow = calls[reference | unfolded]
+    unfolded = movable & matches(calls["implementation"], r"(^|:)gemm:(jit|blas)")
+    has_remedy = run.exceeds(total(calls[movable & reference | unfolded]), 0.05)
+    slow = calls[movable & reference | unfolded] if has_remedy else calls[reference]
     if not run.exceeds(total(slow), 0.05):
         return None
     worst = slow.iloc[int(slow["total_ms"].fillna(0).to_numpy().argmax())]
@@ -96,7 +106,8 @@ def reference_kernels(run: PreparedProfile) -> Finding | None:
         "Tuned kernels cover float32 in channels-last best. To learn why one was passed over, "
         "start Python with ONEDNN_VERBOSE=dispatch."
     )
-    return Finding(
+    finding = partial(
+        Finding,
         id="reference_kernels",
         title="Avoid oneDNN's fallback implementations",
         evidence=(
@@ -104,10 +115,14 @@ def reference_kernels(run: PreparedProfile) -> Finding | None:
             f"{worst['implementation']} for the {worst['kind']} {worst['problem']}. oneDNN had no "
             "tuned kernel for that mix of data type, layout, groups and padding."
         ),
-        saving_ms=run.saving(total(calls[reference]) / 2 + total(calls[unfolded]) / 4),
+        module=module,
+    )
+    if not has_remedy:
+        return finding(code=hint)
+    return finding(
+        saving_ms=run.saving(total(calls[movable & reference]) / 2 + total(calls[unfolded]) / 4),
         method="half of the time in reference code, and a quarter of that in GEMM convolutions",
         code=f"{hint}\n{model_remedy(run, 'channels_last', module)}",
-        module=module,
         remedy="channels_last",
     )
 
