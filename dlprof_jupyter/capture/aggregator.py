@@ -9,6 +9,7 @@ from dlprof_jupyter.analysis.dataflow import Dataflow
 from dlprof_jupyter.analysis.events import OP, CallTree, Event, ModuleNode
 from dlprof_jupyter.analysis.library_calls import LibraryCall
 from dlprof_jupyter.analysis.memory import MemoryTracker
+from dlprof_jupyter.analysis.overlaps import wall_shares
 from dlprof_jupyter.analysis.tally import CallSite
 from dlprof_jupyter.analysis.timeline import Timeline, busy_time
 from dlprof_jupyter.capture.collector import Chunk, Mark
@@ -107,7 +108,9 @@ class Aggregator:
     ) -> None:
         positions = [mark.log_position for mark in chunk.marks[: len(by_mark)]]
         lines_by_mark: dict[int, list[Timed]] = defaultdict(list)
-        for position, line in timed_lines(chunk.log):
+        logged = list(timed_lines(chunk.log))
+        shares = _shares_of_wall_time([line for _, line in logged])
+        for position, line in logged:
             lines_by_mark[max(0, bisect_right(positions, position) - 1)].append(line)
         # Other threads take no notice of marks, so their calls are matched across the chunk.
         one_thread = len(tree.threads) == 1
@@ -119,7 +122,7 @@ class Aggregator:
             sample.overhead_ns += len(lines) * self._overhead.line_ns
             ops = _tie(lines, tree, by_mark[index], matcher)
             for line, op in zip(lines, ops, strict=True):
-                ns = line.ms * 1e6
+                ns = line.ms * 1e6 * shares.get(id(line), 1)
                 site = CallSite(
                     line.call,
                     _direction(line.call, op),
@@ -152,6 +155,13 @@ class Aggregator:
             for kernel in kernels:
                 if kernel.is_kernel:
                     sample.tally.add_kernel(kernel)
+
+
+def _shares_of_wall_time(lines: list[Timed]) -> dict[int, float]:
+    """By the line's id. An operator may call oneDNN from all its threads at once."""
+    dated = [line for line in lines if line.start_ms is not None and line.operation == "exec"]
+    shares = wall_shares([line.start_ms or 0 for line in dated], [line.ms for line in dated])
+    return dict(zip(map(id, dated), shares.tolist(), strict=True))
 
 
 def _sample_of(mark: Mark) -> Sample:

@@ -92,6 +92,9 @@ def _primitive(generation: str, text: str) -> LibraryCall:
         fields.insert(5, "")
     elif len(fields) == 6 and generation == "mkldnn":
         fields.insert(4, "")
+    elif fields[0] in ("brgemm", "transform") and fields[3:] == [""]:
+        # A microkernel describes itself only if the log was on when it was made.
+        fields += ["", "", ""]
     if len(fields) != 7 or not fields[0] or "..." in text:
         raise DamagedLine
     kind, implementation, propagation, descriptors, attributes, auxiliary, problem = (

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from dlprof_jupyter.analysis.breakdowns import NS_PER_MS, creation_totals, tables_from
 from dlprof_jupyter.analysis.library_calls import LibraryCall
+from dlprof_jupyter.analysis.overlaps import Overlaps
 from dlprof_jupyter.analysis.tally import CallSite, Tally
 from dlprof_jupyter.base.errors import BadContent
 from dlprof_jupyter.formats import verbose_lines
@@ -24,6 +25,7 @@ from dlprof_jupyter.profiles.profile import ProfileData
 
 MOST_LINE_BYTES = 16 << 20
 MOST_DISTINCT_CALLS = 500_000
+_SPANS_AT_A_TIME = 100_000
 _MOST_RECORD_CHARACTERS = 64 << 10
 _MOST_SHORTCUTS, _MOST_SHORTCUT_BYTES, _MOST_LINE_NUMBERS = 40_000, 1500, 1000
 
@@ -60,6 +62,17 @@ class _Volatile(NamedTuple):
     end: int = 0
 
 
+class _Tails(list[bytes]):
+    """What follows the last comma of lines that are alike, and any timestamps of theirs."""
+
+    def __init__(self) -> None:
+        self.starts: list[bytes] = []
+
+    def clear(self) -> None:
+        super().clear()
+        self.starts.clear()
+
+
 class LogReader:
     def __init__(self) -> None:
         self._sums: dict[_Key, list[float]] = {}
@@ -68,9 +81,10 @@ class LogReader:
         self._damaged_count = self._lines_before = 0
         self._earliest, self._latest = inf, -inf
         # From the text before a line's last comma to the list that gathers what follows it.
-        self._shortcuts: dict[bytes, list[bytes]] = {}
-        self._gathered: dict[_Key, list[bytes]] = defaultdict(list)
-        self._ignored: list[bytes] = []
+        self._shortcuts: dict[bytes, _Tails] = {}
+        self._gathered: dict[_Key, _Tails] = defaultdict(_Tails)
+        self._ignored = _Tails()
+        self._overlaps: dict[int | None, Overlaps[_Key]] = defaultdict(Overlaps)
         self._volatile = _Volatile()
 
     def read(self, blocks: Iterable[bytes]) -> None:
@@ -92,6 +106,7 @@ class LogReader:
                 self._lines_before += len(lines[1:])
         # Anything after its time makes a call a damaged one.
         self._read_lines([unfinished + b" cut" if _ends_inside_a_time(tail) else unfinished])
+        self._share_overlaps(fewest=0)
 
     def profiles(self, name: str) -> dict[int | None, ProfileData]:
         """One for each rank."""
@@ -132,6 +147,8 @@ class LogReader:
             self._volatile = volatile
         unusual = self._gather(lines)
         totals = _totals(self._gathered)
+        if volatile.end and totals is not None and not self._note_gathered_spans():
+            totals = None
         for times in (*self._gathered.values(), self._ignored):
             times.clear()
         if totals is None:
@@ -151,6 +168,27 @@ class LogReader:
             self._damaged_count += len(numbers)
             self._damaged += numbers[: _MOST_LINE_NUMBERS - len(self._damaged)]
         self._lines_before += len(lines)
+        self._share_overlaps(_SPANS_AT_A_TIME)
+
+    def _note_gathered_spans(self) -> bool:
+        """False if a timestamp is damaged."""
+        try:
+            spans = [
+                (key, [*map(float, tails.starts)], [*map(float, tails)])
+                for key, tails in self._gathered.items()
+                if tails and key.operation == "exec"
+            ]
+        except ValueError:
+            return False
+        for key, starts, times in spans:
+            self._overlaps[key.rank].add(key, starts, times)
+        return True
+
+    def _share_overlaps(self, fewest: int) -> None:
+        for overlaps in self._overlaps.values():
+            if len(overlaps) >= fewest:
+                for key, ms in overlaps.take_excess().items():
+                    self._add(key, 0, -ms)
 
     def _gather(self, lines: list[bytes]) -> list[bytes]:
         """The hot loop. Returns the lines that have no shortcut and cannot be given one."""
@@ -172,9 +210,11 @@ class LogReader:
                     unusual.append(line)
                     continue
             times.append(tail)
+            if end:
+                times.starts.append(line[start:end])
         return unusual
 
-    def _learn(self, line: bytes, head: bytes) -> list[bytes] | None:
+    def _learn(self, line: bytes, head: bytes) -> _Tails | None:
         if len(line) > _MOST_SHORTCUT_BYTES or b"\x1b" in line[-12:] or b",info," in line:
             return None
         records = list(_records(line))
@@ -211,6 +251,9 @@ class LogReader:
             else:
                 self._add(_Key(rank, timed.operation, timed.call), 1, timed.ms)
                 self._note_time(timed)
+                if timed.start_ms is not None and timed.operation == "exec":
+                    key = _Key(rank, timed.operation, timed.call)
+                    self._overlaps[rank].add(key, [timed.start_ms], [timed.ms])
         return whole
 
     def _note_time(self, timed: Timed | None) -> None:
@@ -281,7 +324,7 @@ def _fits(line: bytes, volatile: _Volatile, timed: Timed) -> bool:
     return same_columns and _onednn_ms([line.rpartition(b",")[2]]) is not None
 
 
-def _totals(gathered: dict[_Key, list[bytes]]) -> dict[_Key, tuple[int, float]] | None:
+def _totals(gathered: dict[_Key, _Tails]) -> dict[_Key, tuple[int, float]] | None:
     """Calls and milliseconds of each key; None if any gathered text is not a plain time."""
     totals = {}
     for key, times in gathered.items():
