@@ -32,7 +32,8 @@ def measure_overhead() -> Overhead:
         return min(round_ns() for _ in range(_ROUNDS))
 
     log = LibraryLog()
-    plain = fastest_ns()
+    with log.mkl_silenced():
+        plain = fastest_ns()
     log.start()
     try:
         logged = fastest_ns()
@@ -40,7 +41,8 @@ def measure_overhead() -> Overhead:
         log.stop()
     session = ProfilerSession(memory=False)
     try:
-        recorded = fastest_ns()
+        with log.mkl_silenced():
+            recorded = fastest_ns()
     finally:
         events = len(session.stop().events()) / _ROUNDS
     return Overhead(max(0, recorded - plain) / events, max(0, logged - plain) / _CALLS)

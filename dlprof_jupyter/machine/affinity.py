@@ -56,8 +56,12 @@ def _openmp_places() -> Iterator[set[int]]:
     for path in (None, *set(copies)):
         with suppress(OSError, AttributeError):
             runtime = ctypes.CDLL(path, os.RTLD_NOLOAD)
-            # GOMP_CPU_AFFINITY may list more than taskset allowed. Only that number is kept.
-            for place in range(min(runtime.omp_get_num_places(), runtime.omp_get_num_procs())):
+            seen: set[int] = set()
+            for place in range(runtime.omp_get_num_places()):
                 cpus = (ctypes.c_int * runtime.omp_get_place_num_procs(place))()
                 runtime.omp_get_place_proc_ids(place, cpus)
                 yield set(cpus)
+                seen.update(cpus)
+                # GOMP_CPU_AFFINITY may list more than taskset allowed. Only that number is kept.
+                if len(seen) >= runtime.omp_get_num_procs():
+                    break

@@ -2,6 +2,7 @@ import ctypes
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -90,6 +91,8 @@ def test_nothing_of_ours_is_printed_and_all_else_is(capfd):
 def test_a_process_that_was_already_verbose_stays_so_and_is_still_tied():
     script = """
 import ctypes, torch, dlprof_jupyter as dl
+from dlprof_jupyter.torch_compat import library_verbosity
+library_verbosity._onednn_state = lambda: None  # As without symbols: timestamps stay off.
 model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.GELU(), torch.nn.Conv2d(8, 16, 3))
 images = torch.ones(2, 3, 16, 16)
 model(images)
@@ -130,6 +133,18 @@ def test_a_torch_without_the_libraries_says_so(monkeypatch):
     assert "no MKL" in repr(r.profile)
     assert r.profile.stats.mkl_ms is r.profile.stats.onednn_ms is None
     assert r.profile.primitives.empty
+
+
+def test_calls_from_all_threads_of_an_operator_count_once():
+    line = "onednn_verbose,v1,{:f},ukernel,exec,cpu,brgemm,,undef,,5\n"
+    with dl.record() as r:
+        now = time.time() * 1e3
+        for start in (now, now, now + 1, now + 1, now + 10):
+            ctypes.CDLL(None).printf(line.format(start).encode())
+        time.sleep(0.02)
+    assert r.profile.stats.onednn_ms == pytest.approx(11, abs=0.01)
+    calls = r.profile.primitives
+    assert (calls["calls"].sum(), calls["total_ms"].sum()) == (5, pytest.approx(11, abs=0.01))
 
 
 def test_a_slow_caller_does_not_take_its_solvers_call():
