@@ -153,8 +153,8 @@ def run(command, folder, **variables):
 @pytest.fixture(scope="module")
 def run_cell(tmp_path_factory):
     folder = tmp_path_factory.mktemp("docs")
-    environment = kernel_environment() | {"IPYTHONDIR": str(folder), "HF_HUB_OFFLINE": "1"}
-    with run_kernel(cwd=folder, env=environment) as kernel:
+    variables = {"IPYTHONDIR": str(folder), "PYTHONPATH": str(PROJECT), "HF_HUB_OFFLINE": "1"}
+    with run_kernel(cwd=folder, env=kernel_environment() | variables) as kernel:
 
         def run_cell(code):
             reply = kernel.execute_interactive(code, timeout=240, stop_on_error=False)["content"]
