@@ -22,14 +22,25 @@ def server(tmp_path_factory):
     server.stop()
 
 
-@pytest.fixture
-def lab(browser, server):
-    """Every browser test also holds that nothing went wrong, and that no other host was asked."""
+@pytest.fixture(scope="module")
+def shared_lab(browser, server):
     lab = Lab(browser, server)
     yield lab
-    errors, foreign = list(lab.errors), list(lab.foreign_requests)
     lab.page.close()
-    server.stop_kernels()
-    server.reset_settings()
+
+
+@pytest.fixture
+def lab(request, browser, server):
+    """Every browser test also holds that nothing went wrong, and that no other host was asked."""
+    is_own = request.node.get_closest_marker("own_page")
+    lab = Lab(browser, server) if is_own else request.getfixturevalue("shared_lab")
+    yield lab
+    errors, foreign = list(lab.errors), list(lab.foreign_requests)
+    if is_own:
+        lab.page.close()
+        server.stop_kernels()
+        server.reset_settings()
+    else:
+        lab.clear()
     assert errors == []
     assert foreign == []

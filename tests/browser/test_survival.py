@@ -2,10 +2,13 @@
 
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from support.files import LOG
 from support.lab import PROFILE, SETUP
+
+pytestmark = pytest.mark.own_page
 
 QUICK = "%load_ext dlprof_jupyter\n%dlprof -q --name {} pass"
 

@@ -5,6 +5,7 @@ from support.lab import PROFILE, READ_THREADS, SETUP
 
 
 @pytest.mark.parametrize("subshells", ["disabled", "perCommTarget"])
+@pytest.mark.own_page
 def test_sliders_and_the_magic_stay_in_step(lab, subshells):
     plugin = "@jupyterlab/apputils-extension:kernels-settings"
     lab.server.set_settings(plugin, {"commsOverSubshells": subshells})

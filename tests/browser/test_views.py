@@ -1,5 +1,6 @@
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 import dlprof_jupyter as dl
@@ -15,6 +16,7 @@ PAINTED = """chart => [...chart.querySelectorAll('div')].flatMap(function canvas
 }).join()"""
 
 
+@pytest.mark.own_page
 def test_every_view_draws_and_fits_a_narrow_panel(lab):
     lab.open([SETUP, PROFILE])
     expect(lab.panel).to_contain_text("No profile yet")
@@ -59,6 +61,7 @@ def test_every_view_draws_and_fits_a_narrow_panel(lab):
     assert charts.first.evaluate(PAINTED) != light
 
 
+@pytest.mark.own_page
 def test_history_compares_renames_links_and_exports(lab, tmp_path):
     lab.server.set_settings("dlprof-jupyter:plugin", {"historySize": 2})
     lab.open([SETUP, PROFILE, "%%dlprof -q --name wide\nTrainer(classes=300).train(4)"])
@@ -103,6 +106,7 @@ def test_profile_this_cell_leaves_the_source_alone(lab):
     expect(lab.cell(1)).to_contain_text("----> 1 1 / 0")
 
 
+@pytest.mark.own_page
 def test_nothing_is_fetched_for_a_closed_panel(lab):
     lab.open([SETUP, PROFILE, "import sys; print('bokeh' in sys.modules)"], panel=False)
     lab.run(0)

@@ -151,9 +151,21 @@ class Lab:
             self.foreign_requests.append(request.url)
 
     def start(self, path=None):
+        if self.page.url != "about:blank" and path is None:
+            return
         tree = f"/tree/{path}" if path else ""
         self.page.goto(f"{self._workspace}{tree}?token={self.server.token}")
         self.wait_for_lab()
+
+    def clear(self):
+        """For the next test on this page."""
+        self.page.evaluate("""async () => {
+            jupyterapp.shell.collapseRight();
+            for (const widget of [...jupyterapp.shell.widgets('main')]) widget.dispose();
+            await jupyterapp.serviceManager.sessions.shutdownAll();
+        }""")
+        for noted in (self.errors, self.foreign_requests, self.sent):
+            noted.clear()
 
     def wait_for_lab(self):
         self.page.wait_for_function("window.jupyterapp")
