@@ -10,6 +10,7 @@ from torch import nn
 from dlprof_jupyter.base.errors import ArgumentError
 from dlprof_jupyter.optimization.changes import Changes
 from dlprof_jupyter.optimization.layers.convolution import Convolution
+from dlprof_jupyter.optimization.layers.guards import is_plain_float
 from dlprof_jupyter.optimization.layers.linear import Linear
 from dlprof_jupyter.optimization.remedy import some
 from dlprof_jupyter.optimization.subject import Subject
@@ -32,7 +33,8 @@ def handle_layer(
 
 def make_watchable(modules: Iterable[nn.Module]) -> None:
     """For layers from whose weights something will be derived."""
-    move_out_of_files({t for module in modules for t in (*module.parameters(), *module.buffers())})
+    tensors = {one for module in modules for one in (*module.parameters(), *module.buffers())}
+    move_out_of_files(filter(is_plain_float, tensors))
 
 
 def large_linears(subject: Subject, survey: Survey) -> dict[str, set[Use]]:

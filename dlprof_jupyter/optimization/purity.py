@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from dlprof_jupyter.optimization.functions import original_of
 from dlprof_jupyter.optimization.operator_names import is_in_place, operators_named
 from dlprof_jupyter.torch_compat.module_calls import is_bare
 
@@ -78,7 +79,7 @@ class Reads:
         elif inspect.ismethod(value) and inspect.isfunction(value.__func__):
             self._follow(value.__func__, value.__self__)
         elif inspect.isfunction(value):
-            self._follow(value, _MISSING)
+            self._follow(original_of(value), _MISSING)
         else:
             raise NotAFormula
 

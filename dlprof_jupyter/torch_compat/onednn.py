@@ -1,4 +1,4 @@
-"""oneDNN's own entry points in torch, which can fuse an activation and take packed weights."""
+"""oneDNN's own entry points in torch, which can take packed weights."""
 
 import os
 import platform
@@ -14,9 +14,8 @@ _IS_BUILT_IN: bool = _BACKEND.is_available()
 
 Geometry = tuple[Sequence[int], Sequence[int], Sequence[int], int]
 """Padding, stride, dilation and groups."""
-Activation = tuple[str, list[float]]
-"""oneDNN's name for it, and its arguments."""
-NO_ACTIVATION: Activation = ("none", [])
+# Its fused ReLU turns NaN into zero, which would hide a model that has diverged.
+_NO_ACTIVATION: Any = ("none", [], "")
 
 
 def is_on() -> bool:
@@ -35,16 +34,21 @@ def only_converts_bf16() -> bool:
     return is_x86 and takes_bf16() and not has_avx512
 
 
-def convolve(
-    images: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, activation: Activation
-) -> Tensor:
-    result: Tensor = _OPS._convolution_pointwise(images, weight, bias, *geometry, *activation, "")
+def convolve(images: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
+    result: Tensor = _OPS._convolution_pointwise(
+        images, weight, _dense(bias), *geometry, *_NO_ACTIVATION
+    )
     return result
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    result: Tensor = _OPS._linear_pointwise(inputs, weight, bias, *NO_ACTIVATION, "")
+    result: Tensor = _OPS._linear_pointwise(inputs, weight, _dense(bias), *_NO_ACTIVATION)
     return result
+
+
+def _dense(bias: Tensor | None) -> Tensor | None:
+    """These operators ignore its strides."""
+    return None if bias is None else bias.contiguous()
 
 
 def packed_filters(weight: Tensor, geometry: Geometry, input_shape: Sequence[int]) -> Tensor:

@@ -114,7 +114,7 @@ def test_the_remedies_change_what_runs(training, inference):
     subject = inference()
     dl.apply_remedies(*subject, **FOR_INFERENCE)
     subject.step()
-    assert not {"aten::batch_norm", "aten::relu_", "aten::conv2d"} & operators_of(subject.step)
+    assert not {"aten::batch_norm", "aten::conv2d"} & operators_of(subject.step)
 
 
 def test_undoing_leaves_the_model_as_it_was(training):

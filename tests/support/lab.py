@@ -33,7 +33,7 @@ def kernel_environment():
     # ipykernel stops forwarding the output of subprocesses when it sees pytest's variable.
     environment = {name: text for name, text in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
     environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), environment["PATH"]])
-    environment["PYTHONPATH"] = str(Path(__file__).parents[1])
+    environment["PYTHONPATH"] = os.pathsep.join(map(str, Path(__file__).parents[1:3]))
     # The same thread counts on every machine.
     environment["OMP_NUM_THREADS"] = "2"
     return environment

@@ -20,7 +20,7 @@ from dlprof_jupyter.optimization.layers.guards import (
 )
 from dlprof_jupyter.optimization.layers.layout import Relaid, is_last, is_standard, marked, relaid
 from dlprof_jupyter.optimization.layers.norms import Affine
-from dlprof_jupyter.optimization.layers.winograd import winograd_conv2d
+from dlprof_jupyter.optimization.layers.winograd import is_tame, winograd_conv2d
 from dlprof_jupyter.torch_compat import onednn
 from dlprof_jupyter.torch_compat.call_context import without_subclasses_or_modes
 from dlprof_jupyter.torch_compat.module_calls import convolves_plainly, own_parameter
@@ -34,7 +34,8 @@ class Merged(NamedTuple):
 
     convolution: "Convolution"
     affine: Affine | None = None
-    activation: onednn.Activation = onednn.NO_ACTIVATION
+    limits: tuple[float, float | None] | None = None
+    """Of a ReLU or ReLU6."""
 
 
 class Work(NamedTuple):
@@ -97,9 +98,9 @@ class Convolution(Handler):
             isinstance(module, nn.Conv2d)
             and type(module).forward is _FORWARD
             and convolves_plainly(module)
-            and own_parameter(module, "weight") is not None
+            and type(own_parameter(module, "weight")) is nn.Parameter
             and module.padding_mode == "zeros"
-            and not isinstance(module.padding, str)
+            and type(module.padding) is type(module.stride) is type(module.dilation) is tuple
         )
 
     @property
@@ -156,7 +157,7 @@ class Convolution(Handler):
         pixels = images.numel() // (images.shape[1] * conv.stride[0] * conv.stride[1])
         on_output = affine if pixels < conv.weight.shape[1:].numel() else None
         weight, bias = self._scaled(None if on_output else affine)
-        if tile:
+        if tile and is_tame(images):
             outputs = winograd_conv2d(images, weight, bias, tile)
         else:
             if type(images) is Relaid:
@@ -211,11 +212,10 @@ class Convolution(Handler):
         return work.compute() if self.usual else None
 
     def _following(self) -> tuple[nn.Module, ...]:
-        following = tuple(self.options.get("fold_norm", ()))
-        pair = self.options.get("fuse_depthwise")
+        own, pair = self.options.get("fold_norm", ()), self.options.get("fuse_depthwise")
         if pair and (second := handler_of(pair[0], Convolution)):
-            following += (pair[0], *second.options.get("fold_norm", ()))
-        return following
+            return *own, pair[0], *second.options.get("fold_norm", ())[:1]
+        return tuple(own[:1])
 
     def can_follow(self, work: Work) -> bool:
         conv, first = self.module, work.stages[0].convolution
@@ -247,21 +247,15 @@ class Convolution(Handler):
 
 
 def _infer(stage: Merged, images: Tensor, padding: tuple[int, int] | None = None) -> Tensor:
-    convolution, affine, (name, limits) = stage
+    convolution, affine, limits = stage
     with torch.no_grad():
         weight, bias = convolution.prepared(affine, images)
-        if padding is None and (tile := convolution.tile_for(images)):
+        if padding is None and (tile := convolution.tile_for(images)) and is_tame(images):
             outputs = winograd_conv2d(images, weight, bias, tile)
-            return (
-                outputs.relu_()
-                if name == "relu"
-                else outputs.clamp_(*limits)
-                if limits
-                else outputs
-            )
-        geometry = convolution.geometry
-        geometry = geometry if padding is None else (padding, *geometry[1:])
-        return onednn.convolve(images, weight, bias, geometry, stage.activation)
+        else:
+            geometry = convolution.geometry
+            outputs = onednn.convolve(images, weight, bias, (padding or geometry[0], *geometry[1:]))
+        return outputs.clamp_(*limits) if limits else outputs
 
 
 def _infer_by_rows(first: Merged, pointwise: Merged, *, images: Tensor) -> Tensor:

@@ -23,10 +23,11 @@ FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 _CONVOLUTIONS = operators_named("conv2d conv3d conv_transpose2d conv_transpose3d")
 # These give the same values in any layout, draw no random numbers by it, and return no view.
+# group_norm is left out: channels-last, it loses precision, and its backward pass can crash.
 _ANY_LAYOUT = _CONVOLUTIONS | operators_named(
     "add sub mul div truediv neg pow sqrt rsqrt exp abs clamp mean sum cat concat pad "
     "relu relu6 leaky_relu prelu elu selu gelu silu mish hardtanh hardswish hardsigmoid sigmoid "
-    "tanh batch_norm group_norm interpolate pixel_shuffle max_pool2d max_pool3d avg_pool2d "
+    "tanh batch_norm interpolate pixel_shuffle max_pool2d max_pool3d avg_pool2d "
     "avg_pool3d adaptive_avg_pool2d adaptive_avg_pool3d dropout2d dropout3d"
 )
 _IN_PLACE = set(filter(is_in_place, _ANY_LAYOUT))

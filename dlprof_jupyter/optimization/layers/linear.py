@@ -31,7 +31,7 @@ class Linear(Handler):
     @staticmethod
     def suits(module: nn.Module) -> bool:
         is_linear = type(module).forward is _FORWARD or _is_transposed(module)
-        return is_linear and own_parameter(module, "weight") is not None
+        return is_linear and type(own_parameter(module, "weight")) is nn.Parameter
 
     @staticmethod
     def is_large(module: nn.Module) -> bool:

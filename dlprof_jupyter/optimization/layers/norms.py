@@ -1,6 +1,5 @@
 """The scale and shift of a norm whose statistics are fixed."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,13 +12,9 @@ from dlprof_jupyter.optimization.layers.guards import is_plain_float, needs_grad
 from dlprof_jupyter.optimization.operator_names import operators_named
 from dlprof_jupyter.optimization.purity import ARITHMETIC, NotAFormula, Only, Reads
 from dlprof_jupyter.torch_compat.module_calls import is_bare
-from dlprof_jupyter.torch_compat.onednn import Activation
 
-ACTIVATIONS: dict[type, Callable[[Any], Activation]] = {
-    nn.ReLU: lambda _: ("relu", []),
-    nn.ReLU6: lambda module: ("hardtanh", [float(module.min_val), float(module.max_val)]),
-}
-"""Those that oneDNN can do as the last part of a convolution."""
+ACTIVATIONS = {kind: kind.forward for kind in (nn.ReLU, nn.ReLU6)}
+"""Those that may lie between two merged convolutions."""
 _FIXED_IN_EVAL = (nn.BatchNorm2d.forward, nn.SyncBatchNorm.forward, nn.InstanceNorm2d.forward)
 _ALWAYS_FIXED = FrozenBatchNorm2d.forward
 _OPERATORS = ARITHMETIC | operators_named("view reshape unsqueeze getitem batch_norm")

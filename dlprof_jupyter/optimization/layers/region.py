@@ -32,7 +32,7 @@ _MIND_MODES = (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncod
 class _ThisThread(threading.local):
     def __init__(self) -> None:
         self.is_inside = False
-        self.deferred: dict[int, weakref.ref[Deferred]] = {}
+        self.deferred: list[weakref.ref[Deferred]] = []
 
 
 _thread = _ThisThread()
@@ -113,22 +113,17 @@ class Deferred(Special):
         return all(mode is _BEFORE_ANY_OPERATOR for mode in function_modes())
 
     @staticmethod
-    def of(work: Computation) -> "Deferred":
-        made: Deferred = Tensor.__new__(Deferred)
-        made.work, key, waiting = work, id(made), _thread.deferred
-
-        def forget(_: Any) -> None:
-            waiting.pop(key, None)
-            _stop_watching_if_idle()
-
-        waiting[key] = weakref.ref(made, forget)
+    def of(work: Computation) -> Any:
+        made: Any = torch.empty(0, dtype=torch.float32)
+        made.__class__, made.work = Deferred, work
+        # With no callback, in which Python would swallow an interrupt.
+        _thread.deferred.append(weakref.ref(made))
         if not function_modes():
             _BEFORE_ANY_OPERATOR.__enter__()
         return made
 
     @hidden_from_compiler
     def make_ordinary(self) -> None:
-        _thread.deferred.pop(id(self), None)
         with (
             without_subclasses_or_modes(),
             torch.autocast("cpu", enabled=False),
@@ -138,7 +133,6 @@ class Deferred(Special):
             self.become(self.work.compute())
 
     def become(self, result: Tensor) -> None:
-        _thread.deferred.pop(id(self), None)
         del self.work
         self.data = result
         self.__class__ = type(result)  # type: ignore[assignment]
@@ -155,19 +149,14 @@ class Deferred(Special):
 def settle() -> None:
     """Computes all that is deferred on this thread."""
     _compute_deferred()
-    _stop_watching_if_idle()
+    if function_modes()[-1:] == [_BEFORE_ANY_OPERATOR]:
+        _BEFORE_ANY_OPERATOR.__exit__(None, None, None)
 
 
 def _compute_deferred() -> None:
     while _thread.deferred:
-        _, reference = _thread.deferred.popitem()
-        if type(tensor := reference()) is Deferred:
+        if type(tensor := _thread.deferred.pop()()) is Deferred:
             tensor.make_ordinary()
-
-
-def _stop_watching_if_idle() -> None:
-    if not _thread.deferred and function_modes()[-1:] == [_BEFORE_ANY_OPERATOR]:
-        _BEFORE_ANY_OPERATOR.__exit__(None, None, None)
 
 
 class _BeforeAnyOperator(TorchFunctionMode):

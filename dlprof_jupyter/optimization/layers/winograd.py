@@ -17,6 +17,7 @@ from dlprof_jupyter.torch_compat.eager import is_batched_gradient
 # With these points the rounding error stays close to that of a direct convolution.
 _POINTS = {2: (0, 1, -1), 4: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)}
 TILES = tuple(_POINTS)
+_LARGEST = 9000
 
 
 class _Transforms(NamedTuple):
@@ -29,8 +30,15 @@ class _Transforms(NamedTuple):
 
 def winograd_conv2d(images: Tensor, weight: Tensor, bias: Tensor | None, tile: int) -> Tensor:
     """As `conv2d` with a stride and a padding of 1. The result is channels-last."""
-    outputs = _Convolution.apply(images, weight, tile)  # type: ignore[no-untyped-call]
+    outputs = _Winograd.apply(images, weight, tile)  # type: ignore[no-untyped-call]
     return outputs if bias is None else outputs.add_(bias[:, None, None])  # type: ignore[no-any-return]
+
+
+def is_tame(images: Tensor) -> bool:
+    """A NaN or a huge value, as marks missing data, would spoil its whole tile."""
+    in_memory_order = images if images.is_contiguous() else images.permute(0, 2, 3, 1)
+    low, high = torch.aminmax(in_memory_order.detach())
+    return low.item() > -_LARGEST and high.item() < _LARGEST
 
 
 @cache
@@ -50,7 +58,7 @@ def _transforms(tile: int) -> _Transforms:
     return _Transforms(*map(torch.from_numpy, _matrices(tile)))
 
 
-class _Convolution(torch.autograd.Function):
+class _Winograd(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, images: Tensor, weight: Tensor, tile: int) -> Tensor:
         outputs, data, filters = _forward(images, weight, tile)

@@ -1,9 +1,8 @@
 """Computes the user's focal loss with ours, for as long as the two are the same formula."""
 
 import math
-from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial, update_wrapper
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,10 +11,11 @@ from torch import Tensor, nn
 from dlprof_jupyter.base.errors import ArgumentError
 from dlprof_jupyter.nn import sigmoid_focal_loss
 from dlprof_jupyter.optimization.changes import Call, Changes, Handler
+from dlprof_jupyter.optimization.functions import give_back, take_over
 from dlprof_jupyter.optimization.layers.guards import is_plain_float
 from dlprof_jupyter.optimization.operator_names import operators_named
 from dlprof_jupyter.optimization.purity import ARITHMETIC, PLAIN, NotAFormula, Only, Reads
-from dlprof_jupyter.optimization.reaching import Variable, is_users_function, reachable
+from dlprof_jupyter.optimization.reaching import reachable
 from dlprof_jupyter.optimization.remedy import Remedy, Stage, some
 from dlprof_jupyter.optimization.subject import Subject
 from dlprof_jupyter.optimization.survey import Survey
@@ -29,7 +29,7 @@ _OPERATORS = ARITHMETIC | operators_named(
 _MOST_REMEMBERED = 64
 
 
-class FocalLoss(Remedy):
+class FasterFocalLoss(Remedy):
     name = "focal_loss"
     summary = "This loss gives way to dlprof_jupyter.nn.sigmoid_focal_loss where they agree."
     stage = Stage.STEP
@@ -49,24 +49,13 @@ class FocalLoss(Remedy):
         for _, loss in losses:
             if isinstance(loss, nn.Module):
                 changes.handle(loss, _FocalModule, self.name)
-                continue
-            if not isinstance(stand_in := loss.get(), _FocalFunction):
-                loss.set(stand_in := _FocalFunction(stand_in))
-            changes.callback(_put_back, loss, stand_in)
+            else:
+                changes.callback(give_back, loss)
+                take_over(loss, _FocalFunction)
 
 
-def _losses(subject: Subject) -> Iterator[tuple[str, Variable | nn.Module]]:
-    for found in reachable(subject, lambda name: "focal" in name.lower()):
-        if isinstance(found, nn.Module):
-            yield type(found).__name__, found
-        elif is_users_function(value := found.get()) or isinstance(value, _FocalFunction):
-            yield found.name, found
-
-
-def _put_back(variable: Variable, stand_in: "_FocalFunction") -> None:
-    # The user may have defined the function anew since.
-    if variable.get() is stand_in:
-        variable.set(stand_in.__wrapped__)
+def _losses(subject: Subject) -> list[tuple[str, Any]]:
+    return [(name, loss) for name, loss in reachable(subject) if "focal" in name.lower()]
 
 
 class _Shortcut:
@@ -83,33 +72,38 @@ class _Shortcut:
             return None
         logits, targets = pair
         is_plain = all(isinstance(one, PLAIN) for one in (*rest, *kwargs.values()))
-        if not is_plain or logits.shape != targets.shape or not self._is_formula(loss):
+        if not is_plain or logits.shape != targets.shape or (read := self._read_by(loss)) is None:
             return None
-        if (key := repr((logits.dim(), rest, kwargs))) not in self._known:
-            self._known[key] = _settings_of(lambda *two: loss(*two, *rest, **kwargs), logits.dim())
+        if (
+            key := repr((logits.dim(), rest, kwargs, [one.item() for one in read]))
+        ) not in self._known:
+            formula = partial(_only_formula, lambda *two: loss(*two, *rest, **kwargs), read)
+            self._known[key] = _settings_of(formula, logits.dim())
         if not (settings := self._known[key]):
             return None
         low, high = torch.aminmax(targets.detach())
         return sigmoid_focal_loss(logits, targets, *settings) if 0 <= low <= high <= 1 else None
 
-    def _is_formula(self, loss: Call) -> bool:
+    def _read_by(self, loss: Call) -> list[Tensor] | None:
+        """The constants that it keeps as tensors. None if it is no formula."""
         if self._reads is None or not self._reads.hold() or len(self._known) > _MOST_REMEMBERED:
             self._reads, self._known = None, {}
             with suppress(NotAFormula):
                 self._reads = Reads(loss, _OPERATORS)
-        return self._reads is not None and not self._reads.tensors
+        if self._reads is None or any(
+            t.numel() != 1 or t.requires_grad for t in self._reads.tensors
+        ):
+            return None
+        return self._reads.tensors
 
 
 class _FocalFunction:
-    __wrapped__: Call
-
     def __init__(self, original: Call) -> None:
-        update_wrapper(self, original)
-        self._shortcut = _Shortcut()
+        self._original, self._shortcut = original, _Shortcut()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        loss = None if is_watched() else self._shortcut.attempt(self.__wrapped__, args, kwargs)
-        return self.__wrapped__(*args, **kwargs) if loss is None else loss
+        loss = None if is_watched() else self._shortcut.attempt(self._original, args, kwargs)
+        return self._original(*args, **kwargs) if loss is None else loss
 
 
 class _FocalModule(Handler):
@@ -123,12 +117,13 @@ class _FocalModule(Handler):
         return proceed(*args, **kwargs) if loss is None else loss
 
 
-def _settings_of(loss: Call, axes: int) -> _Settings | None:
-    """Alpha and gamma follow from single values. Then soft targets of two shapes must agree."""
+def _only_formula(loss: Call, constants: list[Tensor], *pair: Tensor) -> Any:
+    with Only(_OPERATORS, protected=(*pair, *constants)):
+        return loss(*pair)
 
-    def theirs(*pair: Tensor) -> Any:
-        with Only(_OPERATORS, protected=pair):
-            return loss(*pair)
+
+def _settings_of(theirs: Call, axes: int) -> _Settings | None:
+    """Alpha and gamma follow from single values. Then soft targets of two shapes must agree."""
 
     def at(logit: float, target: float) -> float:
         values = (torch.full((1,) * axes, one, dtype=torch.float64) for one in (logit, target))

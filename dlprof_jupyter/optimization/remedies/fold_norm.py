@@ -1,4 +1,4 @@
-"""Merges a fixed norm, and the activation after it, into the convolution before them."""
+"""Merges a fixed norm into the convolution before it."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ _IN_SEQUENCE = nn.Sequential.forward
 
 class FoldNorm(Remedy):
     name = "fold_norm"
-    summary = "Each convolution does the work of the fixed norm, and the activation, after it."
+    summary = "Each convolution does the work of the fixed norm after it."
 
     def plan(self, subject: Subject, survey: Survey) -> list[_Chain]:
         chains = []
@@ -102,16 +102,18 @@ class _Norm(_Follower):
 
 class _Activation(_Follower):
     def joined(self, work: Work) -> Work | None:
-        describe = ACTIVATIONS.get(type(self.module))
-        return work.merging(activation=describe(self.module)) if describe else None
+        module = self.module
+        if ACTIVATIONS.get(type(module)) is not type(module).forward:
+            return None
+        return work.merging(
+            limits=(getattr(module, "min_val", 0), getattr(module, "max_val", None))
+        )
 
     def handed_on(self, work: Work, inputs: region.Deferred) -> Any:
+        """Only ever on the way to a pointwise convolution."""
         if not self.module.inplace:
             return work.handed_on()
-        if work.following:
-            inputs.work = work
-        else:
-            inputs.become(work.compute())
+        inputs.work = work
         return inputs
 
 

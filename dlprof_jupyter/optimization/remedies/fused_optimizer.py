@@ -66,6 +66,8 @@ class _UpdateFirst:
             if ours:
                 flags = {"foreach": None, mode: True}
                 optimizers.step_group(optimizer, {**group, **flags, "params": ours})
+                # Fused kernels forget this, by which autograd refuses a graph of the old weights.
+                torch.autograd.graph.increment_version(ours)
                 group = {**group, "params": theirs}
         return optimizers.gather(optimizer, group, *lists)
 
