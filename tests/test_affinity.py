@@ -48,7 +48,7 @@ def test_binding_hides_no_cpu_and_adds_none(variables, mask):
 
 
 def test_a_mask_that_the_user_narrows_later_is_respected(monkeypatch):
-    for name in affinity._BINDING:
+    for name in affinity.BINDING_VARIABLES:
         monkeypatch.delenv(name, raising=False)
     with affinity.running_on(CPUS[1:]):
         assert affinity.allowed_cpus() == set(CPUS[1:])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dlprof_jupyter.machine.cgroups import read_text
 
-_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "KMP_AFFINITY", "GOMP_CPU_AFFINITY")
+BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "KMP_AFFINITY", "GOMP_CPU_AFFINITY")
 
 
 def allowed_cpus() -> set[int]:
@@ -25,7 +25,7 @@ def allowed_cpus() -> set[int]:
         # The kernel leaves out what a cpuset has taken away since.
         with running_on(cpus.union(*places)):
             return os.sched_getaffinity(0)
-    if any(name in os.environ for name in _BINDING):
+    if any(name in os.environ for name in BINDING_VARIABLES):
         # A runtime that cannot be asked has left its threads on the other CPUs.
         for thread in Path("/proc/self/task").glob("*"):
             with suppress(OSError):

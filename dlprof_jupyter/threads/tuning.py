@@ -11,6 +11,7 @@ import torch
 
 from dlprof_jupyter.base.errors import ArgumentError, TrialError
 from dlprof_jupyter.base.progress import Deadline, announce, checked_budget, progress_bar
+from dlprof_jupyter.machine.affinity import BINDING_VARIABLES
 from dlprof_jupyter.machine.topology import Topology, read_topology
 from dlprof_jupyter.threads import process_options
 from dlprof_jupyter.threads import settings as threads
@@ -52,13 +53,15 @@ def tune(
     if not isinstance(objective, str) or objective not in OBJECTIVES:
         raise ArgumentError(f"objective must be one of {', '.join(OBJECTIVES)}, not {objective!r}.")
     topology = read_topology()
+    # Replicas get cores of their own, and OpenMP would bind each one's threads to the same few.
+    unbound = {} if objective == "time" else dict.fromkeys(BINDING_VARIABLES)
     with snapshot_of(step) as snapshot:
         announce(
             f"Running a copy of the code many times in worker processes, for up to about "
             f"{deadline.seconds:g} s. Your variables and files stay as they are."
         )
         with (
-            Pool(deadline, _GRACE_SECONDS) as pool,
+            Pool(deadline, _GRACE_SECONDS, unbound) as pool,
             progress_bar("Tuning", deadline.seconds) as bar,
         ):
 
