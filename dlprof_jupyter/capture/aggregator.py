@@ -29,7 +29,7 @@ class Aggregator:
         self.timeline = Timeline()
         self.memory = MemoryTracker()
         self.dataflow = Dataflow()
-        self.timeline_is_cut = self.saw_other_threads = self.saw_parallel_calls = False
+        self.timeline_is_cut = self.saw_other_threads = False
         self._attribution = Attribution(roots)
         self._overhead = overhead
         self._timeline_events = timeline_events
@@ -121,6 +121,7 @@ class Aggregator:
             sample = _sample_of(chunk.marks[index])
             sample.overhead_ns += len(lines) * self._overhead.line_ns
             ops = _tie(lines, tree, by_mark[index], matcher)
+            of_team = _shares_of_team(lines, ops)
             for line, op in zip(lines, ops, strict=True):
                 ns = line.ms * 1e6 * shares.get(id(line), 1)
                 site = CallSite(
@@ -129,8 +130,9 @@ class Aggregator:
                     op.signature if op else None,
                     op.phase if op else chunk.marks[index].span.stratum.phase,
                 )
-                sample.tally.add_call(line.operation, site, ns)
-                self.saw_parallel_calls |= line.worker > 0
+                sample.tally.add_call(
+                    line.operation, site, ns * of_team.get((line.call.library, op), 1)
+                )
                 if line.operation != "exec" or line.worker:
                     continue
                 if op is not None:
@@ -162,6 +164,19 @@ def _shares_of_wall_time(lines: list[Timed]) -> dict[int, float]:
     dated = [line for line in lines if line.start_ms is not None and line.operation == "exec"]
     shares = wall_shares([line.start_ms or 0 for line in dated], [line.ms for line in dated])
     return dict(zip(map(id, dated), shares.tolist(), strict=True))
+
+
+def _shares_of_team(
+    lines: list[Timed], ops: list[Event | None]
+) -> dict[tuple[str, Event | None], float]:
+    """MKL gives no time of day. An operator's calls from all threads last as long as its own."""
+    own: dict[Event | None, float] = defaultdict(float)
+    team: dict[Event | None, float] = defaultdict(float)
+    for line, op in zip(lines, ops, strict=True):
+        if line.call.library == "mkl":
+            team[op] += line.ms
+            own[op] += 0 if line.worker else line.ms
+    return {("mkl", op): own[op] / ms for op, ms in team.items() if ms}
 
 
 def _sample_of(mark: Mark) -> Sample:

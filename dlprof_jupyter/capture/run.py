@@ -182,8 +182,6 @@ class Run:
             yield "With --memory, torch records only the calling thread; other threads are missing."
         if aggregator.saw_other_threads:
             yield "Several threads ran operators, so operator times can exceed the wall time."
-        if aggregator.saw_parallel_calls:
-            yield "Some MKL calls ran side by side; their rows add up the time of all threads."
         if aggregator.timeline_is_cut:
             yield f"The timeline keeps only the first {len(aggregator.timeline):,} recorded events."
 

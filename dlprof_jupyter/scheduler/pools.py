@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from dlprof_jupyter.machine.affinity import allowed_cpus
 from dlprof_jupyter.machine.topology import read_topology
 from dlprof_jupyter.scheduler import policy
 from dlprof_jupyter.scheduler.codegen import PassCode, StageCode
@@ -52,9 +53,10 @@ class _PoolThread:
 
     def _serve(self, on_siblings: bool) -> None:
         _initialise_thread()
-        if on_siblings:
-            with suppress(OSError, AttributeError):
-                os.sched_setaffinity(0, {n for c in read_topology().cores for n in c.cpus[1:]})
+        siblings = {cpu for core in read_topology().cores for cpu in core.cpus[1:]}
+        # It has inherited the caller's mask, which OpenMP may have bound to one core.
+        with suppress(OSError, AttributeError):
+            os.sched_setaffinity(0, siblings if on_siblings else allowed_cpus())
         while (order := self.jobs.get()) is not None:
             job, pool, done = order
             job.run_elsewhere(pool)

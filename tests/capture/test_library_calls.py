@@ -163,3 +163,13 @@ def test_solvers_in_a_row_keep_their_own_routines():
     wanted = {"getrf": "linalg_lu_factor_ex", "geqrf": "linalg_qr", "gesdd": "_linalg_svd"}
     wanted |= {"syevd": "_linalg_eigh", "geev": "linalg_eig", "potrf": "linalg_cholesky_ex"}
     assert {kind: ops[kind] for kind in wanted} == {k: {f"aten::{n}"} for k, n in wanted.items()}
+
+
+def test_mkl_calls_from_all_threads_take_no_longer_than_their_operator():
+    values = torch.randn(4, 8, 256, 64)
+    with dl.record(full=True) as recording:
+        torch.nn.functional.scaled_dot_product_attention(values, values, values)
+    profile = recording.profile
+    rows = profile.primitives[profile.primitives["library"] == "mkl"]
+    assert 0 < rows["total_ms"].sum() == pytest.approx(profile.stats.mkl_ms, rel=0.01)
+    assert rows["total_ms"].sum() <= profile.ops["total_ms"].max()
