@@ -19,7 +19,7 @@ from scipy.optimize import nnls
 from dlprof_jupyter.simulation.tasks import COMPUTING, Operator, Program
 
 GEMM, CONVOLUTION, EMBEDDING, MEMORY = "GEMM", "convolution", "embedding lookup", "memory-bound"
-_ITEM_BYTES, _FEWEST_SHAPES, _NEIGHBOURS = 4, 2, 3
+_ITEM_BYTES, _FEWEST_SHAPES, _NEIGHBOURS, _LEAST_SPREAD = 4, 2, 3, 2
 
 
 def family_of(name: str) -> str:
@@ -76,8 +76,10 @@ class KernelModels:
             for operator, ms in _calls(program).values():
                 times[operator.name, operator.shapes].append((operator, ms))
         self._groups: dict[str, list[tuple[str, tuple[float, float], float]]] = defaultdict(list)
+        self._usual: dict[tuple[str, str], float] = {}
         for (name, shapes), calls in times.items():
             demand, ms = demand_of(calls[0][0]), median(ms for _, ms in calls)
+            self._usual[name, shapes] = ms
             if demand is not None and ms > 0:
                 for group in (name, family_of(name)):
                     self._groups[group].append((shapes, demand, ms))
@@ -89,6 +91,13 @@ class KernelModels:
         if key not in self._known:
             self._known[key] = self._predict(operator, scale, unseen)
         return self._known[key]
+
+    def growth(self, operator: Operator | None, scale: float) -> float:
+        """Of its time, for `scale` times the work. All of it grows but the start-up cost."""
+        if operator is None or not (usual := self._usual.get((operator.name, operator.shapes))):
+            return scale
+        fixed = min(1.0, (self.ms(operator, 0) or 0) / usual)
+        return fixed + (1 - fixed) * scale
 
     def modelled(self, program: Program) -> tuple[Program, float]:
         """The program with kernels timed from other shapes, and the share of their time that is."""
@@ -113,7 +122,9 @@ class KernelModels:
             return None
         for group in (operator.name, family_of(operator.name)):
             seen = [one for one in self._groups[group] if not unseen or one[0] != operator.shapes]
-            if len(seen) >= _FEWEST_SHAPES:
+            # Shapes with the same amount of work cannot tell a start-up cost from a rate.
+            work = [flops or moved for _, (flops, moved), _ in seen]
+            if len(seen) >= _FEWEST_SHAPES and (unseen or max(work) >= _LEAST_SPREAD * min(work)):
                 break
         else:
             return None

@@ -39,14 +39,18 @@ class RecordedSteps:
             raise ArgumentError(
                 f"step must be a recorded step, one of {self.numbers[:20]}, not {wanted}."
             )
-        usual = lengths.median(axis=1).loc[self.numbers]
-        distances = abs(usual - usual.median()).loc[self.numbers[1:] or self.numbers].round(6)
-        self.chosen = first = int(distances[::-1].idxmin() if wanted is None else wanted)
+        rows = dict(zip(lengths.index, lengths.to_numpy().tolist(), strict=True))
+        usual = {number: median(rows[number]) for number in self.numbers}
+        middle = median(usual.values())
+        # A later step has others to lead up to it.
+        later = self.numbers[:0:-1] or self.numbers
+        nearest = min(later, key=lambda number: round(abs(usual[number] - middle), 6))
+        self.chosen = first = int(nearest if wanted is None else wanted)
         while first > self.chosen - _STEPS_BEFORE and first - 1 in self.numbers:
             if any(table["start_ms"][first - 1] >= table["start_ms"][first] for table in tables):
                 break
             first -= 1
-        self.rank_ms: list[float] = lengths.loc[self.chosen].tolist()
+        self.rank_ms: list[float] = rows[self.chosen]
         self.measured_ms = median(self.rank_ms)
         self.runs: list[Run] = []
         timed = []

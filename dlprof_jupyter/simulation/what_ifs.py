@@ -71,8 +71,7 @@ def with_batch(
         if task.kind == "work" and task.name.startswith(NODE_PREFIX):
             return task
         if task.kind in COMPUTING:
-            now, then = (task.operator and models.ms(task.operator, x) for x in (1, scale))
-            return replace(task, ms=task.ms * (then / now if now and then else scale))
+            return replace(task, ms=task.ms * models.growth(task.operator, scale))
         grows = task.kind == "copy" or task.phase == "data"
         return replace(task, ms=task.ms * scale) if grows else task
 

@@ -142,6 +142,18 @@ def test_kernels_follow_their_shapes(traced):
     assert "100% of the kernel time" in modelled.notes[-1]
 
 
+def test_shapes_of_equal_work_grow_in_proportion(traced):
+    turned = {"name": "aten::mm", "us": 1000, "shapes": [[256, 64], [64, 256]]}
+    result = dl.simulate(traced([product(1000), turned]), batch_scale=2)
+    assert result.kernel_sum_ms == approx(4)
+
+
+def test_a_poor_fit_does_not_stop_a_long_kernel_from_growing(traced):
+    wrappers = [{**product(2, rows), "name": "aten::linear"} for rows in (64, 256, 1024)]
+    result = dl.simulate(traced([*wrappers, product(5000)]), batch_scale=2)
+    assert result.kernel_sum_ms == approx(10, rel=0.02)
+
+
 def test_a_modelled_kernel_ignores_its_own_time(traced):
     others = [product(2 * rows, rows) for rows in (64, 128, 512)]
 
