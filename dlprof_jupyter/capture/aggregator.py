@@ -6,8 +6,8 @@ from collections import defaultdict
 from dlprof_jupyter.analysis.attribution import Attribution, merge_repeats
 from dlprof_jupyter.analysis.call_placement import TiedCall
 from dlprof_jupyter.analysis.dataflow import Dataflow
+from dlprof_jupyter.analysis.directions import direction_of
 from dlprof_jupyter.analysis.events import OP, CallTree, Event, ModuleNode
-from dlprof_jupyter.analysis.library_calls import LibraryCall
 from dlprof_jupyter.analysis.memory import MemoryTracker
 from dlprof_jupyter.analysis.overlaps import wall_shares
 from dlprof_jupyter.analysis.tally import CallSite
@@ -126,7 +126,7 @@ class Aggregator:
                 ns = line.ms * 1e6 * shares.get(id(line), 1)
                 site = CallSite(
                     line.call,
-                    _direction(line.call, op),
+                    direction_of(line.call, op, tree),
                     op.signature if op else None,
                     op.phase if op else chunk.marks[index].span.stratum.phase,
                 )
@@ -199,18 +199,3 @@ def _tie(
         else tie_by_time(tree, line)
         for line in lines
     ]
-
-
-def _direction(call: LibraryCall, op: Event | None) -> str:
-    """oneDNN states it. For MKL it follows from the operator's place in the step."""
-    if call.propagation != "undef" or call.kind == "reorder" or op is None:
-        return call.direction
-    if op.phase in ("forward", "loss"):
-        return "forward"
-    if op.phase != "backward":
-        return "undef"
-    node = op.parent.signature.name if op.parent else ""
-    if node.startswith(("AddmmBackward", "MmBackward")) and call.library == "mkl":
-        # For y = x @ W, only the product for W's gradient reads its first operand transposed.
-        return "backward_weights" if call.auxiliary.endswith("T") else "backward_data"
-    return "backward"

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from itertools import pairwise
 from statistics import median
 
-from dlprof_jupyter.machine.meters import process_usage
+from dlprof_jupyter.machine.meters import process_cpu_ns, process_usage
 
 # The first step makes the optimizer's state, and the second is the first to hold it throughout.
 _UNSETTLED_STEPS = 2
@@ -21,14 +21,14 @@ class Clock:
         self._read_meters = read_meters
         self._meter_origins = read_meters()
         self._after_step: dict[int, dict[str, float]] = {}
-        self._cpu_origin = time.process_time_ns()
+        self._cpu_origin = process_cpu_ns()
         self._origin = time.perf_counter_ns()
 
     def now(self) -> int:
         return time.perf_counter_ns() - self._origin
 
     def cpu_ns(self) -> int:
-        return time.process_time_ns() - self._cpu_origin
+        return process_cpu_ns() - self._cpu_origin
 
     def totals(self) -> dict[str, float]:
         return self._since_start(self._read_meters())
@@ -58,7 +58,7 @@ class Clock:
     @contextmanager
     def paused(self, since: int) -> Iterator[None]:
         """Afterwards the clock goes on from `since`."""
-        cpu, before, collecting = time.process_time_ns(), self._read_meters(), gc.isenabled()
+        cpu, before, collecting = process_cpu_ns(), self._read_meters(), gc.isenabled()
         # Reading events makes many objects and no cycles; collecting would triple the time.
         gc.disable()
         try:
@@ -71,7 +71,7 @@ class Clock:
             for name, reading in self._read_meters().items():
                 if name in before and name in self._meter_origins:
                     self._meter_origins[name] += reading - before[name]
-            self._cpu_origin += time.process_time_ns() - cpu
+            self._cpu_origin += process_cpu_ns() - cpu
             length = self.now() - since
             self.paused_ns += length
             self.skip(length)

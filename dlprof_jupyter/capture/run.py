@@ -82,9 +82,9 @@ class Run:
             try:
                 wait_for_gpus()
             finally:
-                now, paused = self._clock.now(), self._clock.paused_ns
+                cpu, now, paused = self._clock.cpu_ns(), self._clock.now(), self._clock.paused_ns
                 usage: dict[str, Any] = {
-                    "cpu_ms": self._clock.cpu_ns() / NS_PER_MS,
+                    "cpu_ms": cpu / NS_PER_MS,
                     "paused_ms": paused / NS_PER_MS,
                 }
                 totals = self._clock.totals()

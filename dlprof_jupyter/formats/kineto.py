@@ -86,7 +86,7 @@ def read_trace(trace: Trace, name: str) -> tuple[int | None, ProfileData]:
     rank = job.rank if job.rank is not None and 0 <= job.rank < 1 << 31 else None
     steps = step_table(reader.steps, tree, reader.launch_times(), origin, rank)
     memory_stats, memory_tables = memory.results(rank)
-    notes = []
+    tables, notes = tables_from(tally, rank), []
     if reader.unusable:
         notes.append(f"{reader.unusable:,} events without a usable time were left out.")
     if reader.unknown:
@@ -96,6 +96,8 @@ def read_trace(trace: Trace, name: str) -> tuple[int | None, ProfileData]:
         notes.append(
             "The trace has no shapes, so FLOPs and bytes are unknown (record_shapes=True)."
         )
+    if tables["ops"].groupby("name")["self_ms"].sum().max() * NS_PER_MS > 1.005 * (end - origin):
+        notes.append("Several threads ran at once, so a time above the wall time has no share.")
     if on_device:
         notes.append("Phases and operator times are the host's; GPU time is under kernels.")
     return rank, ProfileData(
@@ -117,7 +119,7 @@ def read_trace(trace: Trace, name: str) -> tuple[int | None, ProfileData]:
         phases=phase_table(time_by_phase(tree, closures, origin, end)),
         steps=steps,
         events=timeline.table(rank),
-        **tables_from(tally, rank),
+        **tables,
         **memory_tables,
     )
 

@@ -28,6 +28,7 @@ MOST_DISTINCT_CALLS = 500_000
 _SPANS_AT_A_TIME = 100_000
 _MOST_RECORD_CHARACTERS = 64 << 10
 _MOST_SHORTCUTS, _MOST_SHORTCUT_BYTES, _MOST_LINE_NUMBERS = 40_000, 1500, 1000
+_SIDE_BY_SIDE = "Some MKL calls ran side by side; they count for the time of the busiest thread."
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _RANK = re.compile(
@@ -37,6 +38,7 @@ _RANK = re.compile(
     re.IGNORECASE,
 )
 _LAST_NUMBER = re.compile(rb",([0-9][0-9.]*+)(?:e[-+]?[0-9]*+)?\Z")
+_WORKER = re.compile(rb"TID:([0-9]{1,9})")
 _TAIL_BYTES = 16 << 10
 _TIMESTAMP = re.compile(rb"_verbose,(?:v\d+,)?(\d{6,}\.\d+),")
 _LEADING_TIME = re.compile(rb"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[.,\d]*")
@@ -52,6 +54,7 @@ class _Key(NamedTuple):
     rank: int | None
     operation: str
     call: LibraryCall
+    worker: int = 0
 
 
 class _Volatile(NamedTuple):
@@ -113,9 +116,10 @@ class LogReader:
         if not self._sums:
             raise BadContent(self._why_empty())
         tallies: dict[int | None, Tally] = defaultdict(Tally)
-        for (rank, operation, call), (calls, ms) in self._sums.items():
-            site = CallSite(call, call.direction)
-            tallies[rank].add_call(operation, site, ms * NS_PER_MS, int(calls))
+        shares = _shares_of_wall_time(self._sums)
+        for (rank, operation, call, _), (calls, ms) in self._sums.items():
+            site, share = CallSite(call, call.direction), shares.get((rank, call), 1)
+            tallies[rank].add_call(operation, site, share * ms * NS_PER_MS, int(calls))
         damage = [Damage(name, self._damaged_count, self._damaged)] if self._damaged else []
         return {
             rank: ProfileData(
@@ -124,6 +128,7 @@ class LogReader:
                 wall_ms=self._latest - self._earliest if self._earliest < inf else nan,
                 stats=Stats(**_library_totals(tally), **creation_totals(tally)),
                 environment=Environment(**self._facts),
+                notes=[_SIDE_BY_SIDE] if any(one == rank for one, _ in shares) else [],
                 damaged=damage,
                 **tables_from(tally, rank),
             )
@@ -249,7 +254,7 @@ class LogReader:
             if timed is None:
                 self._facts = verbose_lines.header_facts(text) | self._facts
             else:
-                self._add(_Key(rank, timed.operation, timed.call), 1, timed.ms)
+                self._add(_Key(rank, timed.operation, timed.call, timed.worker), 1, timed.ms)
                 self._note_time(timed)
                 if timed.start_ms is not None and timed.operation == "exec":
                     key = _Key(rank, timed.operation, timed.call)
@@ -327,14 +332,52 @@ def _fits(line: bytes, volatile: _Volatile, timed: Timed) -> bool:
 def _totals(gathered: dict[_Key, _Tails]) -> dict[_Key, tuple[int, float]] | None:
     """Calls and milliseconds of each key; None if any gathered text is not a plain time."""
     totals = {}
-    for key, times in gathered.items():
-        if not times:
-            continue
-        ms = _mkl_ms(times) if key.call.library == "mkl" else _onednn_ms(times)
-        if ms is None:
-            return None
-        totals[key] = len(times), ms
+    for key, tails in gathered.items():
+        is_mkl = key.call.library == "mkl"
+        for worker, times in (_by_worker(tails) if is_mkl else {0: tails}).items():
+            if not times:
+                continue
+            ms = _mkl_ms(times) if is_mkl else _onednn_ms(times)
+            if ms is None:
+                return None
+            totals[key._replace(worker=worker)] = len(times), ms
     return totals
+
+
+def _by_worker(tails: list[bytes]) -> dict[int, list[bytes]]:
+    if b"".join(tails).count(b"TID:0 ") == len(tails):
+        return {0: tails}
+    grouped = defaultdict(list)
+    for tail in tails:
+        grouped[int(found[1]) if (found := _WORKER.search(tail)) else 0].append(tail)
+    return grouped
+
+
+def _shares_of_wall_time(
+    sums: dict[_Key, list[float]],
+) -> dict[tuple[int | None, LibraryCall], float]:
+    """What part of their added time calls took, where several of MKL's threads made them.
+
+    MKL prints no time of day. Threads that made the same call ran side by side, and so did
+    those that each had calls of their own, as the tiles of an uneven split are.
+    """
+    threads: dict[tuple[int | None, LibraryCall], dict[int, float]] = defaultdict(dict)
+    for key, (_, ms) in sums.items():
+        if key.call.library == "mkl" and ms > 0:
+            threads[key.rank, key.call][key.worker] = ms
+    groups = defaultdict(list)
+    for (rank, call), times in threads.items():
+        groups[rank, call if len(times) > 1 else call.kind].append(call)
+    shares: dict[tuple[int | None, LibraryCall], float] = {}
+    for (rank, _), calls in groups.items():
+        busy: dict[int, float] = defaultdict(float)
+        for call in calls:
+            for worker, ms in threads[rank, call].items():
+                busy[worker] += ms
+        if len(busy) > 1:
+            share = max(busy.values()) / sum(busy.values())
+            shares |= {(rank, call): share for call in calls}
+    return shares
 
 
 def _onednn_ms(tails: list[bytes]) -> float | None:

@@ -1,8 +1,10 @@
 """Running totals that the system keeps about this process. One that it lacks is left out."""
 
+import os
 import re
 import sys
 import threading
+import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -53,6 +55,17 @@ def process_usage() -> dict[str, float]:
         "voluntary_switches": usage.ru_nvcsw,
         "involuntary_switches": usage.ru_nivcsw,
     }
+
+
+def process_cpu_ns() -> int:
+    """Linux adds a running thread's time only every few milliseconds, or when its clock is read."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            for thread in os.listdir("/proc/self/task"):
+                with suppress(OSError):
+                    # The id that pthread_getcpuclockid would give.
+                    time.clock_gettime_ns(~int(thread) << 3 | 6)
+    return time.process_time_ns()
 
 
 def children_cpu_ms() -> float:

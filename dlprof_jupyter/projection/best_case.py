@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 import torch
 
+from dlprof_jupyter.analysis.plausibility import recording_slowdown
 from dlprof_jupyter.analysis.step_times import main_steps, steady_steps
 from dlprof_jupyter.base.errors import ArgumentError
 from dlprof_jupyter.base.progress import Deadline, checked_budget
@@ -23,14 +24,18 @@ from dlprof_jupyter.projection.replay.replayer import OUT_OF_TIME, Replayer
 from dlprof_jupyter.projection.replay.stopwatch import time_call
 from dlprof_jupyter.projection.results import (
     COLUMNS,
+    SLOWER_REPLAYS,
     ProfileWithProjection,
     ProjectionData,
+    efficiency_of,
     table_of,
 )
 from dlprof_jupyter.projection.roofline import Ceilings
 
 _ENOUGH_REPLAYED = 0.9
 _MUCH_SLOWED = 1.1
+# Two timings of one call differ by this much.
+_NOISE = 1.15
 
 
 def project(profile: ProfileWithProjection, threads: int | None, budget: float) -> ProjectionData:
@@ -105,11 +110,14 @@ def _of_operators(
         for count in (own, threads)
     }
     timings = (seen_inside(profile.primitives, inside[count]) for count in (own, threads))
+    as_it_ran = threads == own and profile.environment.cpu == processor_name()
     steps = {count: _step_ms(profile, units, each) for count, each in replays.items()}
     return ProjectionData(
         threads=threads,
-        table=_ranked("operators", rows, ceilings),
-        primitives=_ranked("primitives", primitive_rows(profile.primitives, *timings), ceilings),
+        table=_ranked("operators", rows, ceilings, as_it_ran),
+        primitives=_ranked(
+            "primitives", primitive_rows(profile.primitives, *timings), ceilings, as_it_ran
+        ),
         fusions=fusion_table(graph, ceilings) if ceilings else table_of("fusions"),
         ceilings=ceilings,
         step_curve={count: ms for count, ms in sorted(steps.items()) if not math.isnan(ms)},
@@ -122,7 +130,7 @@ def _of_log(
     timings = {count: rebuilt(profile.primitives, replayer, count) for count in {own, threads}}
     ceilings = _ceilings(replayer, threads)
     rows = primitive_rows(profile.primitives, timings[own], timings[threads])
-    table = _ranked("primitives", rows, ceilings)
+    table = _ranked("primitives", rows, ceilings, as_it_ran=False)
     return ProjectionData(threads=threads, table=table, primitives=table, ceilings=ceilings)
 
 
@@ -131,7 +139,9 @@ def _ceilings(replayer: Replayer, threads: int) -> Ceilings | None:
     return ceilings if isinstance(ceilings := found["ceilings"], Ceilings) else None
 
 
-def _ranked(kind: str, rows: Iterable[dict[str, Any]], ceilings: Ceilings | None) -> pd.DataFrame:
+def _ranked(
+    kind: str, rows: Iterable[dict[str, Any]], ceilings: Ceilings | None, as_it_ran: bool
+) -> pd.DataFrame:
     """Adds up the rows that differ only in where they were called from."""
     identity = list(COLUMNS[kind])[: list(COLUMNS[kind]).index("calls")]
     merged: dict[tuple[Any, ...], dict[str, Any]] = {}
@@ -144,10 +154,22 @@ def _ranked(kind: str, rows: Iterable[dict[str, Any]], ceilings: Ceilings | None
         measured, calls = row["measured_ms"], row["calls"]
         row["coverage"] = row["covered_ms"] / measured if measured > 0 else 0.0
         row["efficiency"] = 1 - row["gain_ms"] / measured if row["coverage"] else math.nan
+        if row["gain_ms"] < 0:
+            _settle_slower_replay(row, as_it_ran)
         if ceilings and calls and row["bytes"] >= 0:
             floor = ceilings.floor(row["flops"] / calls, row["bytes"] / calls, row["dtype"])
             row["floor_ms"], row["bound"] = floor.ms * calls, floor.bound
     return table_of(kind, sorted(merged.values(), key=lambda row: -row["gain_ms"]))
+
+
+def _settle_slower_replay(row: dict[str, Any], as_it_ran: bool) -> None:
+    """A replay that the run itself beat is no best case, and shows nothing to be won."""
+    ratio = 1 - row["gain_ms"] / row["measured_ms"] if row["measured_ms"] > 0 else math.inf
+    is_level = ratio <= _NOISE
+    row["efficiency"] = 1.0 if is_level and row["coverage"] else math.nan
+    row["gain_ms"] = 0.0
+    if as_it_ran:
+        row["projected_ms"] = row["measured_ms"]
 
 
 def _step_ms(profile: ProfileData, units: list[Unit], replays: list[Replay | None]) -> float:
@@ -178,7 +200,10 @@ def _step_ms(profile: ProfileData, units: list[Unit], replays: list[Replay | Non
 def _slowdown_in_steps(profile: ProfileData) -> float:
     """What recording added to the median step: nothing, if enough steps ran unrecorded."""
     was_recorded = steady_steps(profile.steps)["recorded"].any()
-    return max(1.0, profile.stats.slowdown or 1) if was_recorded else 1.0
+    if not was_recorded or profile.stats.slowdown is None:
+        return 1.0
+    slowdown = recording_slowdown(profile).value
+    return 1.0 if slowdown < 1 else slowdown
 
 
 def _recurring(units: list[Unit], steps: int) -> set[tuple[str, ...]]:
@@ -222,6 +247,13 @@ def _notes(
     if other.any():
         share = table["measured_ms"][other].sum() / projection.measured_ms
         yield f"{share:.0%} of the time was replayed with another implementation than the log's."
+    if efficiency_of(table)[1] == SLOWER_REPLAYS:
+        yield (
+            "Most replays were slower than the run: this is a slower or busier machine, or the "
+            "time depends on the values of the inputs."
+        )
+    if math.isnan(_slowdown_in_steps(profile)):
+        yield "Every step was recorded, at an unknown cost, so the real step is not predicted."
     if _slowdown_in_steps(profile) > _MUCH_SLOWED:
         yield (
             "Every step was recorded, which slows such small operators by more than can be taken "

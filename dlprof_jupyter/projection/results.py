@@ -12,6 +12,8 @@ from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.profiles.tables import FLAG, NUMBER, TEXT
 from dlprof_jupyter.projection.roofline import Ceilings
 
+SLOWER_REPLAYS = "most replays were slower than the run"
+_MOST = 0.5
 _REPLAYED = {
     **dict.fromkeys(("calls", "measured_ms", "projected_ms", "gain_ms"), NUMBER),
     **dict.fromkeys(("efficiency", "coverage", "flops", "bytes", "floor_ms"), NUMBER),
@@ -47,6 +49,17 @@ def table_of(kind: str, rows: Iterable[Mapping[str, Any]] = ()) -> pd.DataFrame:
     )
 
 
+def efficiency_of(rows: pd.DataFrame) -> tuple[float, str]:
+    """It is known if most of the time has a replay to be set against. If not, NaN and why."""
+    measured = rows["measured_ms"]
+    covered = measured * rows["coverage"]
+    if not covered.sum() > _MOST * measured.sum():
+        return math.nan, "too little was replayed"
+    if not covered[rows["efficiency"].notna()].sum() > _MOST * measured.sum():
+        return math.nan, SLOWER_REPLAYS
+    return float(1 - rows["gain_ms"].sum() / measured.sum()), ""
+
+
 @dataclass(eq=False, repr=False, kw_only=True)
 class ProjectionData:
     """The best case: each operator alone, with warm caches and no page faults."""
@@ -75,8 +88,7 @@ class ProjectionData:
     @property
     def efficiency(self) -> float:
         """Replayed over measured time, both on the threads that the profile was taken with."""
-        replayed = self._share(self.measured_ms - self.table["gain_ms"].sum())
-        return replayed if self.coverage else math.nan
+        return efficiency_of(self.table)[0]
 
     @property
     def coverage(self) -> float:

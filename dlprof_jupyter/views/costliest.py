@@ -3,6 +3,7 @@
 import pandas as pd
 
 from dlprof_jupyter.analysis.events import NODE_PREFIX
+from dlprof_jupyter.analysis.plausibility import share_of
 from dlprof_jupyter.base.units import duration, percent
 from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.profiles.tables import PHASES
@@ -63,7 +64,7 @@ def _ranking(
     bars = [
         Bar(
             str(name),
-            f"{duration(ms)} · {percent(ms, whole)}",
+            f"{duration(ms)} · {percent(share_of(ms, whole))}",
             [
                 (part, colour_of(phase), f"{phase}: {duration(part)}")
                 for phase in PHASES

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from math import nan
 from typing import Any
 
+from dlprof_jupyter.analysis.plausibility import share_of
 from dlprof_jupyter.base.units import count, duration, giga_per_second, is_known, percent, rate
 from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.views import costliest, headlines
@@ -146,7 +147,7 @@ def _row(name: str, group: list[_Item], whole: float, detail: str, children: lis
         return giga_per_second(total(amount, amount), total("total_ms", amount)) if typical else nan
 
     ms, calls = total("ms", "ms"), total("calls", "calls")
-    figures = ms, ms / whole if whole else nan, calls, ms / calls if calls else nan
+    figures = ms, share_of(ms, whole), calls, ms / calls if calls else nan
     title = headlines.shortened(name, _LONGEST_NAME)
     return row_of(_columns(), (title, *figures, speed("flops"), speed("bytes"), detail), children)
 

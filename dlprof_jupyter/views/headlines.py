@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import pandas as pd
 
 from dlprof_jupyter.analysis.findings.finding import Finding
+from dlprof_jupyter.analysis.plausibility import cores_busy, recording_slowdown, share_of
 from dlprof_jupyter.analysis.step_times import main_steps
-from dlprof_jupyter.base.units import count, counted, duration, is_known, percent, scaled
+from dlprof_jupyter.base.units import UNKNOWN, count, counted, duration, is_known, percent, scaled
 from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.views.blocks import Figure
 
@@ -60,7 +61,7 @@ def verdict(profile: ProfileData) -> str:
     if len(profile.kernels):
         name, ms = _largest(profile.kernels, "name", "total_ms")
         return (
-            f"The GPU is busy for {percent(profile.stats.device_busy_ms, wall)} of "
+            f"The GPU is busy for {_part(profile.stats.device_busy_ms, wall)} of "
             f"{duration(wall)}; its costliest kernel is {shortened(name)} ({duration(ms)})."
         )
     if operators.empty:
@@ -72,13 +73,13 @@ def verdict(profile: ProfileData) -> str:
     if phase == "other" and (profile.stats.compile_ms or 0) > phase_ms / 2:
         opening = f"Compiling takes {percent(profile.stats.compile_ms, wall)} of {duration(wall)}"
     elif phase == "other" and phase_ms > 0.99 * wall:
-        opening = f"Operators take {percent(inside, wall)} of {duration(wall)}"
+        opening = f"Operators take {_part(inside, wall)} of {duration(wall)}"
     else:
         subject = _PHASE_SUBJECTS.get(phase, phase)
         opening = f"{subject} takes {percent(phase_ms, wall)} of {duration(wall)}"
         if inside < wall / 2 and phase != "data" and (profile.stats.coverage or 1) > 0.9:
             opening += f", and only {percent(inside, wall)} of the time is inside operators"
-    return f"{opening}; the costliest operator is {shortened(name)} ({percent(ms, wall)})."
+    return f"{opening}; the costliest operator is {shortened(name)} ({_part(ms, wall)})."
 
 
 def _log_verdict(profile: ProfileData) -> str:
@@ -104,15 +105,15 @@ def key_figures(profile: ProfileData) -> Iterator[Figure]:
         tail = f"p95 {duration(stats.step_p95_ms)}, p99 {duration(stats.step_p99_ms)}"
         yield Figure("Median step", duration(stats.step_p50_ms), tail)
     if stats.cpu_ms is not None and wall > 0:
-        cores = f"{stats.cpu_ms / wall:.1f} of {profile.environment.usable_cores}"
+        busy, reason = cores_busy(profile)
         hint = f"CPU time {duration(stats.cpu_ms)}, {counted(threads or 0, 'thread')}"
-        yield Figure("Cores busy", cores, hint)
+        cores = UNKNOWN if reason else f"{busy:.1f} of {profile.environment.usable_cores}"
+        yield Figure("Cores busy", cores, reason or hint)
     for library, ms in (("oneDNN", stats.onednn_ms), ("MKL", stats.mkl_ms)):
         if ms is not None and len(profile.ops) + len(profile.primitives):
-            yield Figure(f"Inside {library}", percent(ms, whole_ms(profile)), duration(ms))
+            yield _share_figure(f"Inside {library}", ms, whole_ms(profile))
     if stats.device_busy_ms is not None:
-        busy = stats.device_busy_ms
-        yield Figure("GPU busy", percent(busy, wall), duration(busy))
+        yield _share_figure("GPU busy", stats.device_busy_ms, wall)
     yield from _work(profile)
     if stats.compile_ms:
         yield Figure("Compiling", duration(stats.compile_ms), "in no step or module")
@@ -126,6 +127,18 @@ def key_figures(profile: ProfileData) -> Iterator[Figure]:
         yield Figure("Instructions per cycle", f"{usage.instructions / usage.cycles:.2f}", hint)
     if stats.peak_bytes is not None:
         yield Figure("Peak memory", scaled(stats.peak_bytes, "B"), "tensors, above the start")
+
+
+def _share_figure(label: str, ms: float, whole: float) -> Figure:
+    share = share_of(ms, whole)
+    excess = ", more than the wall time: added over threads, or scaled from a sample"
+    return Figure(label, percent(share), duration(ms) + (excess if ms and pd.isna(share) else ""))
+
+
+def _part(ms: float | None, wall: float) -> str:
+    """As a time, where threads that overlap leave it no share."""
+    share = share_of(ms, wall)
+    return percent(share) if is_known(share) else duration(ms)
 
 
 def usage_figures(profile: ProfileData) -> Iterator[Figure]:
@@ -177,10 +190,13 @@ def recording_note(profile: ProfileData) -> str | None:
             f"Sampled: phases and steps are timed throughout; operators were recorded in {part} "
             f"and scaled to {percent(stats.coverage)} of the time."
         )
-    if stats.slowdown is not None and stats.slowdown < 1.005:
+    slowdown, reason = recording_slowdown(profile)
+    if reason:
+        text += f" What recording cost is unknown: {reason}."
+    elif slowdown < 1.005:
         text += " Recording did not slow it noticeably."
-    elif stats.slowdown is not None:
-        amount = percent(stats.slowdown - 1)
+    elif is_known(slowdown):
+        amount = percent(slowdown - 1)
         slowed = (
             "those steps" if stats.slowdown_measured else "that part" if stats.sampled else "it"
         )
@@ -190,7 +206,7 @@ def recording_note(profile: ProfileData) -> str | None:
         text += f" Pauses to read events ({duration(stats.paused_ms)}) are not in the wall time."
     if stats.usage and (queued := stats.usage.queued_ms or 0) > _CROWDED * profile.wall_ms:
         text += (
-            f" The cores were crowded: the run waited {percent(queued, profile.wall_ms)} of the "
+            f" The cores were crowded: the run waited {_part(queued, profile.wall_ms)} of the "
             "time for one, and its times include that."
         )
     return text

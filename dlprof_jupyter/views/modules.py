@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from dlprof_jupyter.analysis.plausibility import share_of
 from dlprof_jupyter.base.units import count, duration, percent
 from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.views import headlines
@@ -21,7 +22,7 @@ def modules(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
 
     def rows(parent: str | None, depth: int) -> Iterator[Row]:
         for one in children[parent] if depth <= _DEEPEST else ():
-            times = one.ms, one.ms / (profile.wall_ms or 1), one.forward_ms, one.backward_ms
+            times = one.ms, share_of(one.ms, profile.wall_ms), one.forward_ms, one.backward_ms
             values = _own_name(one), *times, one.calls, one.type
             yield row_of(_COLUMNS, values, rows(one.path, depth + 1))
 
@@ -39,7 +40,8 @@ def modules_chart(profile: ProfileData, options: ViewOptions) -> Chart:
         for module in children[parent]:
             ms = getattr(module, f"{phase}_ms")
             if ms > 0 and depth <= _DEEPEST:
-                detail = f"{module.type}, {phase}: {duration(ms)} ({percent(ms, profile.wall_ms)})"
+                share = percent(share_of(ms, profile.wall_ms))
+                detail = f"{module.type}, {phase}: {duration(ms)} ({share})"
                 name, colour = _own_name(module), colour_of(phase)
                 boxes.append(Box(left, left + ms, depth, name, colour, module.path, detail))
                 place(module.path, phase, left, depth + 1)

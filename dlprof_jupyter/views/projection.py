@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from dlprof_jupyter.base.units import count, counted, duration, percent, rate, scaled
-from dlprof_jupyter.projection.results import ProfileWithProjection, ProjectionData
+from dlprof_jupyter.projection.results import ProfileWithProjection, ProjectionData, efficiency_of
 from dlprof_jupyter.projection.roofline import Ceilings
 from dlprof_jupyter.views.blocks import (
     Action,
@@ -93,16 +93,18 @@ def previews(profile: ProfileWithProjection, most_threads: int) -> list[str]:
 def _headline(result: ProjectionData) -> Iterator[Block]:
     table, threads = result.table, counted(result.threads, "thread")
     what = "Library calls" if table is result.primitives else "Operators"
+    efficiency, reason = efficiency_of(table)
     if result.coverage > 0:
+        how = "at best" if result.projected_ms <= result.measured_ms else "replayed,"
         yield Text(
-            f"{what} took {duration(result.measured_ms)}; at best they take "
+            f"{what} took {duration(result.measured_ms)}; {how} they take "
             f"{duration(result.projected_ms)} here on {threads}.",
             "verdict",
         )
     else:
         yield Text("Nothing could be replayed.", "verdict")
     figures = [
-        Figure("Efficiency", percent(result.efficiency), "replayed over measured time"),
+        Figure("Efficiency", percent(efficiency), reason or "replayed over measured time"),
         Figure("Coverage", percent(result.coverage), "of the measured time was replayed"),
     ]
     if np.isfinite(result.step_ms):
@@ -201,13 +203,16 @@ def _replays_table(title: str, table: pd.DataFrame, most: int, brief: bool = Fal
     def details(row: Any) -> Row:
         name = f"{_inputs(row)} ({row.phase})" if row.phase != "undef" else _inputs(row)
         figures = row.gain_ms, row.measured_ms, row.projected_ms, row.efficiency, row.coverage
-        return row_of(columns, (name, *figures, row.bound, row.calls, row.note))
+        notes = [row.note] if isinstance(row.note, str) else []
+        if row.coverage and np.isnan(row.efficiency):
+            notes.append("the replay was slower than the run")
+        return row_of(columns, (name, *figures, row.bound, row.calls, "; ".join(notes) or None))
 
     rows, groups = [], dict(tuple(table.groupby("name")))
     for name, calls, measured, projected, gain in _by_name(table).head(most).itertuples():
         group = groups[name]
         covered = (group["coverage"] * group["measured_ms"]).sum() / (measured or 1)
-        figures = gain, measured, projected, 1 - gain / measured if covered else None, covered
+        figures = gain, measured, projected, efficiency_of(group)[0], covered
         bounds = group.groupby("bound")["measured_ms"].sum()
         values = name, *figures, bounds.idxmax() if len(bounds) else None, calls, None
         children = () if brief else map(details, group.head(60).itertuples())

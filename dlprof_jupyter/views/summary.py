@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from dlprof_jupyter.analysis.findings.ranking import findings_of
+from dlprof_jupyter.analysis.plausibility import share_of
 from dlprof_jupyter.base.units import count, counted, duration, percent, scaled
 from dlprof_jupyter.profiles.profile import ProfileData, slowest_rank_of
 from dlprof_jupyter.views import headlines
@@ -63,7 +64,7 @@ def brief_table(columns: Columns, rows: Iterable[tuple[Any, ...]]) -> Table:
 def _tables(profile: ProfileData) -> Iterator[Table]:
     def top(title: str, table: pd.DataFrame, time: str, time_title: str) -> Table:
         totals = table.groupby("name")[[time, "calls"]].sum().nlargest(BRIEF_ROWS, time)
-        share = partial(percent, whole=headlines.whole_ms(profile))
+        share = partial(_share, whole=headlines.whole_ms(profile))
         columns: Columns = {title: None, time_title: duration, "Share": share, "Calls": count}
         return brief_table(columns, totals[[time, time, "calls"]].itertuples(name=None))
 
@@ -84,3 +85,7 @@ def _tables(profile: ProfileData) -> Iterator[Table]:
         {"Held at the peak by": None, "Size": lambda size: scaled(size, "B")},
         ((holder_name(row.op, row.module), row.at_peak_bytes) for row in held),
     )
+
+
+def _share(ms: float, whole: float) -> str:
+    return percent(share_of(ms, whole))

@@ -223,3 +223,28 @@ def test_a_log_cut_inside_its_last_number(load, kept):
     is_cut = kept < 7
     assert profile.stats.onednn_ms == pytest.approx(13.4648492 if is_cut else 136.9208492)
     assert [one.lines for one in profile.damaged] == ([[4]] if is_cut else [])
+
+
+def mkl_line(ms, worker, rows=32):
+    return (
+        GEMM.replace("250.00us", f"{ms:.2f}ms")
+        .replace("TID:0", f"TID:{worker}")
+        .replace("N,32,", f"N,{rows},")
+    )
+
+
+@pytest.mark.parametrize("repeats", [1, 50])
+@pytest.mark.parametrize(
+    ("lines", "ms"),
+    [
+        ([mkl_line(10, worker) for worker in range(8)], 10),
+        ([mkl_line(10, 0)] * 8, 80),
+        ([mkl_line(10 + worker, worker, 20 + worker) for worker in range(12)], 21),
+        ([mkl_line(50, 0, 999), mkl_line(5, 0), mkl_line(10, 1)], 60),
+    ],
+)
+def test_mkl_threads_side_by_side_are_not_added(load, lines, ms, repeats):
+    profile = load("\n".join(lines * repeats) + "\n")
+    assert profile.stats.mkl_ms == pytest.approx(ms * repeats)
+    assert profile.primitives["total_ms"].sum() == pytest.approx(ms * repeats)
+    assert profile.primitives["calls"].sum() == len(lines) * repeats

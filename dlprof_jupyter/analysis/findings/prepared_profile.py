@@ -9,6 +9,7 @@ from functools import cached_property
 
 import pandas as pd
 
+from dlprof_jupyter.analysis.plausibility import recording_slowdown
 from dlprof_jupyter.analysis.step_times import main_steps, steady_steps
 from dlprof_jupyter.base.units import duration, percent
 from dlprof_jupyter.profiles.facts import Setup, Usage
@@ -54,7 +55,8 @@ class PreparedProfile:
     def steady_share(self) -> float:
         """The part of recorded times that is neither warm-up nor the profiler's own overhead."""
         stats, main = self.stats, main_steps(self.profile.steps)
-        slowed = 1 - 1 / max(stats.slowdown or 1, 1)
+        slowdown = recording_slowdown(self.profile).value
+        slowed = 1 - 1 / slowdown if slowdown > 1 else 0
         unprofiled = 1 - slowed * (1 if stats.recorded_share is None else stats.recorded_share)
         if len(main) < 2 or not main["total_ms"].sum() > 0:
             return unprofiled

@@ -9,6 +9,7 @@ from dlprof_jupyter.analysis.findings.snippets import (
     compiling,
     setting_threads,
 )
+from dlprof_jupyter.analysis.plausibility import cores_busy
 from dlprof_jupyter.base.units import counted, duration
 
 _MANY_FAULTS = 2000
@@ -215,8 +216,7 @@ def memory_bound(run: PreparedProfile) -> Finding | None:
 
 
 def _busy_cores(run: PreparedProfile) -> float:
-    cpu_ms = run.stats.cpu_ms
-    return math.nan if cpu_ms is None else cpu_ms / run.profile.wall_ms
+    return cores_busy(run.profile).value
 
 
 def _is_crowded(run: PreparedProfile) -> bool:
