@@ -13,7 +13,10 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -21,12 +24,15 @@ import dlprof_jupyter as dl
 from benchmarks import projection as importable
 from benchmarks.held_out import HELD_OUT
 from benchmarks.workloads import WORKLOADS, Workload
+from dlprof_jupyter.base.progress import Deadline
+from dlprof_jupyter.trials.pool import Hosted
 from dlprof_jupyter.trials.timing import sample
 from dlprof_jupyter.trials.worker import Worker
 
 BUILDERS: dict[str, Any] = WORKLOADS | HELD_OUT
 # Threads, and the batch as a share of the workload's usual one.
 SETTINGS = ((2, 1.5), (1, 0.5))
+_BETWEEN_SECONDS = 1.0
 SHORT = "--short" in sys.argv
 _steps = []
 """In the worker: the real step."""
@@ -66,8 +72,31 @@ def summary(title: str, errors: list[float], noise: list[float]) -> None:
         )
 
 
+def beside_the_replays(
+    measure: Callable[[], float], work: Callable[[], Any]
+) -> tuple[Any, list[float]]:
+    """The result of `work`, and `measure`'s times from before, between and after its replays."""
+    times, call, due = [measure()], Hosted.call, [Deadline(_BETWEEN_SECONDS)]
+
+    def interleaved(*arguments: Any, **options: Any) -> Any:
+        if not due[0].left:
+            times.append(measure())
+            due[0] = Deadline(max(_BETWEEN_SECONDS, times[-1] / 1e3))
+        return call(*arguments, **options)
+
+    with mock.patch.object(Hosted, "call", interleaved):
+        result = work()
+    return result, [*times, measure()]
+
+
+def block_of_real_steps() -> float:
+    # After a pause, the first step finds the caches cold and the threads asleep.
+    times = sample(_steps[-1], 0.3)
+    return statistics.median(times[len(times) > 1 :])
+
+
 def predict(names: list[str]) -> None:
-    """The real step runs in a process of its own, before and after the prediction."""
+    """The real step runs in a process of its own, in turns with the prediction's replays."""
     rows = []
     for place, name in enumerate(names):
         for threads, share in [SETTINGS[place % 2]] if SHORT else SETTINGS:
@@ -75,17 +104,18 @@ def predict(names: list[str]) -> None:
                 worker.start(importable.prepare, name, share, threads)
                 step = built(name, share).step
                 worker.result()
-                before, started = worker.call(importable.real_ms, threads), time.perf_counter()
-                prediction = dl.predict(step, threads=threads)
-                took = time.perf_counter() - started
-                after = worker.call(importable.real_ms, threads)
-            real, (low, high) = min(before, after), prediction.interval_ms
+                prediction, times = beside_the_replays(
+                    partial(worker.call, importable.block_of_real_steps),
+                    partial(dl.predict, step, threads=threads),
+                )
+            real, (low, high) = statistics.median(times), prediction.interval_ms
+            before, after = statistics.median(times[::2]), statistics.median(times[1::2])
             error = prediction.step_ms / real - 1
             rows.append((name in HELD_OUT, error, abs(before - after) / real, low <= real <= high))
             parts = " + ".join(f"{ms:.4g}" for ms in prediction.parts.values())
             print(
-                f"{name} {threads} threads, batch x{share}: real {before:.4g} and {after:.4g} ms, "
-                f"predicted {parts}: {error:+.1%} in {took:.0f} s",
+                f"{name} {threads} threads, batch x{share}: real {real:.4g} ms in {len(times)} turns, "
+                f"predicted {parts}: {error:+.1%}, within {high / prediction.step_ms - 1:.0%}",
                 flush=True,
             )
     for title, held_out in (("Workload set", False), ("Held out", True)):
