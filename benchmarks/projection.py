@@ -114,7 +114,7 @@ def predict(names: list[str]) -> None:
             rows.append((name in HELD_OUT, error, abs(before - after) / real, low <= real <= high))
             parts = " + ".join(f"{ms:.4g}" for ms in prediction.parts.values())
             print(
-                f"{name} {threads} threads, batch x{share}: real {real:.4g} ms in {len(times)} turns, "
+                f"{name} {threads} threads, batch x{share}: real {real:.4g} ms ({len(times)}), "
                 f"predicted {parts}: {error:+.1%}, within {high / prediction.step_ms - 1:.0%}",
                 flush=True,
             )

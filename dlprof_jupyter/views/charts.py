@@ -67,6 +67,7 @@ def bar_chart(bars: Sequence[Bar], dark: bool) -> Drawing:
         for length, colour, tooltip in bar.segments:
             parts.append(Box(reached, reached + length, row + 0.68, "", colour, name, tooltip))
             reached += length
+    zero = [(row + 0.44, row + 0.92) for row in range(len(bars))]
     ends, rows = [0.0, *(part.right for part in parts)], max(1, len(bars))
     content: dict[str, dict[str, Any]] = {
         "plot": {"height": rows * _BAR_PIXELS},
@@ -74,6 +75,7 @@ def bar_chart(bars: Sequence[Bar], dark: bool) -> Drawing:
         "y": {"start": rows, "end": 0},
         "marks": _source(Box._fields, parts),
         "names": _source(("left", "right", "y", "name", "value", "value_y"), names),
+        "zero": _source(("top", "bottom"), zero if min(ends) < 0 else []),
     }
     from dlprof_jupyter.views import frames
 

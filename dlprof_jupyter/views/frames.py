@@ -20,7 +20,17 @@ from bokeh.models import (
     ZoomInTool,
     ZoomOutTool,
 )
-from bokeh.models.glyphs import HBar, MultiLine, Patches, Rect, Scatter, Step, Text, VAreaStep
+from bokeh.models.glyphs import (
+    HBar,
+    MultiLine,
+    Patches,
+    Rect,
+    Scatter,
+    Segment,
+    Step,
+    Text,
+    VAreaStep,
+)
 from bokeh.plotting import figure
 
 from dlprof_jupyter.views.drawing import Frame
@@ -39,6 +49,9 @@ def bars_frame(dark: bool) -> figure:
     _add_tooltip(plot, plot.add_glyph(bars, _rectangles(height=0.3, line_width=0.5)))
     values = _text("right", "value_y", "value", text_align="right", text_color=ink(dark).muted)
     plot.add_glyph(names, values, x_range_name="text")
+    # In pieces, so that it crosses no name.
+    zero = Segment(x0=0, x1=0, y0="top", y1="bottom", line_color=ink(dark).text, line_width=2)
+    plot.add_glyph(ColumnDataSource(name="zero"), zero)
     _add_fitted_names(plot, names, dark, bars)
     return plot
 
