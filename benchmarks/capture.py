@@ -1,6 +1,6 @@
 """What profiling costs, beside torch.profiler in the same run.
 
-python -m benchmarks.capture [latency | overhead | memory | leaks]...
+python -m benchmarks.capture [latency | short | overhead | memory | leaks]...
 
 Each measurement of time or peak memory has a process of its own.
 """
@@ -23,7 +23,7 @@ import torch
 import dlprof_jupyter as dl
 from benchmarks.workloads import Workload, build
 
-EVENTS, LOOP_SECONDS, ROUNDS = 250_000, 60, 3
+EVENTS, SHORT_SECONDS, LOOP_SECONDS, ROUNDS = 250_000, 7, 60, 3
 PROFILERS: dict[str, Callable[[], Any]] = {
     "none": nullcontext,
     "torch": lambda: torch.profiler.profile(record_shapes=True),
@@ -90,29 +90,42 @@ def latency() -> None:
         )
 
 
+def short() -> None:
+    compare("tiny_mlp", SHORT_SECONDS, ROUNDS)
+
+
 def overhead() -> None:
-    """Whole runs differ by more than the target here, so the cost is also added up from parts."""
     for name in ("tiny_mlp", "dlrm"):
-        workload = warmed(name)
-        steps = steps_lasting(workload, LOOP_SECONDS)
-        seconds: dict[str, list[float]] = {"none": [], "default": []}
-        for side in ("none", "default", "default", "none"):
-            started = time.perf_counter()
-            with PROFILERS[side]() as active:
-                for _ in range(steps):
-                    workload.step()
-            seconds[side].append(time.perf_counter() - started)
-            stats = active.profile.stats if active else None
-            if stats:
-                slowed = stats.recorded_share * max(0, 1 - 1 / stats.slowdown)
-                outside = 1 - active.profile.wall_ms / 1000 / seconds[side][-1]
-        parts = {"reading": outside, "recorded steps": slowed, "timing": timing_cost(workload)}
-        print(
-            f"{name}: {sum(parts.values()):.2%} from parts "
-            f"({', '.join(f'{part} {share:.2%}' for part, share in parts.items())}); "
-            f"whole runs {sum(seconds['default']) / sum(seconds['none']) - 1:+.1%}, "
-            f"plain runs {[round(s, 1) for s in seconds['none']]} s"
-        )
+        compare(name, LOOP_SECONDS, 1)
+
+
+def compare(name: str, length: float, rounds: int) -> None:
+    """Whole runs differ by more than the target here, so the cost is also added up from parts."""
+    workload = warmed(name)
+    steps = steps_lasting(workload, length)
+    seconds: dict[str, list[float]] = {"none": [], "default": []}
+    slowed, outside = [], []
+    for side in ("none", "default", "default", "none") * rounds:
+        started = time.perf_counter()
+        with PROFILERS[side]() as active:
+            for _ in range(steps):
+                workload.step()
+        seconds[side].append(time.perf_counter() - started)
+        if active:
+            stats = active.profile.stats
+            slowed.append(stats.recorded_share * (1 - 1 / (stats.slowdown or 1)))
+            outside.append(1000 * seconds[side][-1] / active.profile.wall_ms - 1)
+    parts = {
+        "reading": statistics.mean(outside),
+        "recorded steps": statistics.mean(slowed),
+        "timing": timing_cost(workload),
+    }
+    print(
+        f"{name}, {length} s: {sum(parts.values()):.2%} from parts "
+        f"({', '.join(f'{part} {share:.2%}' for part, share in parts.items())}); "
+        f"whole runs {sum(seconds['default']) / sum(seconds['none']) - 1:+.1%}, "
+        f"plain runs {[round(s, 1) for s in seconds['none']]} s"
+    )
 
 
 def timing_cost(workload: Workload) -> float:
@@ -166,6 +179,6 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--measure"]:
         print(json.dumps(measure(sys.argv[2], sys.argv[3], int(sys.argv[4]))))
     else:
-        benchmarks = {run.__name__: run for run in (latency, overhead, memory, leaks)}
+        benchmarks = {run.__name__: run for run in (latency, short, overhead, memory, leaks)}
         for chosen in sys.argv[1:] or benchmarks:
             benchmarks[chosen]()

@@ -56,6 +56,15 @@ def _accumulate(row: dict[str, Any], **amounts: float) -> None:
             row[column] = row.get(column, 0) + amount
 
 
+def _counts(sums: Sums) -> dict[str, float]:
+    return {
+        "calls": sums.calls,
+        "recorded_calls": sums.recorded,
+        "calls_error": sums.error,
+        "name_calls_error": sums.name_error,
+    }
+
+
 def _ops(tally: Tally) -> list[dict[str, Any]]:
     rows: dict[tuple[Any, ...], dict[str, Any]] = {}
     merged: dict[tuple[Signature, str | None, bool], Sums] = defaultdict(Sums)
@@ -72,8 +81,7 @@ def _ops(tally: Tally) -> list[dict[str, Any]]:
         row = rows.setdefault(tuple(identity.values()), identity)
         _accumulate(
             row,
-            calls=sums.calls,
-            recorded_calls=sums.recorded,
+            **_counts(sums),
             self_ms=sums.own / NS_PER_MS,
             total_ms=sums.total / NS_PER_MS,
             device_ms=sums.device / NS_PER_MS if tally.kernels else nan,
@@ -93,7 +101,7 @@ def _modules(tally: Tally) -> list[dict[str, Any]]:
                 "path": node.path,
                 "type": node.type,
                 "parent": node.parent.path if node.parent else None,
-                **dict.fromkeys(("calls", "recorded_calls", *times), 0),
+                **dict.fromkeys(("calls", "recorded_calls", "calls_error", *times), 0),
             }
         return rows[node.path]
 
@@ -105,7 +113,7 @@ def _modules(tally: Tally) -> list[dict[str, Any]]:
         for member in lineage:
             row_of(member)[column] += sums.own / NS_PER_MS
         row_of(node)[f"self_{column}"] += sums.own / NS_PER_MS
-        _accumulate(row_of(node), calls=sums.calls, recorded_calls=sums.recorded)
+        _accumulate(row_of(node), **_counts(sums))
     return list(rows.values())
 
 
@@ -122,8 +130,7 @@ def _primitives(tally: Tally) -> list[dict[str, Any]]:
                 rows[key(site)].update(create_ms=0, cache_misses=0)
         _accumulate(
             rows[key(site)],
-            calls=sums.calls,
-            recorded_calls=sums.recorded,
+            **_counts(sums),
             total_ms=sums.total / NS_PER_MS,
             flops=_flops(site, sums),
             bytes=call_bytes(site.call) * sums.calls,
@@ -158,6 +165,7 @@ def _partitions(tally: Tally) -> list[dict[str, Any]]:
         {
             "kind": call.kind,
             "ops": call.problem,
+            "calls_error": sums.error,
             "calls": sums.calls,
             "total_ms": sums.total / NS_PER_MS,
         }
@@ -172,8 +180,7 @@ def _kernels(tally: Tally) -> list[dict[str, Any]]:
         row.update(name=site.name, op=site.op, phase=site.phase)
         _accumulate(
             row,
-            calls=sums.calls,
-            recorded_calls=sums.recorded,
+            **_counts(sums),
             total_ms=sums.total / NS_PER_MS,
             message_bytes=nan if site.message_bytes is None else site.message_bytes * sums.calls,
         )

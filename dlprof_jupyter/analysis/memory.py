@@ -9,6 +9,7 @@ from dlprof_jupyter.analysis.events import CallTree, Event
 from dlprof_jupyter.profiles.tables import from_rows
 
 _MOST_POINTS = 4000
+_NOTABLE_SHARE = 0.01
 
 
 class Allocation(NamedTuple):
@@ -19,12 +20,17 @@ class Allocation(NamedTuple):
     device: str
     address: int
     size: int
+    total: int | None = None
+    """What all threads hold afterwards, from any origin, if that is known."""
 
 
 class _Owner(NamedTuple):
     op: str | None
     module: str | None
     phase: str
+
+
+_OTHER_THREADS = _Owner("(other threads)", None, "other")
 
 
 class _DeviceMemory:
@@ -35,6 +41,7 @@ class _DeviceMemory:
         self.allocated: Counter[_Owner] = Counter()
         self.allocations: Counter[_Owner] = Counter()
         self.level = self.peak = 0
+        self.total: int | None = None
         self.curve: list[tuple[int, int]] = []
 
     def change(self, owner: _Owner, size: int, time: int) -> None:
@@ -56,9 +63,24 @@ class MemoryTracker:
         self._devices: dict[str, _DeviceMemory] = defaultdict(_DeviceMemory)
 
     def add(self, allocations: Iterable[Allocation], tree: CallTree, origin: int) -> None:
-        for time, thread, name, address, size in sorted(allocations, key=lambda one: one.time):
+        in_order = sorted(allocations, key=lambda one: one.time)
+        for time, thread, name, address, size, total in in_order:
             device = self._devices[name]
-            if block := device.blocks.pop(address, None):
+            block = device.blocks.pop(address, None)
+            if total is not None:
+                others = 0 if device.total is None else total - device.total - size
+                device.total = total
+                if block and size > 0:
+                    # Another thread freed it, and that has been taken off already.
+                    device.change(block[0], -block[1], time - origin)
+                    others += block[1]
+                    block = None
+                elif size < 0 and not block and device.held[_OTHER_THREADS] >= -size:
+                    block = _OTHER_THREADS, -size
+                if others:
+                    device.allocated[_OTHER_THREADS] += max(0, others)
+                    device.change(_OTHER_THREADS, others, time - origin)
+            if block:
                 device.change(block[0], -block[1], time - origin)
             if size > 0:
                 owner = _owner(tree.around(thread, time))
@@ -69,13 +91,13 @@ class MemoryTracker:
 
     def results(self, rank: int | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
         """Fields for `Stats`, and the tables, for the device with the highest peak."""
-        if not self._devices:
+        if not any(device.allocated for device in self._devices.values()):
             return {}, {}
         name, device = max(self._devices.items(), key=lambda item: item[1].peak)
         rows: list[dict[str, Any]] = [
             {
                 **owner._asdict(),
-                "at_peak_bytes": device.held[owner] - device.change_since_peak[owner],
+                "at_peak_bytes": max(0, device.held[owner] - device.change_since_peak[owner]),
                 "allocated_bytes": size,
                 "allocations": device.allocations[owner],
                 "rank": rank,
@@ -85,7 +107,11 @@ class MemoryTracker:
         rows.sort(key=lambda row: (-row["at_peak_bytes"], -row["allocated_bytes"]))
         curve = [{"time_ms": t / NS_PER_MS, "bytes": n, "rank": rank} for t, n in device.curve]
         return (
-            {"peak_bytes": device.peak, "peak_device": name},
+            {
+                "peak_bytes": device.peak,
+                "peak_device": name,
+                "peak_sampled": device.allocated[_OTHER_THREADS] > _NOTABLE_SHARE * device.peak,
+            },
             {"memory": from_rows("memory", rows), "memory_curve": from_rows("memory_curve", curve)},
         )
 

@@ -5,6 +5,11 @@ from typing import Any
 import pandas as pd
 
 _ENOUGH = 5
+# In real code an event costs about this many times what it does in a tight loop, and at most that.
+_COLD_COST, _MOST_COLD_COST = 2, 5
+_NOISE, _MOST_SLOWDOWN = 1.25, 6
+TRUSTED_ESTIMATE = 1.25
+"""A slowdown that is not measured is known only up to here, where its error matters little."""
 
 
 def main_steps(steps: pd.DataFrame) -> pd.DataFrame:
@@ -26,12 +31,25 @@ def step_stats(steps: pd.DataFrame) -> dict[str, Any]:
     if steps.empty:
         return {}
     times = steady_steps(steps)["total_ms"]
-    stats: dict[str, Any] = {
-        f"step_p{level}_ms": float(times.quantile(level / 100)) for level in (50, 95, 99)
-    }
+    return {f"step_p{level}_ms": float(times.quantile(level / 100)) for level in (50, 95, 99)}
+
+
+def slowdown_stats(steps: pd.DataFrame, recorded_ns: int, overhead_ns: float) -> dict[str, Any]:
+    """Fields for `Stats`. `overhead_ns` is what the recorded events would cost in a tight loop."""
     main = main_steps(steps)
-    recorded = main["total_ms"][main["recorded"] & ~main["warmup"]]
-    if len(recorded) and (~main["recorded"]).sum() >= _ENOUGH and stats["step_p50_ms"] > 0:
-        stats["slowdown"] = float(recorded.median()) / stats["step_p50_ms"]
-        stats["slowdown_measured"] = True
-    return stats
+    warm = main[~main["warmup"]]
+    recorded, plain = (warm["total_ms"][warm["recorded"] == flag] for flag in (True, False))
+    if len(recorded):
+        # Warm-up and waits would hide what recording costs a typical step.
+        every = main["total_ms"][main["recorded"]]
+        recorded_ns -= max(0, round(1e6 * (every.sum() - len(every) * recorded.median())))
+    if recorded_ns <= 0:
+        return {}
+    if len(recorded) > 1 and len(plain) >= _ENOUGH and plain.median() > 0:
+        ratio = float(recorded.median() / plain.median())
+        # Beyond these bounds the steps differ in something else than being recorded.
+        events_share = min(_MOST_COLD_COST * overhead_ns / recorded_ns, 1 - 1 / _MOST_SLOWDOWN)
+        if 1 / _NOISE < ratio < _NOISE / (1 - events_share):
+            return {"slowdown": max(1.0, ratio), "slowdown_measured": True}
+    share = _COLD_COST * overhead_ns / recorded_ns
+    return {"slowdown": 1 / (1 - share)} if share < 1 - 1 / TRUSTED_ESTIMATE else {}

@@ -26,6 +26,10 @@ class Sums(msgspec.Struct, gc=False):
     own: float = 0
     total: float = 0
     device: float = 0
+    error: float = 0
+    """How far scaled `calls` may be off."""
+    name_error: float = 0
+    """Its share of that error for all calls of the same name, whose shapes may cancel out."""
 
     def add(self, total: float, calls: int = 1) -> None:
         self.calls += calls
@@ -40,6 +44,8 @@ class Sums(msgspec.Struct, gc=False):
         self.own += other.own * time_weight
         self.total += other.total * time_weight
         self.device += other.device * count_weight
+        self.error += other.error
+        self.name_error += other.name_error
 
 
 class CallSite(NamedTuple):

@@ -1,11 +1,11 @@
 """The run's clock, which stands still while the profiler does its own work."""
 
 import gc
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 from statistics import median
+from time import perf_counter_ns
 
 from dlprof_jupyter.machine.meters import process_cpu_ns, process_usage
 
@@ -22,10 +22,10 @@ class Clock:
         self._meter_origins = read_meters()
         self._after_step: dict[int, dict[str, float]] = {}
         self._cpu_origin = process_cpu_ns()
-        self._origin = time.perf_counter_ns()
+        self.origin = perf_counter_ns()
 
     def now(self) -> int:
-        return time.perf_counter_ns() - self._origin
+        return perf_counter_ns() - self.origin
 
     def cpu_ns(self) -> int:
         return process_cpu_ns() - self._cpu_origin
@@ -53,7 +53,7 @@ class Clock:
 
     def skip(self, ns: int) -> None:
         """Take wall time that is reported apart off the clock."""
-        self._origin += ns
+        self.origin += ns
 
     @contextmanager
     def paused(self, since: int) -> Iterator[None]:

@@ -4,7 +4,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,6 +19,7 @@ from dlprof_jupyter.analysis.events import (
 from dlprof_jupyter.analysis.memory import Allocation
 from dlprof_jupyter.capture.ledger import RecordedSpan
 from dlprof_jupyter.capture.library_log import LibraryLog
+from dlprof_jupyter.capture.memory_watch import MemoryWatch
 from dlprof_jupyter.torch_compat.device_work import DeviceWork
 from dlprof_jupyter.torch_compat.profiler_ranges import (
     close_range,
@@ -58,22 +58,22 @@ class Chunk(NamedTuple):
     uses_of: UsesOf
 
 
-@dataclass(eq=False, slots=True)
 class OpenRange:
     """A module call or a label that has not ended, and its handle in the running session."""
 
-    what: ModuleNode | str
-    thread: int
-    handle: Any
+    what: ModuleNode | str | None = None
+    thread = 0
+    handle: Any = None
 
 
 class Collector:
     def __init__(self, memory: bool) -> None:
+        self.watch: MemoryWatch | None = None
         self.log = LibraryLog()
         self.running = False
-        self._memory = memory
+        self.tracks_memory = memory
         self._session: ProfilerSession | None = None
-        self._tracks_memory = self._compiled = False
+        self._compiled = False
         self._marks: list[Mark] = []
         self._open: dict[OpenRange, None] = {}
         self._mark = Signature(_MARK)
@@ -85,37 +85,36 @@ class Collector:
         self._names: dict[tuple[ModuleNode | str, bool], str] = {}
         self._reader = EventReader(self._own)
 
-    def start(self, track_memory: bool) -> None:
-        self._tracks_memory = self._memory and track_memory
-        self._session = ProfilerSession(self._tracks_memory)
+    def start(self) -> None:
+        self._session = ProfilerSession(self.tracks_memory)
         self.log.start()
         self.running = True
 
     @property
     def follows_one_thread(self) -> bool:
-        return self.running and self._tracks_memory
+        return self.running and self.tracks_memory
 
     def resume_ranges(self) -> None:
         for opened in list(self._open):
-            if opened.thread == threading.get_ident() and opened.handle is None:
+            if opened.what and opened.thread == threading.get_ident() and opened.handle is None:
                 opened.handle = open_range(self._name(opened.what, resumed=True))
 
     def mark(self, span: RecordedSpan, thread: int, now: int) -> None:
         self._marks.append(Mark(span, thread, now, self.log.position()))
         close_range(open_range(_MARK))
 
-    def enter(self, what: ModuleNode | str, label: Any = None) -> OpenRange:
-        opened = OpenRange(what, threading.get_ident(), None)
+    def enter(self, opened: OpenRange, what: ModuleNode | str, label: Any = None) -> None:
+        opened.what, opened.thread = what, threading.get_ident()
         if self.running:
             opened.handle = label or open_range(self._name(what, resumed=False))
         self._open[opened] = None
-        return opened
 
     def leave(self, opened: OpenRange, label: Any = None) -> None:
         self._open.pop(opened, None)
-        handle, opened.handle = opened.handle, None
-        if handle is not None and handle is not label:
-            close_range(handle)
+        if (handle := opened.handle) is not None:
+            opened.handle = None
+            if handle is not label:
+                close_range(handle)
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
@@ -149,8 +148,12 @@ class Collector:
             result = session.stop()
         events, device = self._reader.read(result, session.on_gpu)
         allocations = []
-        if self._tracks_memory:
-            allocations = list(read_allocations(result, threading.get_native_id()))
+        if self.tracks_memory:
+            allocations = list(
+                read_allocations(result, threading.get_native_id(), bool(self.watch))
+            )
+            if self.watch is not None:
+                allocations = self.watch.completed(allocations)
         marks, self._marks = self._marks, []
         mark_times = sorted(event.start for event in events if event.signature is self._mark)
         stop = next((event for event in events if event.signature is self._own[_STOP]), None)

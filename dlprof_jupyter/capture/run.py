@@ -4,6 +4,7 @@ import os
 import platform
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
@@ -16,12 +17,13 @@ from dlprof_jupyter import capture
 from dlprof_jupyter.analysis.breakdowns import NS_PER_MS, creation_totals, phase_table, tables_from
 from dlprof_jupyter.analysis.call_sites import numbered_sites
 from dlprof_jupyter.analysis.events import LABEL
-from dlprof_jupyter.analysis.step_times import step_stats
+from dlprof_jupyter.analysis.step_times import slowdown_stats, step_stats
 from dlprof_jupyter.base.errors import DlprofError
 from dlprof_jupyter.capture.aggregator import Aggregator
 from dlprof_jupyter.capture.clock import Clock
 from dlprof_jupyter.capture.collector import Collector
 from dlprof_jupyter.capture.ledger import Ledger
+from dlprof_jupyter.capture.memory_watch import MemoryWatch
 from dlprof_jupyter.capture.module_paths import ModulePaths
 from dlprof_jupyter.capture.overhead import measure_overhead
 from dlprof_jupyter.capture.sampler import Sampler
@@ -38,6 +40,7 @@ from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.profiles.tables import from_rows, stacked
 from dlprof_jupyter.torch_compat.call_context import hidden_from_compiler
 from dlprof_jupyter.torch_compat.call_patches import Patches
+from dlprof_jupyter.torch_compat.cpu_allocator import counting_all_threads
 from dlprof_jupyter.torch_compat.device_work import wait_for_gpus
 from dlprof_jupyter.torch_compat.other_profilers import other_profilers_refused
 
@@ -52,6 +55,7 @@ _current: "Run | None" = None
 class Run:
     def __init__(self, name: str, full: bool, memory: bool) -> None:
         self._name, self._memory = name, memory
+        self._started = time.perf_counter_ns()
         self._forking = False
         self.in_child = False
         with ExitStack() as undo:
@@ -60,11 +64,14 @@ class Run:
             self._setup = SetupNotes()
             undo.callback(self._setup.data.stop)
             self._paths = paths = ModulePaths(self._setup.module_called)
-            self._ledger, self._steps, self._collector = Ledger(), StepFinder(), Collector(memory)
+            self._ledger, self._steps = Ledger(), StepFinder()
+            self._collector = Collector(memory)
             limit = _TIMELINE_EVENTS_IN_FULL if full else _TIMELINE_EVENTS
             self._aggregator = Aggregator(paths.roots, overhead, limit)
             # What earlier code has queued is not this run's work.
             wait_for_gpus()
+            if memory:
+                self._watch_memory(undo)
             self._counters = undo.enter_context(closing(Counters()))
             self._clock = Clock(Meters(self._counters).read)
             parts = (self._clock, self._ledger, self._steps, self._collector)
@@ -93,7 +100,7 @@ class Run:
                 self._sampler.finish(now)
         usage["page_faults"] = totals.get("page_faults")
         counted: dict[str, Any] = {n: totals[n] for n in Usage.__struct_fields__ if n in totals}
-        counted.update(self._clock.typical_step(len(self._steps)))
+        counted.update(self._clock.typical_step(self._steps.guesses))
         usage["usage"] = Usage(
             **counted,
             worker_cpu_ms=self._setup.worker_cpu_ms(),
@@ -106,9 +113,14 @@ class Run:
         if not _only_run.acquire(blocking=False):
             raise DlprofError("Profiles cannot be nested: %%dlprof or dl.record() is running.")
         undo.callback(_release)
-        self._refusal = undo.enter_context(ExitStack())
-        self._refusal.enter_context(other_profilers_refused())
+        self._in_parent_only = undo.enter_context(ExitStack())
+        self._in_parent_only.enter_context(other_profilers_refused())
         _current, capture.is_recording = self, True
+
+    def _watch_memory(self, undo: ExitStack) -> None:
+        if read_total := self._in_parent_only.enter_context(counting_all_threads()):
+            self._collector.watch = MemoryWatch(read_total)
+            undo.callback(self._collector.watch.stop)
 
     def _profile(
         self, now: int, usage: dict[str, Any], failure: type[BaseException] | None
@@ -121,14 +133,12 @@ class Run:
         tables["ops"] = _with_timed_labels(tables["ops"], self.tracker.labels)
         memory_stats, memory_tables = self._aggregator.memory.results()
         libraries = ledger.tally.libraries
-        undisturbed = ledger.recorded_ns - ledger.overhead_ns
         # If the budget ran out with the last step, only an instant after it went unrecorded.
         sampled = ledger.unrecorded_ns > (_INSTANT_NS if steps["recorded"].all() else 0)
         stats = {
             "sampled": sampled,
             "coverage": min(1.0, ledger.covered_ns / now) if sampled else 1.0,
             "recorded_share": ledger.recorded_ns / max(now, 1),
-            "slowdown": ledger.recorded_ns / undisturbed if undisturbed > 0 else None,
             "compile_ms": compile_ns / NS_PER_MS,
             "onednn_ms": libraries["onednn"].total / NS_PER_MS if log.has_onednn else None,
             "mkl_ms": libraries["mkl"].total / NS_PER_MS if log.has_mkl else None,
@@ -139,24 +149,34 @@ class Run:
             **creation_totals(ledger.tally),
             **memory_stats,
             **step_stats(steps),
+            **slowdown_stats(steps, ledger.recorded_ns, ledger.overhead_ns),
         }
+        if self._memory and (sampled or self._missed_other_threads):
+            stats["peak_sampled"] = True
+        events = self._aggregator.timeline.table()
+        environment = _environment(log.header, on_gpu=not tables["kernels"].empty)
+        stats["waited_ms"] = (time.perf_counter_ns() - self._started) / NS_PER_MS
         return ProfileData(
             name=self._name,
             source="run",
             wall_ms=(now + compile_ns) / NS_PER_MS,
             stats=Stats(**stats),
-            environment=_environment(log.header, on_gpu=not tables["kernels"].empty),
-            notes=list(self._notes(failure, sampled)),
+            environment=environment,
+            notes=list(self._notes(failure, tables["ops"])),
             phases=phase_table(phases),
             steps=steps,
             models=self._paths.models,
-            events=self._aggregator.timeline.table(),
+            events=events,
             dataflow=self._aggregator.dataflow.table(numbered_sites(ledger.tally)),
             **tables,
             **memory_tables,
         )
 
-    def _notes(self, failure: type[BaseException] | None, sampled: bool) -> Iterator[str]:
+    @property
+    def _missed_other_threads(self) -> bool:
+        return self._collector.watch is None and self.tracker.saw_other_threads
+
+    def _notes(self, failure: type[BaseException] | None, ops: pd.DataFrame) -> Iterator[str]:
         sampler, aggregator = self._sampler, self._aggregator
         if failure is not None:
             yield f"The code stopped early with {failure.__name__}; this is what ran until then."
@@ -175,11 +195,15 @@ class Run:
             )
         elif sampler.was_blocked:
             yield "Recording was held up at times, because a thread was inside an operator."
-        if self._memory and sampled and sampler.whole_until is not None:
-            seconds = sampler.whole_until / 1e9
-            yield f"Memory covers the first {seconds:.3g} s; add --full to cover the whole run."
+        if not self._ledger.scaled_by_time and (rare := _rare_operators(ops)):
+            yield (
+                f"Too few calls of {rare} were recorded to count them: their `calls` and times "
+                "are rough estimates (see `calls_error`). --full counts every call."
+            )
+        if self._ledger.missed_a_pass:
+            yield "Some kinds of pass were never recorded, and their operators are missing."
         if self._memory and self.tracker.saw_other_threads:
-            yield "With --memory, torch records only the calling thread; other threads are missing."
+            yield "With --memory, torch records the operators of the calling thread only."
         if aggregator.saw_other_threads:
             yield "Several threads ran operators, so operator times can exceed the wall time."
         if aggregator.timeline_is_cut:
@@ -205,7 +229,7 @@ class Run:
         """DataLoader workers must neither record nor print."""
         self.in_child = True
         self._patches.remove()
-        self._refusal.close()
+        self._in_parent_only.close()
         self._setup.data.drop_in_child()
         self._collector.drop_in_child()
         _release()
@@ -231,6 +255,15 @@ if hasattr(os, "register_at_fork"):
     )
 
 
+def _rare_operators(ops: pd.DataFrame) -> str:
+    """The costliest of those whose count is known to no better than a fifth."""
+    if not ops["name_calls_error"].any():
+        return ""
+    totals = ops.groupby("name")[["calls", "name_calls_error", "total_ms"]].sum()
+    rare = totals[totals["name_calls_error"] > totals["calls"] / 5].nlargest(4, "total_ms").index
+    return ", ".join(rare[:3]) + (" and others" if len(rare) > 3 else "")
+
+
 def _with_timed_labels(ops: pd.DataFrame, labels: dict[str, list[int]]) -> pd.DataFrame:
     """A label may span many windows, so its calls and total come from our own clock."""
     is_timed = (ops["kind"] == LABEL) & ops["name"].isin(labels)
@@ -249,7 +282,8 @@ def _with_timed_labels(ops: pd.DataFrame, labels: dict[str, list[int]]) -> pd.Da
             row["phase"] = parts.groupby("phase")["total_ms"].sum().idxmax()
             row["self_ms"] = own_share * ns / NS_PER_MS
             row["recorded_calls"] = int(parts["recorded_calls"].sum())
-        rows.append({**row, "calls": calls, "total_ms": ns / NS_PER_MS})
+        exact = {"calls": calls, "calls_error": 0, "name_calls_error": 0}
+        rows.append({**row, **exact, "total_ms": ns / NS_PER_MS})
     merged = stacked("ops", [ops[~is_timed], from_rows("ops", rows)])
     return merged.sort_values("self_ms", ascending=False, kind="stable", ignore_index=True)
 

@@ -1,6 +1,7 @@
 """Decides what is recorded: a short run whole, and windows spread over a long one."""
 
 import math
+import random
 import sys
 import threading
 from collections.abc import Iterator
@@ -24,11 +25,17 @@ _MS = 1_000_000
 # A run is recorded whole up to this many events; to finish its first steps, several times as many.
 WHOLE_EVENTS = 40_000
 _FIRST_STEPS, _OVERDRAFT = 3, 5
+# After this many steps, a loop whose reading takes more than this share gets a part of that.
+_MANY_STEPS, _CHEAP_READING, _PART_FOR_SMALL_STEPS = 12, 0.05, 0.25
 # torch needs about 4 kB an event while it stops, so it is stopped and read this often.
 _CHUNK_EVENTS = 15_000
-_WINDOW_EVENTS = 2_000
-# The share of a long run that reading its windows may take.
-_DUTY = 0.004
+_WINDOW_EVENTS = 1_000
+# The share of the time that reading windows may take: in a long run, and at most after a grant.
+_DUTY, _MOST_DUTY, _GRANT_NS = 0.003, 0.015, 60 * _MS
+# A kind of span with no sample gets a window once it has taken this share of the time.
+_UNSAMPLED = 0.003
+# Long spans are looked for until this many have been recorded.
+_LONG_SAMPLES = 3
 # With no step in sight for this long, the timer takes over.
 _PATIENCE_NS = 150 * _MS
 # Another thread may never leave its operators. It is cut short after this time and growth.
@@ -61,6 +68,8 @@ class Sampler:
         self.awaits_safe_point = False
         """Whether recording should go on as soon as it can."""
         self._full, self._clock, self._ledger = full, clock, ledger
+        self._unbroken = full or collector.tracks_memory
+        """A peak of memory can come at any time."""
         self._steps, self._collector, self._aggregator = steps, collector, aggregator
         self._owner = threading.get_ident()
         self._events = self._window_events = 0
@@ -74,6 +83,12 @@ class Sampler:
         self._step_ns = 0.0
         self._last_step = 0
         self._has_just_opened = False
+        # The user's generator must not be drawn from.
+        self._random = random.Random()
+        self._rested_at_step = self._windows_ns = self._hunts_ns = 0
+        self._window_at_step: int | None = None
+        self._hunts: set[int] = set()
+        self._hunting = False
 
     @property
     def lead_ns(self) -> int:
@@ -86,12 +101,14 @@ class Sampler:
 
     def on_step(self, now: int) -> int:
         """Called between two spans, when a step has ended. Gives the time to go on from."""
-        self._step_ns = max(self._steps.last_ns, 0.9 * self._step_ns)
+        ledger, last_ns = self._ledger, self._steps.last_ns
+        ledger.step += 1
+        self._step_ns = last_ns if last_ns > 0.9 * self._step_ns else 0.9 * self._step_ns
         self._last_step = now
         if not self._collector.running:
-            unsampled = self._ledger.unsampled_ns > 0.003 * now and now >= self._earliest_window
-            if unsampled or now >= self._next_window:
-                self._window_steps = max(1, round(_WINDOW_EVENTS / (self._events_per_step or 1e9)))
+            has_reason = ledger.unsampled_ns > _UNSAMPLED * now or ledger.missed or self._hunts
+            if (has_reason or now >= self._next_window) and (steps := self._steps_to_record(now)):
+                self._window_steps = steps
                 now = self._switch(now, sys._getframe(1), record=True)
         else:
             self._chunk_steps += 1
@@ -104,6 +121,33 @@ class Sampler:
         self._steps.recorded = self._collector.running
         self.due = now + (_PATIENCE_NS if self._collector.running else self._step_is_overdue_ns)
         return now
+
+    def _steps_to_record(self, now: int) -> int:
+        ledger = self._ledger
+        steps = max(1, round(_WINDOW_EVENTS / (self._events_per_step or 1e9)))
+        if now >= self._next_window and self._window_at_step is None:
+            # By time alone, windows would beat with a period, and mostly follow its longest step.
+            since = ledger.step - self._rested_at_step
+            self._window_at_step = ledger.step + self._random.randint(0, since // 2)
+        is_drawn = self._window_at_step is not None and (
+            ledger.step >= self._window_at_step or now > 2 * self._next_window
+        )
+        if is_drawn or (ledger.unsampled_ns > _UNSAMPLED * now and now >= self._earliest_window):
+            return steps
+        while ledger.missed:
+            long = ledger.missed.pop()
+            is_affordable = self._hunts_ns < _GRANT_NS / 2 + 0.05 * long.total_ns
+            if long.hunts >= (3 if long.is_periodic else 1) * _LONG_SAMPLES:
+                continue
+            if long.spread.samples < _LONG_SAMPLES and long.total_ns > 0.01 * now and is_affordable:
+                long.hunts += 1
+                # It may be the first of many, or come again after as many steps as last time.
+                self._hunts.add(max(ledger.step, 2 * long.steps[-1] - long.steps[-2:][0]))
+        if self._hunts and ledger.step >= min(self._hunts):
+            self._hunts = {step for step in self._hunts if step > ledger.step}
+            self._hunting = True
+            return min(steps, 2)
+        return 0
 
     def between_spans(self, now: int) -> int:
         """Unlike the timer, this comes straight after an operator that held recording up."""
@@ -172,13 +216,22 @@ class Sampler:
     def _chunk_is_due(self, now: int) -> bool:
         if self._events_per_step is None:
             return self._chunk_steps >= 2
-        room = _CHUNK_EVENTS if self._full else min(_CHUNK_EVENTS, WHOLE_EVENTS - self._events)
+        room: float = _CHUNK_EVENTS
+        if not self._unbroken:
+            room = min(room, self._budget(now) - self._events)
         return self._chunk_steps * self._events_per_step >= room or now - self._opened > 1000 * _MS
 
-    def _whole_may_go_on(self) -> bool:
-        wants_more_steps = self._ledger.phase is None and len(self._steps) < _FIRST_STEPS
+    def _budget(self, now: int) -> float:
+        if self._steps.guesses < _MANY_STEPS or self._clock.paused_ns < _CHEAP_READING * now:
+            return WHOLE_EVENTS
+        return WHOLE_EVENTS * _PART_FOR_SMALL_STEPS
+
+    def _whole_may_go_on(self, now: int) -> bool:
+        wants_more_steps = self._ledger.phase is None and self._steps.guesses < _FIRST_STEPS
         overdraft = wants_more_steps or self._ledger.phase not in (None, "other")
-        return self._full or self._events < WHOLE_EVENTS * (_OVERDRAFT if overdraft else 1)
+        return self._unbroken or self._events < (
+            WHOLE_EVENTS * _OVERDRAFT if overdraft else self._budget(now)
+        )
 
     def _switch(self, now: int, frame: FrameType | None, record: bool | None) -> int:
         """Read what is waiting, then record or rest. With None, record while the budget lasts."""
@@ -203,7 +256,7 @@ class Sampler:
                         self._note_cut(events)
                 else:
                     self._begin_window()
-                wanted = self._whole_may_go_on() if record is None else record
+                wanted = self._whole_may_go_on(now) if record is None else record
                 if not wanted:
                     self._rest(now)
                 elif outside and self.safe_points.may_restart():
@@ -218,7 +271,7 @@ class Sampler:
 
     def _note_cut(self, events: int) -> None:
         self.was_cut = True
-        if events > 2 * _WINDOW_EVENTS:
+        if events > 4 * _WINDOW_EVENTS:
             self._ledger.note_cut()
             self._growth_to_cut = _LEAST_GROWTH
         else:
@@ -253,7 +306,7 @@ class Sampler:
         self._opened, self.awaits_safe_point = now, False
         self.forget_growth()
         self._chunk_steps = self._ledger.unsampled_ns = 0
-        self._collector.start(track_memory=self.whole_until is None)
+        self._collector.start()
         # The timer is answered between two calls, so lateness is the length of the last one.
         self._ledger.set_recording(True, now, stall_ns=max(0, now - self.due))
         self._has_just_opened = True
@@ -298,7 +351,7 @@ class Sampler:
         self._steps.recorded = False
 
     def _rest(self, now: int) -> None:
-        """Windows come at least once per 60% of growth in the run, and as often as is cheap."""
+        """Windows come about once per 60% of growth in the run, or as often as is cheap."""
         cost = self._clock.paused_ns - self._window_began_paused + self._clock.now() - now
         if self.whole_until is None:
             self.whole_until = now
@@ -306,5 +359,12 @@ class Sampler:
         self.awaits_safe_point = False
         self._stop_ledger(now)
         self._earliest_window = now + 5 * cost
-        gap = max(min(0.6 * now, max(cost / _DUTY, 1000 * _MS)), 2 * cost)
-        self._next_window = math.inf if self.failure else now + gap
+        if self._hunting and not self.failure:
+            self._hunting, self._hunts_ns = False, self._hunts_ns + cost
+            return
+        self._windows_ns += cost
+        self._rested_at_step, self._window_at_step = self._ledger.step, None
+        gap = max(min(0.5 * now, max(cost / _DUTY, 1000 * _MS)), 2 * cost)
+        affordable = min((self._windows_ns - _GRANT_NS) / _MOST_DUTY, now + cost / _MOST_DUTY)
+        due = max(now + gap * self._random.uniform(0.7, 1.3), affordable)
+        self._next_window = math.inf if self.failure else due

@@ -3,17 +3,18 @@
 import threading
 from collections.abc import Hashable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from time import perf_counter_ns
 from types import FrameType
 from typing import Any
 
 import torch
 
 from dlprof_jupyter.analysis.events import ModuleNode, phase_of_name
+from dlprof_jupyter.capture.batch_sizes import BatchReader
 from dlprof_jupyter.capture.clock import Clock
 from dlprof_jupyter.capture.collector import Collector, OpenRange
 from dlprof_jupyter.capture.data_stacks import IN_PROCESS_FETCH
-from dlprof_jupyter.capture.ledger import Ledger
+from dlprof_jupyter.capture.ledger import Ledger, Stratum
 from dlprof_jupyter.capture.module_paths import ModulePaths
 from dlprof_jupyter.capture.sampler import Sampler
 from dlprof_jupyter.capture.setup_notes import SetupNotes
@@ -29,18 +30,26 @@ _MOST_REPEATS = 8
 _MOST_LABELS = 10_000
 
 
-@dataclass(eq=False, slots=True)
-class _Entered:
-    """Something that was entered and is yet to be left."""
+class _Part:
+    """What a span is, and what came before it. Each repeat within a step has a stratum."""
+
+    __slots__ = ("repeats", "step", "strata")
+
+    def __init__(self) -> None:
+        self.step, self.repeats = -1, 0
+        self.strata: list[tuple[Stratum, Stratum]] = []
+        """For the span, and for the gap after it."""
+
+
+class _Entered(OpenRange):
+    """Something that was entered and is yet to be left. Few fields are ever set."""
 
     phase: str | None = None
     """Set if it began a span."""
-    key: Hashable = None
-    opened: OpenRange | None = None
+    strata: tuple[Stratum, Stratum]
     module: tuple[ModuleNode, torch.nn.Module] | None = None
-    optimizer: int | None = None
-    started: int = 0
-    is_backward: bool = False
+    optimizer = started = 0
+    is_backward = has_called_a_model = False
 
 
 class _ThreadState(threading.local):
@@ -77,8 +86,9 @@ class Tracker:
         self._driver_id: int | None = None
         self._spans: list[_Entered] = []
         self._previous_phase: str | None = None
-        self._repeats: dict[Hashable, int] = {}
-        self._graph_phase = "forward"
+        self._parts: dict[Hashable, _Part] = {}
+        self._readers: dict[ModuleNode, BatchReader] = {}
+        self._learning: BatchReader | None = None
         self._thread = _ThreadState()
         self._open_labels: dict[int, _Entered] = {}
         self._compiling: ExitStack | None = None
@@ -87,29 +97,37 @@ class Tracker:
     def begin(self) -> None:
         with self.lock:
             self._sampler.begin()
-            self._begin_span("start", "other", 0)
+            self._begin_span(self._ledger.stratum("start", "other"), 0)
 
-    def module_entered(self, module: torch.nn.Module) -> _Entered | None:
+    def module_entered(self, module: torch.nn.Module, args: Any, kwargs: Any) -> _Entered | None:
         state = self._thread
-        caller = state.modules[-1].module if state.modules else None
+        modules = state.modules
+        caller = modules[-1].module if modules else None
         if caller and caller[0].compiled:
             return None
-        if caller is None and state.in_backward:
+        entered = _Entered()
+        if caller is not None:
+            node = self._paths.node_of(module, caller)
+            if self._learning is not None and threading.get_ident() == self._driver_id:
+                self._learn_batch(self._learning, module, args)
+        elif state.in_backward:
             node = self._paths.node_run_again(module)
         else:
-            node = self._paths.node_of(module, caller)
-        entered = _Entered(module=(node, module))
-        if caller is None and not state.in_backward:
+            node = self._paths.node_of(module, None)
             training, with_grad = module.training, torch.is_grad_enabled()
             self._setup.modes[node, training, with_grad] = None
             phase = "loss" if node.is_loss else "forward"
-            self._enter_span(entered, phase, (node, with_grad), node, training and with_grad)
-        state.modules.append(entered)
-        entered.opened = self._collector.enter(node)
+            self._enter_span(entered, phase, (node, with_grad), (node, training, with_grad))
+            if entered.phase is not None and self._steps.samples < 0:
+                self._read_batch(node, module, args, kwargs)
+        entered.module = node, module
+        modules.append(entered)
+        self._collector.enter(entered, node)
         return entered
 
     def backward_entered(self) -> _Entered:
-        entered = _Entered(is_backward=True)
+        entered = _Entered()
+        entered.is_backward = True
         self._enter_span(entered, "backward", None)
         self._thread.in_backward += 1
         return entered
@@ -123,8 +141,8 @@ class Tracker:
     def left(self, entered: _Entered | None) -> None:
         if entered is None:
             return
-        if entered.opened is not None:
-            self._collector.leave(entered.opened)
+        if entered.module is not None:
+            self._collector.leave(entered)
             # An interrupt may have kept an inner module from leaving.
             modules = self._thread.modules
             while modules and modules.pop() is not entered:
@@ -134,24 +152,27 @@ class Tracker:
         if entered.phase is not None:
             self._leave_span(entered)
 
-    def label_entering(self, label: Any, name: str, optimizer: Any) -> None:
+    def label_entering(self, label: Any, name: str, optimizer: Any) -> bool:
+        """Whether torch's profiler is running."""
         entered = self._open_labels[id(label)] = _Entered()
         if optimizer is not None:
-            entered.optimizer = id(optimizer)
+            entered.optimizer = self._steps.number_of(optimizer)
             self._setup.optimizer_steps(optimizer)
-        if (phase := phase_of_name(name)) in ("data", "optimizer") and phase:
+        phase = phase_of_name(name)
+        if phase == "optimizer" or phase == "data":
             self._enter_span(entered, phase, name)
             if name == IN_PROCESS_FETCH:
                 self._setup.data.start()
-        entered.opened = self._collector.enter(name, label)
-        entered.started = self._clock.now()
+        self._collector.enter(entered, name, label)
+        entered.started = perf_counter_ns() - self._clock.origin
+        return entered.handle is not None
 
     def label_left(self, label: Any) -> None:
         entered = self._open_labels.pop(id(label), None)
-        if entered is None or entered.opened is None:
+        if entered is None or entered.what is None:
             return
-        self._count_label(entered, self._clock.now())
-        self._collector.leave(entered.opened, label)
+        self._count_label(entered, perf_counter_ns() - self._clock.origin)
+        self._collector.leave(entered, label)
         if entered.phase is not None:
             self._leave_span(entered)
 
@@ -161,10 +182,10 @@ class Tracker:
                 return
             now = self._clock.now()
             phase = self._ledger.phase or "other"
-            now = self._end_span(now)
+            self._ledger.end(now)
             self._steps.mark(now, recorded_so_far=not self._ledger.unrecorded_ns)
             now = self._step_ended(now)
-            self._begin_span(("marked", phase), phase, now)
+            self._begin_span(self._ledger.stratum(("marked", phase), phase), now)
 
     def compile_started(self) -> None:
         self._compiling = ExitStack()
@@ -184,7 +205,7 @@ class Tracker:
             now = self._clock.now()
             if not self._finished and now >= self._sampler.due:
                 self._sampler.on_timer(now, frame)
-                self._update_shortcut()
+                self.ignores_modules = self._in_a_pass() and not self._collector.running
         finally:
             self.lock.release()
 
@@ -195,18 +216,33 @@ class Tracker:
             self._count_label(entered, now)
 
     def _count_label(self, entered: _Entered, now: int) -> None:
-        name = str(entered.opened.what) if entered.opened else None
-        if name is not None and (name in self.labels or len(self.labels) < _MOST_LABELS):
-            totals = self.labels.setdefault(name, [0, 0])
-            totals[0] += 1
-            totals[1] += now - entered.started
+        name = str(entered.what)
+        if (totals := self.labels.get(name)) is None:
+            if entered.what is None or len(self.labels) >= _MOST_LABELS:
+                return
+            totals = self.labels[name] = [0, 0]
+        totals[0] += 1
+        totals[1] += now - entered.started
+
+    def _read_batch(self, node: ModuleNode, model: torch.nn.Module, args: Any, kwargs: Any) -> None:
+        if (reader := self._readers.get(node)) is None:
+            reader = self._readers[node] = BatchReader(model)
+        self._steps.takes_in(*reader.read(args, kwargs))
+        self._learning = None
+        if reader.watches:
+            self._learning = reader
+            self._learn_batch(reader, model, args)
+
+    def _learn_batch(self, reader: BatchReader, layer: torch.nn.Module, args: Any) -> None:
+        if samples := reader.learn(layer, args):
+            self._steps.samples, self._learning = samples, None
 
     def _count_compile(self, started: int) -> None:
         if self._driver is threading.current_thread():
             length = self._clock.now() - started
             self.compile_ns += length
             self._clock.skip(length)
-            self._steps.compiled = True
+            self._steps.note_compilation()
 
     def _drives(self) -> bool:
         if threading.get_ident() == self._driver_id:
@@ -223,76 +259,100 @@ class Tracker:
         self._spans.clear()
         return True
 
+    # The two methods below run several times in every step, and make as few calls as they can.
+
     def _enter_span(
         self,
         entered: _Entered,
         phase: str,
         identity: Hashable,
-        model: ModuleNode | None = None,
-        trainable: bool = False,
+        call: tuple[ModuleNode, bool, bool] | None = None,
     ) -> None:
         with self.lock:
-            if self._finished or not self._drives():
+            if self._finished or not (threading.get_ident() == self._driver_id or self._drives()):
                 return
-            spans, steps = self._spans, self._steps
+            spans, steps, ledger = self._spans, self._steps, self._ledger
             if spans and phase not in _MAY_NEST.get(spans[-1].phase or "", ()):
                 return
-            now = self._clock.now()
-            if phase in ("data", "forward") and self._ledger.span is not None:
-                self._ledger.span.graph_phase = "forward"
-            now = self._end_span(now)
+            now = perf_counter_ns() - self._clock.origin
+            if ledger.span is not None and phase in ("data", "forward"):
+                ledger.span.graph_phase = "forward"
+            ledger.end(now)
+            if self._sampler.awaits_safe_point:
+                now = self._sampler.between_spans(now)
             if phase == "backward":
                 steps.backward_begins()
-            elif phase in ("data", "forward") and steps.input_begins(
-                now, model, trainable, may_end=not spans
-            ):
+            elif phase == "forward" and call:
+                # A closure may be called many times, but a step can end before its first call.
+                may_end = not spans or not spans[-1].has_called_a_model
+                if spans:
+                    spans[-1].has_called_a_model = True
+                if steps.model_begins(now, *call, may_end):
+                    now = self._step_ended(now)
+            elif phase == "data" and steps.fetch_begins(now, not spans):
                 now = self._step_ended(now)
-            role = (phase, identity, self._previous_phase)
-            repeat = self._repeats[role] = min(self._repeats.get(role, 0) + 1, _MOST_REPEATS)
-            entered.phase, entered.key = phase, (role, repeat)
+            key = phase, identity, self._previous_phase
+            if (part := self._parts.get(key)) is None:
+                part = self._parts[key] = _Part()
+            if part.step != ledger.step:
+                part.step, part.repeats = ledger.step, 0
+            elif part.repeats < _MOST_REPEATS:
+                part.repeats += 1
+            if part.repeats == len(part.strata):
+                span = ledger.stratum((part, part.repeats), phase)
+                part.strata.append((span, ledger.stratum((span, "other"), "other")))
+            entered.phase, entered.strata = phase, part.strata[part.repeats]
             spans.append(entered)
-            self._begin_span(entered.key, phase, now)
+            ledger.begin(entered.strata[0], now)
+            if ledger.span is not None:
+                self._collector.mark(ledger.span, self._sampler.driver, now)
+            self.ignores_modules = phase != "optimizer" and not self._collector.running
 
     def _leave_span(self, entered: _Entered) -> None:
         with self.lock:
-            spans = self._spans
+            spans, ledger = self._spans, self._ledger
             if self._finished or entered not in spans:
                 return
-            del spans[spans.index(entered) :]
-            now = self._end_span(self._clock.now())
+            while spans.pop() is not entered:
+                pass
+            now = perf_counter_ns() - self._clock.origin
+            ledger.end(now)
+            if self._sampler.awaits_safe_point:
+                now = self._sampler.between_spans(now)
             phase = self._previous_phase = entered.phase
-            if phase in ("forward", "loss", "backward"):
+            if entered.optimizer:
+                if self._steps.optimizer_ended(now, entered.optimizer):
+                    now = self._step_ended(now)
+            elif phase != "optimizer" and phase != "data":
                 self.last_pass_ended = now
-                self._graph_phase = "forward" if phase == "backward" else "loss"
-            if entered.optimizer is not None and self._steps.optimizer_ended(
-                now, entered.optimizer
-            ):
-                now = self._step_ended(now)
-            outer = spans[-1].phase if spans else None
+                ledger.graph_phase = "forward" if phase == "backward" else "loss"
+            span, following = entered.strata
             # Until its backward pass, what a closure does is not the optimizer's work.
-            if outer is None or (outer == "optimizer" and phase != "backward"):
-                outer = "other"
-            self._begin_span((entered.key, outer), outer, now)
-
-    def _end_span(self, now: int) -> int:
-        self._ledger.end(now)
-        return self._sampler.between_spans(now) if self._sampler.awaits_safe_point else now
+            if (
+                spans
+                and (outer := spans[-1].phase)
+                and (outer != "optimizer" or phase == "backward")
+            ):
+                self._begin_span(ledger.stratum((span, outer), outer), now)
+            elif ledger.recording:
+                self._begin_span(following, now)
+            else:
+                ledger.begin(following, now)
+                self.ignores_modules = False
 
     def _step_ended(self, now: int) -> int:
-        self._repeats.clear()
-        self._clock.step_ended(len(self._steps))
+        self._clock.step_ended(self._steps.guesses)
         return self._sampler.on_step(now)
 
-    def _begin_span(self, key: Hashable, phase: str, now: int) -> None:
+    def _begin_span(self, stratum: Stratum, now: int) -> None:
         ledger = self._ledger
-        ledger.begin(key, phase, now, self._graph_phase)
+        ledger.begin(stratum, now)
         if ledger.span is not None:
             self._collector.mark(ledger.span, self._sampler.driver, now)
-        self._update_shortcut()
+        self.ignores_modules = self._in_a_pass() and not self._collector.running
 
-    def _update_shortcut(self) -> None:
-        inside_a_pass = bool(self._spans) and self._spans[-1].phase != "optimizer"
-        self.ignores_modules = inside_a_pass and not self._collector.running
+    def _in_a_pass(self) -> bool:
+        return bool(self._spans) and self._spans[-1].phase != "optimizer"
 
 
 for _method in (

@@ -96,6 +96,7 @@ class Stats(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     slowdown: float | None = None
     slowdown_measured: bool = False
     paused_ms: float | None = None
+    waited_ms: float | None = None
     step_p50_ms: float | None = None
     step_p95_ms: float | None = None
     step_p99_ms: float | None = None
@@ -109,6 +110,7 @@ class Stats(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     device_busy_ms: float | None = None
     peak_bytes: int | None = None
     peak_device: str | None = None
+    peak_sampled: bool = False
     slowest_rank: int | None = None
     origin_ns: int | None = None
     usage: Usage | None = None

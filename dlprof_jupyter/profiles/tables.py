@@ -24,6 +24,7 @@ SCHEMAS: dict[str, dict[str, str]] = {
         "self_backward_ms": NUMBER,
         "parent": TEXT,
         "recorded_calls": COUNT,
+        "calls_error": NUMBER,
         "rank": OPTIONAL_COUNT,
     },
     "ops": {
@@ -39,6 +40,8 @@ SCHEMAS: dict[str, dict[str, str]] = {
         "kind": TEXT,
         "device_ms": NUMBER,
         "recorded_calls": COUNT,
+        "calls_error": NUMBER,
+        "name_calls_error": NUMBER,
         "rank": OPTIONAL_COUNT,
     },
     "call_sites": {
@@ -90,6 +93,8 @@ SCHEMAS: dict[str, dict[str, str]] = {
         "attributes": TEXT,
         "auxiliary": TEXT,
         "recorded_calls": COUNT,
+        "calls_error": NUMBER,
+        "name_calls_error": NUMBER,
         "rank": OPTIONAL_COUNT,
     },
     "partitions": {
@@ -97,6 +102,7 @@ SCHEMAS: dict[str, dict[str, str]] = {
         "ops": TEXT,
         "calls": COUNT,
         "total_ms": NUMBER,
+        "calls_error": NUMBER,
         "rank": OPTIONAL_COUNT,
     },
     "kernels": {
@@ -107,6 +113,8 @@ SCHEMAS: dict[str, dict[str, str]] = {
         "phase": TEXT,
         "message_bytes": NUMBER,
         "recorded_calls": COUNT,
+        "calls_error": NUMBER,
+        "name_calls_error": NUMBER,
         "rank": OPTIONAL_COUNT,
     },
     "steps": {

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 
 from dlprof_jupyter.analysis.plausibility import recording_slowdown
-from dlprof_jupyter.analysis.step_times import main_steps, steady_steps
+from dlprof_jupyter.analysis.step_times import TRUSTED_ESTIMATE, main_steps, steady_steps
 from dlprof_jupyter.base.errors import ArgumentError
 from dlprof_jupyter.base.progress import Deadline, checked_budget
 from dlprof_jupyter.machine.cores import count_cores, processor_name
@@ -33,7 +33,6 @@ from dlprof_jupyter.projection.results import (
 from dlprof_jupyter.projection.roofline import Ceilings
 
 _ENOUGH_REPLAYED = 0.9
-_MUCH_SLOWED = 1.1
 # Two timings of one call differ by this much.
 _NOISE = 1.15
 
@@ -190,7 +189,7 @@ def _step_ms(profile: ProfileData, units: list[Unit], replays: list[Replay | Non
     if compared < _ENOUGH_REPLAYED * total and not is_own:
         return math.nan
     if profile.stats.step_p50_ms is None:
-        measured = profile.wall_ms - (profile.stats.compile_ms or 0)
+        measured = (profile.wall_ms - (profile.stats.compile_ms or 0)) / _slowdown_in_steps(profile)
     else:
         measured = profile.stats.step_p50_ms / _slowdown_in_steps(profile)
         change *= steps["total_ms"].sum() / profile.steps["total_ms"].sum() / len(steps)
@@ -199,9 +198,12 @@ def _step_ms(profile: ProfileData, units: list[Unit], replays: list[Replay | Non
 
 def _slowdown_in_steps(profile: ProfileData) -> float:
     """What recording added to the median step: nothing, if enough steps ran unrecorded."""
-    was_recorded = steady_steps(profile.steps)["recorded"].any()
-    if not was_recorded or profile.stats.slowdown is None:
+    stats, steps = profile.stats, steady_steps(profile.steps)
+    was_recorded = steps["recorded"].any() if len(steps) else (stats.recorded_share or 1) > 0.1
+    if not was_recorded or profile.source != "run":
         return 1.0
+    if not stats.slowdown_measured and (stats.slowdown or math.inf) > TRUSTED_ESTIMATE:
+        return math.nan
     slowdown = recording_slowdown(profile).value
     return 1.0 if slowdown < 1 else slowdown
 
@@ -253,11 +255,9 @@ def _notes(
             "time depends on the values of the inputs."
         )
     if math.isnan(_slowdown_in_steps(profile)):
-        yield "Every step was recorded, at an unknown cost, so the real step is not predicted."
-    if _slowdown_in_steps(profile) > _MUCH_SLOWED:
         yield (
-            "Every step was recorded, which slows such small operators by more than can be taken "
-            "out, so the real step is shorter still. Profile more steps, or use dl.predict."
+            "Every step was recorded, at an unknown cost, so the real step is not predicted. "
+            "Profile more steps, without --full, or use dl.predict."
         )
     if profile.steps["warmup"].any() and len(profile.steps) < 10 and len(profile.ops):
         yield "Measured times include the warm-up step. Profile more steps to see less of it."

@@ -15,16 +15,17 @@ from torch.autograd import profiler
 from dlprof_jupyter.torch_compat.call_context import hidden_from_compiler, passed_over_by_compiler
 
 _dynamo: Any = torch._dynamo
+_TORCHS_LABELS = ("Optimizer.", "enumerate(DataLoader)")
 
 
 class Listener(Protocol):
     ignores_modules: bool
 
-    def module_entered(self, module: torch.nn.Module) -> Any: ...
+    def module_entered(self, module: torch.nn.Module, args: Any, kwargs: Any) -> Any: ...
     def backward_entered(self) -> Any: ...
     def loader_entered(self, loader: Any) -> Any: ...
     def left(self, token: Any) -> None: ...
-    def label_entering(self, label: Any, name: str, optimizer: Any) -> None: ...
+    def label_entering(self, label: Any, name: str, optimizer: Any) -> bool: ...
     def label_left(self, label: Any) -> None: ...
     def compile_started(self) -> None: ...
     def compile_ended(self) -> None: ...
@@ -91,12 +92,17 @@ hidden_from_compiler(Patches._compile_ended)
 
 
 def _module_call(patches: Patches, original: Any) -> Any:
+    is_torchs = original is torch.nn.Module._wrapped_call_impl
+
     def wrapper(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         listener = patches.listener
         if listener is None or listener.ignores_modules:
+            # Doing the original's work here makes this frame cost nothing more.
+            if is_torchs and module._compiled_call_impl is None:
+                return module._call_impl(*args, **kwargs)
             return original(module, *args, **kwargs)
-        token = listener.module_entered(module)
+        token = listener.module_entered(module, args, kwargs)
         try:
             return original(module, *args, **kwargs)
         finally:
@@ -139,9 +145,14 @@ def _label_enter(patches: Patches, original: Any) -> Any:
         if listener := patches.listener:
             name = str(label.name)
             if name.startswith("Optimizer.step#"):
-                listener.label_entering(label, name, sys._getframe(1).f_locals.get("self"))
-            elif "compile_id=" not in name:
-                listener.label_entering(label, name, None)
+                optimizer = sys._getframe(1).f_locals.get("self")
+                is_needed = listener.label_entering(label, name, optimizer)
+            else:
+                is_needed = "compile_id=" in name or listener.label_entering(label, name, None)
+            # Between windows nothing would see torch's range, which costs more than our timing.
+            if not is_needed and name.startswith(_TORCHS_LABELS):
+                label.record = None
+                return label
         return original(label)
 
     return wrapper
@@ -150,7 +161,7 @@ def _label_enter(patches: Patches, original: Any) -> Any:
 def _label_exit(patches: Patches, original: Any) -> Any:
     def wrapper(label: Any, *error: Any) -> Any:
         try:
-            return original(label, *error)
+            return None if label.record is None else original(label, *error)
         finally:
             if listener := patches.listener:
                 listener.label_left(label)

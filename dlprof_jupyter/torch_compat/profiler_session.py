@@ -133,7 +133,7 @@ def _identities(node: Any) -> list[Any]:
     return [identity(value) for value in node.typed[1].inputs]
 
 
-def read_allocations(result: Any, thread: int) -> Iterator[Allocation]:
+def read_allocations(result: Any, thread: int, with_totals: bool = False) -> Iterator[Allocation]:
     waiting = result.experimental_event_tree()
     while waiting:
         node = waiting.pop()
@@ -141,4 +141,5 @@ def read_allocations(result: Any, thread: int) -> Iterator[Allocation]:
         if node.tag == _C._profiler._EventType.Allocation:
             block = node.typed[1]
             device = str(block.device)
-            yield Allocation(node.start_time_ns, thread, device, block.ptr, block.alloc_size)
+            total = block.total_allocated if with_totals and device == "cpu" else None
+            yield Allocation(node.start_time_ns, thread, device, block.ptr, block.alloc_size, total)

@@ -6,10 +6,11 @@ from math import nan
 from typing import Any
 
 from dlprof_jupyter.analysis.plausibility import share_of
-from dlprof_jupyter.base.units import count, duration, giga_per_second, is_known, percent, rate
+from dlprof_jupyter.base.units import duration, giga_per_second, is_known, percent, rate
 from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.views import costliest, headlines
 from dlprof_jupyter.views.blocks import Block, Columns, Row, ViewOptions, row_of, table_of
+from dlprof_jupyter.views.call_counts import calls_in, shown
 
 _MOST_ROWS, _MOST_CHILDREN, _LONGEST_NAME = 300, 40, 300
 
@@ -103,7 +104,7 @@ def _kernels(profile: ProfileData) -> Iterable[_Item]:
 
 
 def _columns(name: str = "Name", time: str = "Time", detail: str = "Detail") -> Columns:
-    figures: Columns = {"Share": percent, "Calls": count, "Per call": duration}
+    figures: Columns = {"Share": percent, "Calls": shown, "Per call": duration}
     return {name: None, time: duration, **figures, "GFLOP/s": rate, "GB/s": rate, detail: None}
 
 
@@ -146,7 +147,8 @@ def _row(name: str, group: list[_Item], whole: float, detail: str, children: lis
         typical = total("ms", amount) >= ms / 2
         return giga_per_second(total(amount, amount), total("total_ms", amount)) if typical else nan
 
-    ms, calls = total("ms", "ms"), total("calls", "calls")
+    ms = total("ms", "ms")
+    calls = calls_in(group, whole_name=name == getattr(group[0], "name", None))
     figures = ms, share_of(ms, whole), calls, ms / calls if calls else nan
     title = headlines.shortened(name, _LONGEST_NAME)
     return row_of(_columns(), (title, *figures, speed("flops"), speed("bytes"), detail), children)

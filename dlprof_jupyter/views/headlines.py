@@ -101,6 +101,8 @@ def key_figures(profile: ProfileData) -> Iterator[Figure]:
     if pd.notna(wall):
         steps = len(main_steps(profile.steps))
         yield Figure("Wall time", duration(wall), counted(steps, "step") if steps else "")
+    if stats.waited_ms is not None and stats.waited_ms > 1.01 * wall:
+        yield Figure("You waited", duration(stats.waited_ms), "with the profiler's pauses")
     if stats.step_p50_ms is not None:
         tail = f"p95 {duration(stats.step_p95_ms)}, p99 {duration(stats.step_p99_ms)}"
         yield Figure("Median step", duration(stats.step_p50_ms), tail)
@@ -126,7 +128,9 @@ def key_figures(profile: ProfileData) -> Iterator[Figure]:
         hint = f"{count(usage.last_level_misses)} misses of the last cache"
         yield Figure("Instructions per cycle", f"{usage.instructions / usage.cycles:.2f}", hint)
     if stats.peak_bytes is not None:
-        yield Figure("Peak memory", scaled(stats.peak_bytes, "B"), "tensors, above the start")
+        bound = "≥ " if stats.peak_sampled or stats.sampled else ""
+        peak = bound + scaled(stats.peak_bytes, "B")
+        yield Figure("Peak memory", peak, "tensors, above the start")
 
 
 def _share_figure(label: str, ms: float, whole: float) -> Figure:
@@ -188,11 +192,14 @@ def recording_note(profile: ProfileData) -> str | None:
             part = f"{steps['recorded'].sum():,} of {counted(len(steps), 'step')}"
         text = (
             f"Sampled: phases and steps are timed throughout; operators were recorded in {part} "
-            f"and scaled to {percent(stats.coverage)} of the time."
+            f"and scaled to {percent(stats.coverage)} of the time. Calls shown with ≈ or as a "
+            "range are estimates, and rare ones may be missing."
         )
     slowdown, reason = recording_slowdown(profile)
     if reason:
         text += f" What recording cost is unknown: {reason}."
+    elif stats.slowdown is None:
+        text += " What recording cost is unknown: too few like steps ran unrecorded to measure it."
     elif slowdown < 1.005:
         text += " Recording did not slow it noticeably."
     elif is_known(slowdown):

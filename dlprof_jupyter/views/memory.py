@@ -16,8 +16,13 @@ def memory(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
     def size(value: float) -> str:
         return scaled(value, "B")
 
+    level = (
+        f"{size(peak or 0)} or more"
+        if profile.stats.peak_sampled or profile.stats.sampled
+        else size(peak or 0)
+    )
     yield Text(
-        f"Tensors on {profile.stats.peak_device} peak at {size(peak or 0)} above the start.",
+        f"Tensors on {profile.stats.peak_device} peak at {level} above the start.",
         "verdict",
     )
     yield memory_chart(profile, options)
@@ -41,7 +46,7 @@ def memory(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
     table = profile.memory.head(_MOST_ROWS)[values].itertuples(index=False, name=None)
     rows = [(holder_name(op, module), *rest) for op, module, *rest in table]
     cut = f" The largest {_MOST_ROWS} are shown." if len(profile.memory) > _MOST_ROWS else ""
-    yield table_of("Who allocated it", f"Measured.{cut}", columns, rows)
+    yield table_of("Who allocated it", f"{_basis(profile)}{cut}", columns, rows)
 
 
 def memory_chart(profile: ProfileData, options: ViewOptions) -> Chart:
@@ -49,7 +54,13 @@ def memory_chart(profile: ProfileData, options: ViewOptions) -> Chart:
     divisor, unit = (1e6, "MB") if curve["bytes"].max() >= 1e6 else (1e3, "kB")
     levels = [(0.0, 0.0), *zip(curve["time_ms"], curve["bytes"] / divisor, strict=True)]
     plot = area_chart(levels, ("Time (ms)", f"Tensors ({unit})"), options.dark)
-    return Chart("Memory over time", "Measured.", plot, full_width=True)
+    return Chart("Memory over time", _basis(profile), plot, full_width=True)
+
+
+def _basis(profile: ProfileData) -> str:
+    if profile.stats.peak_sampled or profile.stats.sampled:
+        return "Sampled in part, so a brief peak may be missing."
+    return "Measured."
 
 
 def holder_name(op: object, module: object) -> str:

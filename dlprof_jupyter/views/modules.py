@@ -5,16 +5,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from dlprof_jupyter.analysis.plausibility import share_of
-from dlprof_jupyter.base.units import count, duration, percent
+from dlprof_jupyter.base.units import duration, percent
 from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.views import headlines
 from dlprof_jupyter.views.blocks import Block, Chart, Columns, Row, ViewOptions, row_of, table_of
+from dlprof_jupyter.views.call_counts import calls_in, shown
 from dlprof_jupyter.views.charts import Box, box_chart
 from dlprof_jupyter.views.theme import colour_of
 
 _MOST_MODULES, _DEEPEST = 3000, 40
 _TIMES: Columns = {"Time": duration, "Share": percent, "Forward": duration, "Backward": duration}
-_COLUMNS: Columns = {"Module": None, **_TIMES, "Calls": count, "Type": None}
+_COLUMNS: Columns = {"Module": None, **_TIMES, "Calls": shown, "Type": None}
 
 
 def modules(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
@@ -23,7 +24,7 @@ def modules(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
     def rows(parent: str | None, depth: int) -> Iterator[Row]:
         for one in children[parent] if depth <= _DEEPEST else ():
             times = one.ms, share_of(one.ms, profile.wall_ms), one.forward_ms, one.backward_ms
-            values = _own_name(one), *times, one.calls, one.type
+            values = _own_name(one), *times, calls_in([one]), one.type
             yield row_of(_COLUMNS, values, rows(one.path, depth + 1))
 
     caption = f"Times include submodules; {headlines.basis(profile)}."

@@ -8,10 +8,11 @@ import pandas as pd
 
 from dlprof_jupyter.analysis.findings.ranking import findings_of
 from dlprof_jupyter.analysis.plausibility import share_of
-from dlprof_jupyter.base.units import count, counted, duration, percent, scaled
+from dlprof_jupyter.base.units import counted, duration, percent, scaled
 from dlprof_jupyter.profiles.profile import ProfileData, slowest_rank_of
 from dlprof_jupyter.views import headlines
 from dlprof_jupyter.views.blocks import Columns, Figures, Table, Text, table_of
+from dlprof_jupyter.views.call_counts import calls_in, shown
 from dlprof_jupyter.views.headlines import shortened
 from dlprof_jupyter.views.memory import holder_name
 from dlprof_jupyter.views.static_blocks import Footnotes, Ranking, Shares, StaticBlock
@@ -63,10 +64,14 @@ def brief_table(columns: Columns, rows: Iterable[tuple[Any, ...]]) -> Table:
 
 def _tables(profile: ProfileData) -> Iterator[Table]:
     def top(title: str, table: pd.DataFrame, time: str, time_title: str) -> Table:
-        totals = table.groupby("name")[[time, "calls"]].sum().nlargest(BRIEF_ROWS, time)
+        groups = table.groupby("name")
+        rows = (
+            (name, ms, ms, calls_in(groups.get_group(name).itertuples(), whole_name=True))
+            for name, ms in groups[time].sum().nlargest(BRIEF_ROWS).items()
+        )
         share = partial(_share, whole=headlines.whole_ms(profile))
-        columns: Columns = {title: None, time_title: duration, "Share": share, "Calls": count}
-        return brief_table(columns, totals[[time, time, "calls"]].itertuples(name=None))
+        columns: Columns = {title: None, time_title: duration, "Share": share, "Calls": shown}
+        return brief_table(columns, rows)
 
     calls, ops = profile.primitives, profile.ops
     yield top("Operator", headlines.operators_of(profile), "self_ms", "Self time")

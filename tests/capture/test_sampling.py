@@ -1,6 +1,6 @@
-import itertools
+import random
 import time
-from types import SimpleNamespace
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -8,11 +8,14 @@ from torch import nn
 from torch.profiler import record_function
 
 import dlprof_jupyter as dl
-from dlprof_jupyter.analysis.events import Signature
-from dlprof_jupyter.capture import clock, sampler
+from dlprof_jupyter.analysis.events import Signature, Site
+from dlprof_jupyter.analysis.step_times import slowdown_stats
+from dlprof_jupyter.capture import sampler
 from dlprof_jupyter.capture.ledger import Ledger
 from dlprof_jupyter.capture.safe_points import SafePoints
 from dlprof_jupyter.machine.meters import Meters
+from dlprof_jupyter.profiles.tables import from_columns
+from dlprof_jupyter.views.call_counts import calls_in, shown
 
 from support.models import calls, phase_ms
 
@@ -26,17 +29,8 @@ def small_budget(monkeypatch):
 
 
 @pytest.fixture
-def spend(monkeypatch):
-    """The run's clock moves when the profiled code says so, and by 1 ns at each reading."""
-    fake = SimpleNamespace(ns=0, process_time_ns=time.process_time_ns)
-    readings = itertools.count()
-    fake.perf_counter_ns = lambda: fake.ns + next(readings)
-    monkeypatch.setattr(clock, "time", fake)
-
-    def spend(ms):
-        fake.ns += ms * 1_000_000
-
-    return spend
+def spend(fake_clock):
+    return fake_clock.spend
 
 
 def train(model, steps):
@@ -99,6 +93,104 @@ def test_a_long_loop_is_sampled_and_scaled(small_budget, spend):
     assert list(profile.modules["calls"]) == pytest.approx([3000] * 3, abs=5)
     assert profile.stats.slowdown_measured
     assert "Sampled" in repr(profile)
+
+
+def rows_of(profile, name):
+    return list(profile.ops[profile.ops["name"] == name].itertuples())
+
+
+def loop_with(extra, spend, steps, step_ms=1):
+    model = nn.Linear(8, 8)
+    with dl.record() as r, torch.no_grad():
+        for number in range(steps):
+            spend(step_ms)
+            model(BATCH)
+            extra(number)
+    return r.profile
+
+
+@pytest.mark.parametrize("period", [2, 7, 100])
+def test_periodic_work_is_an_estimate_that_holds_the_count(small_budget, spend, period):
+    profile = loop_with(lambda n: n % period or BATCH.cumsum(0), spend, 4200)
+    (rare,), (regular,) = rows_of(profile, "aten::cumsum"), rows_of(profile, "aten::addmm")
+    # Twice the 95% interval, since the windows fall at random.
+    assert abs(rare.calls - 4200 / period) <= 2 * rare.calls_error
+    assert not shown(calls_in([rare])).replace(",", "").isdigit()
+    assert (regular.calls_error, shown(calls_in([regular]))) == (0, "4,200")
+
+
+def test_long_rare_work_is_sought_out(small_budget, spend):
+    def checkpoint(number):
+        if number % 500 == 499:
+            BATCH.cumsum(0)
+            spend(80)
+
+    profile = loop_with(checkpoint, spend, 5200)
+    assert calls(profile, "aten::cumsum") == 10
+    assert profile.stats.coverage > 0.99
+
+
+def test_random_waits_change_no_count(small_budget, spend):
+    model, chance = nn.Linear(8, 8), random.Random(0)
+
+    def wait(*_):
+        spend(chance.choice([4, 9, 30]) if chance.random() < 0.05 else 0.1)
+
+    model.register_forward_hook(wait)
+    model.weight.register_hook(wait)
+    with dl.record() as r:
+        train(model, 1500)
+    assert r.profile.stats.sampled
+    for name in ("aten::addmm", "aten::mm"):
+        (row,) = rows_of(r.profile, name)
+        assert (row.calls, row.calls_error) == (1500, 0)
+
+
+def test_varying_shapes_leave_the_count_of_a_name_exact(small_budget, spend):
+    inputs = [torch.ones(size) for size in range(1, 38)]
+    rows = rows_of(loop_with(lambda n: inputs[n % 37].neg(), spend, 3000), "aten::neg")
+    assert all(row.calls_error > 0 for row in rows)
+    assert sum(row.name_calls_error for row in rows) == 0
+    assert sum(row.calls for row in rows) == pytest.approx(3000, abs=19)
+
+
+def test_a_slowdown_that_was_not_measured_is_unknown_if_large():
+    steps = from_columns("steps", {"total_ms": [1.0] * 4, "recorded": [True] * 4})
+    assert slowdown_stats(steps, 4e6, 1e6) == {}
+    assert 1 < slowdown_stats(steps, 4e6, 4e4)["slowdown"] < 1.05
+
+
+@pytest.mark.parametrize(("recorded_ms", "slowdown"), [(2.0, 2), (17.0, None)])
+def test_steps_that_are_long_for_another_reason_give_no_slowdown(recorded_ms, slowdown):
+    columns = {"total_ms": [recorded_ms] * 3 + [1.0] * 9, "recorded": [True] * 3 + [False] * 9}
+    assert slowdown_stats(from_columns("steps", columns), 1000, 200).get("slowdown") == slowdown
+
+
+def test_a_late_peak_of_memory_is_seen(small_budget):
+    with dl.record(memory=True) as r:
+        train(nn.Linear(8, 8), 100)
+        torch.empty(25_000_000)
+    assert r.profile.stats.peak_bytes == pytest.approx(1e8, rel=0.001)
+    assert not r.profile.stats.peak_sampled
+
+
+def test_memory_of_other_threads_is_in_the_peak(capfd):
+    def hold():
+        block = torch.empty(10_000_000)
+        time.sleep(0.3)
+        del block
+
+    older = [torch.ones(1) for _ in range(2000)]
+    with dl.record(memory=True) as r:
+        own = torch.empty(1_000_000)
+        del older
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(hold).result()
+        del own
+    held = r.profile.memory.set_index("op")["at_peak_bytes"]
+    assert dict(held) == {"(other threads)": 40_000_000, "aten::empty": 4_000_000}
+    assert "≥ 44" in repr(r.profile)
+    assert capfd.readouterr().err == ""
 
 
 def test_full_records_everything(small_budget):
@@ -175,18 +267,18 @@ def test_a_module_that_spans_several_reads_is_one_call():
 class TestLedger:
     """On a fake clock: each span is (key, phase, length, time inside the operator if recorded)."""
 
-    op = Signature("aten::op")
+    op = Site(Signature("aten::op"), None, None, None)
 
     def settled(self, spans):
         ledger, now = Ledger(), 0
         for key, phase, length, inside in spans:
             ledger.set_recording(inside is not None, now)
-            ledger.begin(key, phase, now)
+            ledger.begin(ledger.stratum(key, phase), now)
             span, now = ledger.span, now + length
             ledger.end(now)
             if span is not None:
                 ledger.prepare_samples()
-                span.sample.tally.ops[self.op, phase, False].add(inside)
+                span.sample.tally.ops[self.op, False].add(inside)
                 ledger.settle()
         phases = ledger.close(now)
         return phases, next(iter(ledger.tally.ops.values())), ledger.covered_ns

@@ -126,7 +126,7 @@ def test_neither_set_up_nor_recording_counts_in_a_predicted_step(recorded, ms):
         return Unit(SimpleNamespace(row=row), None, Replay(each_ms, each_ms))
 
     steps = pd.DataFrame({"total_ms": [1.0] * 20, "kind": "train", "warmup": False})
-    stats = SimpleNamespace(step_p50_ms=1.0, slowdown=1.25)
-    profile = SimpleNamespace(steps=steps.assign(recorded=recorded), stats=stats)
+    stats = SimpleNamespace(step_p50_ms=1.0, slowdown=1.25, slowdown_measured=False)
+    profile = SimpleNamespace(steps=steps.assign(recorded=recorded), stats=stats, source="run")
     units = [unit("setup", 1, 1000), unit("layer", 20, 0.5)]
     assert _step_ms(profile, units, [Replay(2000, 2000), Replay(1, 1)]) == pytest.approx(ms)

@@ -56,6 +56,9 @@ class PreparedProfile:
         """The part of recorded times that is neither warm-up nor the profiler's own overhead."""
         stats, main = self.stats, main_steps(self.profile.steps)
         slowdown = recording_slowdown(self.profile).value
+        if self.profile.source == "run" and stats.waited_ms is not None and stats.slowdown is None:
+            # It is unknown only if it is large, and a saving is better too low than too high.
+            slowdown = 2
         slowed = 1 - 1 / slowdown if slowdown > 1 else 0
         unprofiled = 1 - slowed * (1 if stats.recorded_share is None else stats.recorded_share)
         if len(main) < 2 or not main["total_ms"].sum() > 0:
