@@ -36,11 +36,13 @@ class BatchReader:
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor | None, int]:
         """The first tensor among the arguments, and the samples."""
         try:
-            batch = args[0] if args and isinstance(args[0], Tensor) else _first((args, kwargs), 0)
-            if isinstance(batch, PackedSequence):
-                return batch.data, int(batch.batch_sizes[0])
-            if batch is None or not batch.dim():
-                return None, 0
+            batch = args[0] if args else None
+            if type(batch) is not Tensor:
+                batch = _first((args, kwargs), 0)
+                if isinstance(batch, PackedSequence):
+                    return batch.data, int(batch.batch_sizes[0])
+                if batch is None:
+                    return None, 0
             shape = self._shape = batch.shape
             single = self._unbatched
             if single and len(shape) == single[0] and shape[single[1]] == single[2]:

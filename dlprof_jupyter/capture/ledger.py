@@ -104,14 +104,14 @@ class Ledger:
         self.missed: list[Stratum] = []
         """Strata of long spans that have just had an unrecorded one."""
         self._strata: dict[Hashable, Stratum] = {}
-        self._current: Stratum | None = None
-        self._since = 0
+        self.current: Stratum | None = None
+        self.since = 0
         self.graph_phase = "forward"
         self._ended: list[RecordedSpan] = []
 
     @property
     def phase(self) -> str | None:
-        return self._current.phase if self._current else None
+        return self.current.phase if self.current else None
 
     def stratum(self, key: Hashable, phase: str) -> Stratum:
         if (stratum := self._strata.get(key)) is None:
@@ -119,15 +119,15 @@ class Ledger:
         return stratum
 
     def begin(self, stratum: Stratum, now: int) -> None:
-        self._current, self._since = stratum, now
+        self.current, self.since = stratum, now
         if self.recording:
             self.span = RecordedSpan(stratum, self.graph_phase)
 
     def end(self, now: int) -> None:
-        stratum, self._current = self._current, None
+        stratum, self.current = self.current, None
         if stratum is None:
             return
-        ns = now - self._since
+        ns = now - self.since
         stratum.total_ns += ns
         if ns > stratum.long_from_ns:
             stratum = self._long_like(stratum, ns)
@@ -166,19 +166,19 @@ class Ledger:
 
     def set_recording(self, recording: bool, now: int, stall_ns: int = 0) -> None:
         """Inside a span, this cuts it into pieces."""
-        whole = self._current
+        whole = self.current
         if whole is not None and recording != self.recording:
             whole = self._pieces_of(whole)
-            self._current, whole.stall_ns = whole, max(whole.stall_ns, stall_ns)
+            self.current, whole.stall_ns = whole, max(whole.stall_ns, stall_ns)
             self.end(now)
             self.recording = recording
-            self._current, self._since = whole, now
+            self.current, self.since = whole, now
             self.span = RecordedSpan(whole, self.graph_phase) if recording else None
         self.recording = recording
 
     def note_cut(self) -> None:
         """Recording is about to stop in an operator, and cannot go on until that has ended."""
-        if (whole := self._current) is not None:
+        if (whole := self.current) is not None:
             self._pieces_of(whole).was_cut = True
 
     def _pieces_of(self, whole: Stratum) -> Stratum:

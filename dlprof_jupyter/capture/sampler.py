@@ -26,12 +26,12 @@ _MS = 1_000_000
 WHOLE_EVENTS = 40_000
 _FIRST_STEPS, _OVERDRAFT = 3, 5
 # After this many steps, a loop whose reading takes more than this share gets a part of that.
-_MANY_STEPS, _CHEAP_READING, _PART_FOR_SMALL_STEPS = 12, 0.05, 0.25
+_MANY_STEPS, _CHEAP_READING, _PART_FOR_SMALL_STEPS = 10, 0.05, 0.2
 # torch needs about 4 kB an event while it stops, so it is stopped and read this often.
 _CHUNK_EVENTS = 15_000
 _WINDOW_EVENTS = 1_000
 # The share of the time that reading windows may take: in a long run, and at most after a grant.
-_DUTY, _MOST_DUTY, _GRANT_NS = 0.003, 0.015, 60 * _MS
+_DUTY, _MOST_DUTY, _GRANT_NS = 0.003, 0.01, 50 * _MS
 # A kind of span with no sample gets a window once it has taken this share of the time.
 _UNSAMPLED = 0.003
 # Long spans are looked for until this many have been recorded.
@@ -119,7 +119,8 @@ class Sampler:
             elif self._window_steps <= 0 or now - self._opened > 100 * _MS:
                 now = self._switch(now, sys._getframe(1), record=False)
         self._steps.recorded = self._collector.running
-        self.due = now + (_PATIENCE_NS if self._collector.running else self._step_is_overdue_ns)
+        is_quick = self._collector.running or 3 * self._step_ns < _PATIENCE_NS
+        self.due = now + (_PATIENCE_NS if is_quick else self._step_is_overdue_ns)
         return now
 
     def _steps_to_record(self, now: int) -> int:

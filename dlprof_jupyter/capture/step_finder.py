@@ -135,8 +135,9 @@ class StepFinder:
                 return False
             self._closer, self._newest = optimizer, max(self._newest, optimizer)
         self._stepped.clear()
-        self._usual_passes = min(self._passes, self._last_passes)
-        self._last_passes, self._passes = self._passes, 0
+        if self._passes or self._last_passes:
+            self._usual_passes = min(self._passes, self._last_passes)
+            self._last_passes, self._passes = self._passes, 0
         return self._guess(now)
 
     def mark(self, now: int, recorded_so_far: bool) -> None:

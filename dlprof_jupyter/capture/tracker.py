@@ -76,7 +76,7 @@ class Tracker:
         self.ignores_modules = False
         self.labels: dict[str, list[int]] = {}
         """Calls and nanoseconds of each label, over the whole run."""
-        self.compile_ns = self.last_pass_ended = 0
+        self.compile_ns = self.last_pass_ended = self._optimizers_noted = 0
         self.saw_other_threads = False
         self.lock = threading.RLock()
         self._clock, self._ledger, self._steps = clock, ledger, steps
@@ -157,7 +157,9 @@ class Tracker:
         entered = self._open_labels[id(label)] = _Entered()
         if optimizer is not None:
             entered.optimizer = self._steps.number_of(optimizer)
-            self._setup.optimizer_steps(optimizer)
+            if entered.optimizer > self._optimizers_noted:
+                self._optimizers_noted = entered.optimizer
+                self._setup.optimizer_steps(optimizer)
         phase = phase_of_name(name)
         if phase == "optimizer" or phase == "data":
             self._enter_span(entered, phase, name)
@@ -303,10 +305,11 @@ class Tracker:
                 part.strata.append((span, ledger.stratum((span, "other"), "other")))
             entered.phase, entered.strata = phase, part.strata[part.repeats]
             spans.append(entered)
-            ledger.begin(entered.strata[0], now)
-            if ledger.span is not None:
-                self._collector.mark(ledger.span, self._sampler.driver, now)
-            self.ignores_modules = phase != "optimizer" and not self._collector.running
+            if ledger.recording:
+                self._begin_span(entered.strata[0], now)
+            else:
+                ledger.current, ledger.since = entered.strata[0], now
+                self.ignores_modules = phase != "optimizer"
 
     def _leave_span(self, entered: _Entered) -> None:
         with self.lock:
@@ -337,7 +340,7 @@ class Tracker:
             elif ledger.recording:
                 self._begin_span(following, now)
             else:
-                ledger.begin(following, now)
+                ledger.current, ledger.since = following, now
                 self.ignores_modules = False
 
     def _step_ended(self, now: int) -> int:
