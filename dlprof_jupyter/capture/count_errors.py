@@ -30,7 +30,9 @@ class Spread:
     def __init__(self) -> None:
         self.spans = self.samples = 0
         self._span_squares = self._owed = self._owed_to_last = self._last_spans = 0
-        self._leverage = 0.0
+        self._leverage = self._pooled_leverage = 0.0
+        """How much scaling multiplies one span's variance; the part that rare calls are spared."""
+        self._common_leverage: dict[Hashable, float] = defaultdict(float)
         self._counts: dict[Hashable, _Counts] = defaultdict(_Counts)
         self._calls: Counter[tuple[str, Any, Hashable, Hashable]] = Counter()
         self._rare, self._rare_spans, self._rare_owed = Tally(), 0, 0
@@ -74,11 +76,15 @@ class Spread:
     def stands_for(self, spans: int) -> None:
         """The last sample was scaled over this many more spans."""
         before, self._owed_to_last = self._owed_to_last, self._owed_to_last + spans
-        self._leverage += (self._owed_to_last**2 - before**2) / self._last_spans
+        leverage = (self._owed_to_last**2 - before**2) / self._last_spans
+        self._leverage += leverage
         self._owed += spans
         if self._last_spans >= _ENOUGH_SPANS:
             self._rare_owed += spans
-            self._common_owed.update(dict.fromkeys(self._common_in_last, spans))
+            self._pooled_leverage += leverage
+            for group in self._common_in_last:
+                self._common_owed[group] += spans
+                self._common_leverage[group] += leverage
 
     def close(self, total: Tally, usual: "Spread | None", unpaid: int = 0) -> None:
         """Adds rare calls and errors to `total`. For long spans, `usual` has the others."""
@@ -91,9 +97,18 @@ class Spread:
             getattr(total, table)[key].absorb(sums, weight, weight, again=True)
         for (table, key, row, group), calls in self._calls.items():
             if calls:
-                sums, is_rare = getattr(total, table)[key], group in self._rare_groups
-                sums.error += calls * self._error_per_call(row, is_rare, usual)
-                sums.name_error += calls * self._error_per_call(group, is_rare, usual)
+                sums, leverage = getattr(total, table)[key], self._leverage_of(group)
+                sums.error += calls * self._error_per_call(row, leverage, usual)
+                sums.name_error += calls * self._error_per_call(group, leverage, usual)
+
+    def _leverage_of(self, group: Hashable) -> float:
+        if group not in self._rare_groups:
+            return self._leverage
+        owed = self._rare_owed - self._common_owed[group]
+        pooled = owed**2 / (self._rare_spans - self._common_spans[group])
+        return (
+            max(0, self._leverage - self._pooled_leverage) + self._common_leverage[group] + pooled
+        )
 
     def is_like(self, other: "Spread") -> bool:
         return all(
@@ -107,7 +122,7 @@ class Spread:
             return None
         return counts.most if counts.most.is_integer() else None
 
-    def _error_per_call(self, name: Hashable, is_rare: bool, usual: "Spread | None") -> float:
+    def _error_per_call(self, name: Hashable, leverage: float, usual: "Spread | None") -> float:
         """Half of a 95% interval, for each recorded call."""
         counts, spans, owed = self._counts[name], self.spans, self._owed
         if (steady := self.steady_rate(name)) is not None:
@@ -117,7 +132,6 @@ class Spread:
         scatter = counts.squares - 2 * rate * counts.by_spans + rate**2 * self._span_squares
         # Few windows can agree by chance, so never less than for calls that come at random.
         variance = max(rate, scatter / spans)
-        leverage = owed**2 / spans if is_rare and owed == self._rare_owed else self._leverage
         # The second term is for a handful of sightings, where the interval is far from normal.
         error = 2 * sqrt(variance * (leverage + owed)) + 2 * variance / rate * owed / spans
         return error / counts.calls

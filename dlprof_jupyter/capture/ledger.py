@@ -226,7 +226,11 @@ class Ledger:
         for stratum in self._strata.values():
             for long in stratum.long_ones:
                 self._pay(long)
-                long.spread.close(self.tally, stratum.spread, long.owed_spans)
+            for long in stratum.long_ones:
+                # On a busy machine the same work can take several times as long.
+                near = (one for one in stratum.long_ones if one.usual_ns > long.usual_ns / 4)
+                long.spread.close(self.tally, stratum.spread, sum(one.owed_spans for one in near))
+            for long in stratum.long_ones:
                 # Of long spans that were never recorded, only the usual work is known.
                 stratum.owed_spans += long.owed_spans
                 stratum.owed_ns += long.owed_ns

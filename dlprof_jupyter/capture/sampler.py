@@ -137,9 +137,12 @@ class Sampler:
             return steps
         while ledger.missed:
             long = ledger.missed.pop()
-            is_affordable = self._hunts_ns < _GRANT_NS / 2 + 0.05 * long.total_ns
-            if long.hunts >= (3 if long.is_periodic else 1) * _LONG_SAMPLES:
-                continue
+            if len(long.steps) > 2 and long.is_periodic:
+                is_affordable = long.hunts < 3 * _LONG_SAMPLES
+            else:
+                # Guesses share one allowance, since waiting for a core makes many long spans.
+                allowance = _GRANT_NS / 2 + 0.05 * long.total_ns
+                is_affordable = long.hunts < _LONG_SAMPLES and self._hunts_ns < allowance
             if long.spread.samples < _LONG_SAMPLES and long.total_ns > 0.01 * now and is_affordable:
                 long.hunts += 1
                 # It may be the first of many, or come again after as many steps as last time.
@@ -147,7 +150,7 @@ class Sampler:
         if self._hunts and ledger.step >= min(self._hunts):
             self._hunts = {step for step in self._hunts if step > ledger.step}
             self._hunting = True
-            return min(steps, 2)
+            return min(steps, 5)
         return 0
 
     def between_spans(self, now: int) -> int:
