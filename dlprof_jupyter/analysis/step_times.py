@@ -6,7 +6,7 @@ import pandas as pd
 
 _ENOUGH = 5
 # In real code an event costs about this many times what it does in a tight loop, and at most that.
-_COLD_COST, _MOST_COLD_COST = 2, 5
+_COLD_COST, _MOST_COLD_COST = 3.5, 12
 _NOISE, _MOST_SLOWDOWN = 1.25, 6
 TRUSTED_ESTIMATE = 1.25
 """A slowdown that is not measured is known only up to here, where its error matters little."""

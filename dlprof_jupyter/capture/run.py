@@ -135,6 +135,8 @@ class Run:
         libraries = ledger.tally.libraries
         # If the budget ran out with the last step, only an instant after it went unrecorded.
         sampled = ledger.unrecorded_ns > (_INSTANT_NS if steps["recorded"].all() else 0)
+        # On crowded cores, recording's own work waits for one as all else does.
+        on_a_core = max(0.1, 1 - (usage["usage"].queued_ms or 0) * NS_PER_MS / max(now, 1))
         stats = {
             "sampled": sampled,
             "coverage": min(1.0, ledger.covered_ns / now) if sampled else 1.0,
@@ -149,7 +151,7 @@ class Run:
             **creation_totals(ledger.tally),
             **memory_stats,
             **step_stats(steps),
-            **slowdown_stats(steps, ledger.recorded_ns, ledger.overhead_ns),
+            **slowdown_stats(steps, ledger.recorded_ns, ledger.overhead_ns / on_a_core),
         }
         if self._memory and (sampled or self._missed_other_threads):
             stats["peak_sampled"] = True

@@ -163,7 +163,7 @@ def test_a_slowdown_that_was_not_measured_is_unknown_if_large():
 @pytest.mark.parametrize(("recorded_ms", "slowdown"), [(2.0, 2), (17.0, None)])
 def test_steps_that_are_long_for_another_reason_give_no_slowdown(recorded_ms, slowdown):
     columns = {"total_ms": [recorded_ms] * 3 + [1.0] * 9, "recorded": [True] * 3 + [False] * 9}
-    assert slowdown_stats(from_columns("steps", columns), 1000, 200).get("slowdown") == slowdown
+    assert slowdown_stats(from_columns("steps", columns), 1e7, 2e6).get("slowdown") == slowdown
 
 
 def test_a_late_peak_of_memory_is_seen(small_budget):
