@@ -8,10 +8,12 @@ from contextlib import suppress
 from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from dlprof_jupyter.analysis.breakdowns import NS_PER_MS
 from dlprof_jupyter.analysis.events import OP, CallTree, Event, Signature
+from dlprof_jupyter.analysis.step_ends import closing_updates
 from dlprof_jupyter.profiles.tables import from_rows
 
 _CONVOLUTION = re.compile(r"aten::conv(_transpose)?[123]d$|aten::convolution$")
@@ -90,18 +92,20 @@ def _is_leftover(step: _StepContent, others: list[_StepContent]) -> bool:
 
 
 def _optimizer_steps(tree: CallTree) -> list[Range]:
-    """For a trace made without a schedule: each step ends with the last optimizer."""
+    """For a trace made without a schedule. Optimizers are told apart by their classes."""
     updates: list[Event] = []
     for event in tree.events:
         # An optimizer may wrap another.
         is_inner = updates and event.end <= updates[-1].end
         if event.signature.name.startswith("Optimizer.step#") and not is_inner:
             updates.append(event)
-    counts = Counter(event.signature.name for event in updates)
-    if not counts:
+    if not updates:
         return []
-    closer = min(reversed(counts), key=counts.__getitem__)
-    ends = [event.end for event in updates if event.signature.name == closer]
+    backward = [event.start for event in tree.events if event.phase == "backward"]
+    passes_before = np.searchsorted(backward, [event.end for event in updates])
+    _, roles = np.unique([event.signature.name for event in updates], return_inverse=True)
+    closing = closing_updates(np.arange(len(updates)), roles, np.diff(passes_before, prepend=0) > 0)
+    ends = [updates[place].end for place in closing]
     starts = [tree.events[0].start, *ends]
     return [Range(None, start, end) for start, end in zip(starts, ends, strict=False)]
 

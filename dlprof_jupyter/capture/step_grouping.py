@@ -6,10 +6,11 @@ with nearly every update is part of the step.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+
+from dlprof_jupyter.analysis.step_ends import closing_updates
 
 RECORDED, COMPILED, BACKWARD = 1, 2, 4
 TRAINABLE = 8
@@ -61,7 +62,9 @@ def steps_of(segments: Segments) -> Steps:
     updates, place = np.flatnonzero(roles), np.arange(count)
     finished = place <= (updates[-1] if len(updates) else -1)
     working = backward | (roles > 0) | (_keeps_its_graph(segments) & finished)
-    closers = _closers(updates, roles[updates], (segments.model[updates] > 0) | backward[updates])
+    closers = closing_updates(
+        updates, roles[updates], (segments.model[updates] > 0) | backward[updates]
+    )
     # Each segment is labelled with one segment of its step.
     labels = np.append(closers, -1)[np.searchsorted(closers, place)]
     alone = ~working
@@ -98,32 +101,6 @@ def _keeps_its_graph(segments: Segments) -> np.ndarray:
     """A batch that is dropped for the next one with no backward pass is only evaluated."""
     fetched = segments.having(FETCHED)
     return np.asarray(segments.having(TRAINABLE) & ~(fetched & np.roll(fetched, -1)))
-
-
-def _closers(updates: np.ndarray, roles: np.ndarray, has_pass: np.ndarray) -> np.ndarray:
-    """The updates that end a step. A step holds no optimizer twice."""
-    if len(np.unique(roles)) < 2:
-        return updates
-    # Updates with no pass between them share their gradients.
-    bundles: list[set[int]] = []
-    lasts: list[int] = []
-    for update, role, is_new in zip(updates, roles.tolist(), has_pass, strict=True):
-        if is_new or not bundles or role in bundles[-1]:
-            bundles.append(set())
-            lasts.append(0)
-        bundles[-1].add(role)
-        lasts[-1] = update
-    # An optimizer that steps less often joins the step before it, unless the run opens with it.
-    uses = Counter(roles.tolist())
-    opening = [max(uses[role] for role in bundle) for bundle in bundles[:2]]
-    backwards = opening[0] < opening[-1] and len(bundles) > 2 and bool(bundles[1] & bundles[2])
-    if backwards:
-        bundles.reverse()
-    cuts, stepped = [], set(bundles[0])
-    for bundle, following in pairwise([*bundles[1:], set()]):
-        cuts.append(bool(bundle & stepped or bundle & following))
-        stepped = bundle if cuts[-1] else stepped | bundle
-    return np.array(lasts)[[*(reversed(cuts) if backwards else cuts), True]]
 
 
 def _passes_in_steps(

@@ -279,6 +279,9 @@ class Tracker:
             now = perf_counter_ns() - self._clock.origin
             if ledger.span is not None and phase in ("data", "forward"):
                 ledger.span.graph_phase = "forward"
+            if spans and ledger.current is spans[-1].strata[0] and ledger.phase == "optimizer":
+                # Only now does it show that the optimizer began by running a closure.
+                ledger.current = ledger.stratum((ledger.current, "closure"), "other")
             ledger.end(now)
             if self._sampler.awaits_safe_point:
                 now = self._sampler.between_spans(now)

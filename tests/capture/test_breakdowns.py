@@ -86,9 +86,10 @@ def test_a_closure_is_not_charged_to_the_optimizer():
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with dl.record() as r:
         for _ in range(3):
-            optimizer.step(lambda: model(torch.ones(4)).square().sum().backward())
+            optimizer.step(lambda: model(torch.ones(4).exp()).square().sum().backward())
     phases = r.profile.ops.groupby("name")["phase"].agg(set)
     assert (phases["aten::linear"], phases["aten::square"]) == ({"forward"}, {"loss"})
+    assert phases["aten::exp"] == {"other"} and "optimizer" in phases["aten::add_"]
     assert len(r.profile.steps) == 3
 
 

@@ -146,3 +146,16 @@ def test_devices_of_other_makers(tmp_path, runtime, device):
     ]
     assert profile.stats.device_busy_ms == 0.025
     assert "1 events of unknown kinds were left out: plugin." in profile.notes
+
+
+def test_an_optimizer_that_steps_less_often_costs_no_steps(tmp_path):
+    model = torch.nn.Linear(4, 1)
+    often, seldom = torch.optim.SGD([model.weight]), torch.optim.Adam([model.bias])
+    with torch.profiler.profile() as profiler:
+        for step in range(12):
+            model(torch.ones(4)).backward()
+            often.step()
+            if step % 4 == 3:
+                seldom.step()
+    profiler.export_chrome_trace(str(tmp_path / "trace.json"))
+    assert len(dl.load(tmp_path / "trace.json").steps) == 12

@@ -15,6 +15,7 @@ import dlprof_jupyter as dl
 from dlprof_jupyter.analysis.traffic import dense
 from dlprof_jupyter.api.profile import project_with_curve
 from dlprof_jupyter.base.progress import Deadline
+from dlprof_jupyter.capture.aggregator import Aggregator
 from dlprof_jupyter.projection.replay import replayer
 from dlprof_jupyter.projection.replay.calls import Call, Refusal, Replay
 from dlprof_jupyter.projection.replay.stopwatch import time_call
@@ -191,12 +192,15 @@ def test_bad_arguments(profile, options):
         profile.project(**options)
 
 
-def test_a_pass_that_is_paused_half_way_is_linked_to_its_end():
+def test_a_pass_that_is_paused_half_way_is_linked_to_its_end(monkeypatch):
+    read, add = [], Aggregator.add
+    monkeypatch.setattr(Aggregator, "add", lambda *chunk: (add(*chunk), read.append(1)))
+
     class Waiting(nn.Module):
         def forward(self, values):
             values = values.exp().neg()
-            for _ in range(50):
-                time.sleep(0.01)
+            while not read:
+                time.sleep(0.001)
             return values.sin().cos()
 
     with dl.record() as recording:
