@@ -164,7 +164,7 @@ class Run:
             wall_ms=(now + compile_ns) / NS_PER_MS,
             stats=Stats(**stats),
             environment=environment,
-            notes=list(self._notes(failure, tables["ops"])),
+            notes=list(self._notes(failure, tables["ops"], steps["recorded"])),
             phases=phase_table(phases),
             steps=steps,
             models=self._paths.models,
@@ -178,7 +178,9 @@ class Run:
     def _missed_other_threads(self) -> bool:
         return self._collector.watch is None and self.tracker.saw_other_threads
 
-    def _notes(self, failure: type[BaseException] | None, ops: pd.DataFrame) -> Iterator[str]:
+    def _notes(
+        self, failure: type[BaseException] | None, ops: pd.DataFrame, recorded: "pd.Series[bool]"
+    ) -> Iterator[str]:
         sampler, aggregator = self._sampler, self._aggregator
         if failure is not None:
             yield f"The code stopped early with {failure.__name__}; this is what ran until then."
@@ -202,6 +204,9 @@ class Run:
                 f"Too few calls of {rare} were recorded to count them: their `calls` and times "
                 "are rough estimates (see `calls_error`). --full counts every call."
             )
+        # What comes in one step of n misses 3n random steps one time in twenty.
+        if 6 <= (seen := int(recorded.sum())) < len(recorded) / 2:
+            yield f"Quick work in fewer than 1 of {seen // 3:,} steps may have no row."
         if self._ledger.missed_a_pass:
             yield "Some kinds of pass were never recorded, and their operators are missing."
         if self._memory and self.tracker.saw_other_threads:

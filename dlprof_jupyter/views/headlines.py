@@ -193,7 +193,7 @@ def recording_note(profile: ProfileData) -> str | None:
         text = (
             f"Sampled: phases and steps are timed throughout; operators were recorded in {part} "
             f"and scaled to {percent(stats.coverage)} of the time. Calls shown with ≈ or as a "
-            "range are estimates, and rare ones may be missing."
+            "range are estimates."
         )
     slowdown, reason = recording_slowdown(profile)
     if reason:
