@@ -6,7 +6,11 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from support.files import LOG
+
+pytestmark = pytest.mark.slow
 
 PROJECT = Path(__file__).parents[1]
 

@@ -1,6 +1,9 @@
+import pytest
 from playwright.sync_api import expect
 
 from support.lab import PROFILE, SETUP
+
+pytestmark = pytest.mark.slow
 
 # Each report is its own list of blocks, so that no search has to run.
 PLANT = """import threading

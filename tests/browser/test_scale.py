@@ -7,6 +7,8 @@ from dlprof_jupyter.machine.topology import read_topology
 from support.gpu_steps import all_reduce, product, write
 from support.lab import SETUP
 
+pytestmark = pytest.mark.slow
+
 QUICKLY = "import dlprof_jupyter.distributed.scaling as s; s._MOST_SECONDS = 0.3"
 SCALE = """%%dlscale --model model --layouts 1x1 2x1
 trainer.train(1)"""

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from support.files import LOG
 from support.lab import PROFILE, SETUP
 
-pytestmark = pytest.mark.own_page
+pytestmark = [pytest.mark.slow, pytest.mark.own_page]
 
 QUICK = "%load_ext dlprof_jupyter\n%dlprof -q --name {} pass"
 

@@ -3,6 +3,8 @@ from playwright.sync_api import expect
 
 from support.lab import PROFILE, READ_THREADS, SETUP
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("subshells", ["disabled", "perCommTarget"])
 @pytest.mark.own_page

@@ -1,4 +1,7 @@
+import pytest
 from playwright.sync_api import expect
+
+pytestmark = pytest.mark.slow
 
 # The copy's clock is planted: a step costs a millisecond for each thread.
 SEARCH = """%load_ext dlprof_jupyter

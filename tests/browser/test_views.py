@@ -8,6 +8,8 @@ import dlprof_jupyter as dl
 from support.files import LOG, trace
 from support.lab import PROFILE, SETUP
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = "</script><img src=x onerror='window.hacked=1'>$$x$$"
 # The pixels of a chart, whose canvases lie in shadow roots.
 PAINTED = """chart => [...chart.querySelectorAll('div')].flatMap(function canvases(node) {

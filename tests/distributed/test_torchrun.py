@@ -16,7 +16,10 @@ from dlprof_jupyter.simulation.balance import balance_of, straggler_of
 
 from support.lab import kernel_environment
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it uses Linux's own commands")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="it uses Linux's own commands"),
+]
 
 SCRIPT = """import os, sys, time, torch
 from torch import distributed, nn

@@ -220,17 +220,17 @@ def test_autocast_is_judged_by_the_processor_that_the_profile_names():
 
 
 def test_expensive_loss():
-    model, inputs, targets = nn.Linear(8, 100), torch.randn(600, 8), torch.zeros(600, 100)
+    model, inputs, targets = nn.Linear(8, 100), torch.randn(3000, 8), torch.zeros(3000, 100)
 
     def advice(loss):
         return finding(trained(model, inputs, loss=loss), "expensive_loss")
 
     focal = advice(lambda logits: focal_loss(logits, targets))
-    assert focal.remedy == "focal_loss" and "600 × 100" in focal.evidence
+    assert focal.remedy == "focal_loss" and "3,000 × 100" in focal.evidence
     assert not advice(lambda logits: sigmoid_focal_loss(logits, targets, reduction="sum"))
     composed = advice(lambda out: ((out - targets).abs().add(1).log() * out.exp()).sum())
     assert composed.remedy == "compile"
-    assert not advice(lambda out: functional.cross_entropy(out, torch.zeros(600).long()))
+    assert not advice(lambda out: functional.cross_entropy(out, torch.zeros(3000).long()))
     assert not advice(lambda out: functional.binary_cross_entropy_with_logits(out, targets))
 
 

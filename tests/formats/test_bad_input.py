@@ -98,7 +98,7 @@ def test_totals_do_not_depend_on_noise_or_blocks(
     monkeypatch.setattr(opening, "BLOCK_BYTES", block_bytes)
     lines = [
         f"{noise[: index % 7]}"
-        + line(body, f"{us / 1000:g}", stamp=1.7e12 + index if stamped else None)
+        + line(body, f"{us / 1000:g}", stamp=1.7e12 + 2000 * index if stamped else None)
         + f"\n{GEMM}\n"
         for index, (body, us) in enumerate(calls)
     ]

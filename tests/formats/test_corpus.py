@@ -8,6 +8,8 @@ import dlprof_jupyter as dl
 from dlprof_jupyter.views import catalogue
 from dlprof_jupyter.views.blocks import ViewOptions
 
+pytestmark = pytest.mark.slow
+
 
 def cases(folder):
     for name, expected in json.loads((folder / "expected.json").read_text()).items():

@@ -7,6 +7,8 @@ import pytest
 
 from dlprof_jupyter.machine.topology import read_topology
 
+pytestmark = pytest.mark.slow
+
 PROJECT = Path(__file__).parents[2]
 QUICKLY = "import dlprof_jupyter.distributed.scaling as s; s._MOST_SECONDS = 0.3"
 

@@ -16,6 +16,8 @@ from dlprof_jupyter.views.blocks import ViewOptions
 from dlprof_jupyter.views.catalogue import encoded
 from dlprof_jupyter.views.report_tabs import build_report
 
+pytestmark = pytest.mark.slow
+
 
 def planted():
     """Fusing is faster; channels-last gives other results; folding crashes."""

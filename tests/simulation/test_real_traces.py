@@ -1,8 +1,11 @@
+import pytest
 from pytest import approx
 
 import dlprof_jupyter as dl
 from benchmarks import gpu_traces
 from dlprof_jupyter.simulation.overheads import SHARED
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_corpus_is_replayed_and_gave_the_shared_overheads(corpus):

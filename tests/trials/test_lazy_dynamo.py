@@ -8,6 +8,8 @@ import dlprof_jupyter as dl
 from dlprof_jupyter.optimization import search
 from dlprof_jupyter.trials.worker import Worker
 
+pytestmark = pytest.mark.slow
+
 HAS_DYNAMO = "'torch._dynamo' in __import__('sys').modules"
 
 
