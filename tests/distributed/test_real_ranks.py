@@ -17,7 +17,8 @@ from dlprof_jupyter.distributed import scaling
 from dlprof_jupyter.views.blocks import Chart, ViewOptions
 from dlprof_jupyter.views.report_tabs import build_report
 
-pytestmark = [pytest.mark.slow, [
+pytestmark = [
+    pytest.mark.slow,
     pytest.mark.usefixtures("two_cores"),
     pytest.mark.skipif(sys.platform != "linux", reason="ranks are pinned only on Linux"),
 ]
@@ -132,7 +133,7 @@ def survivors(folder):
         (lambda: 1 / 0, "Rank 1 failed: ZeroDivisionError"),
         (lambda: os.kill(os.getpid(), signal.SIGKILL), "Rank 1 was ended by SIGKILL"),
     ],
-)]
+)
 def test_a_failing_rank_gives_its_own_error(tmp_path, fail, words):
     with pytest.raises(dl.DlprofError, match=words):
         dl.scale(with_a_child(tmp_path, lambda rank: rank and fail()), layouts=[(2, 1)])

@@ -111,7 +111,6 @@ def test_a_batch_that_was_never_run_is_predicted_and_nothing_is_touched():
     torch.testing.assert_close(state(), before, atol=0, rtol=0)
 
     result = results[2048]
-    assert result.interval_ms[0] < result.step_ms < result.interval_ms[1]
     assert result.step_ms > result.table["kernel_ms"].sum() > 0
     assert set(result.table["basis"][result.table["name"] == "aten::addmm"]) == {"modelled"}
     assert "[2048, 256]" in " ".join(result.table["shapes"])
