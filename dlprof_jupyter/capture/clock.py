@@ -18,6 +18,7 @@ class Clock:
 
     def __init__(self, read_meters: Callable[[], dict[str, float]]) -> None:
         self.paused_ns = 0
+        self.is_paused = False
         self._read_meters = read_meters
         self._meter_origins = read_meters()
         self._after_step: dict[int, dict[str, float]] = {}
@@ -58,6 +59,7 @@ class Clock:
     @contextmanager
     def paused(self, since: int) -> Iterator[None]:
         """Afterwards the clock goes on from `since`."""
+        self.is_paused = True
         cpu, before, collecting = process_cpu_ns(), self._read_meters(), gc.isenabled()
         # Reading events makes many objects and no cycles; collecting would triple the time.
         gc.disable()
@@ -75,6 +77,7 @@ class Clock:
             length = self.now() - since
             self.paused_ns += length
             self.skip(length)
+            self.is_paused = False
 
     def _since_start(self, readings: dict[str, float]) -> dict[str, float]:
         origins = self._meter_origins

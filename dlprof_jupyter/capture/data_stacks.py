@@ -1,25 +1,16 @@
-"""Tells what fetching a batch consists of, by looking at the stack now and then."""
+"""Tells what fetching a batch consists of, from the stacks that were seen meanwhile."""
 
-import linecache
 import re
-import sys
-import threading
 from collections import Counter
-from pathlib import PurePath
-from types import FrameType
+from itertools import pairwise
 from typing import NamedTuple
 
-from dlprof_jupyter.capture.module_paths import is_library
+from dlprof_jupyter.capture.stacks import Place, Stack, position, storable, without_profiler
 
-IN_PROCESS_FETCH = "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"
-
-_INTERVAL_SECONDS = 0.003
-_ENOUGH_SAMPLES = 300
-# Looking stops once this many looks have found that little of the time goes into fetching.
-_FAIR_TRIAL, _LITTLE = 200, 0.05
-# A look needs the interpreter lock. At Python's usual 5 ms, it would mostly get it when the
-# fetching thread next reads a file, and everything would seem to be reading.
-_SWITCH_SECONDS = 0.0002
+_MOST_STACKS, _MOST_TRANSFORMS = 5000, 8
+_FETCHES = re.compile(r"_(Map|Iterable)DatasetFetcher\.fetch|_SingleProcess\w+\._next_data")
+_CONTAINERS = re.compile(r"Compose|Sequential|Lambda|OneOf|Random(Apply|Choice|Order)")
+_TRANSFORM_PACKAGES = ("torchvision", "torchaudio", "albumentations", "kornia", "timm", "monai")
 # Tried in this order on a frame's module, function and line of source.
 _SIGNS = {
     "reading": r"(?<![a-z])(read|readinto|readlines?|recv\w*|seek|urlopen|fromfile|(np|numpy|torch)"
@@ -31,105 +22,86 @@ _SIGNS = {
 }
 
 
-class _Place(NamedTuple):
-    module: str
-    function: str
-    file: str
-    line: int
+class Split(NamedTuple):
+    """Samples by activity and by transform, in proportion to their time."""
 
-    def __str__(self) -> str:
-        return f"{self.module} {self.function} {linecache.getline(self.file, self.line).strip()}"
+    activities: dict[str, int]
+    transforms: dict[str, int]
+    hotspot: str | None
 
 
 class DataStacks:
-    """Starts with the first batch that is made in this process, and stops when it knows enough."""
-
     def __init__(self) -> None:
-        self._stacks: Counter[tuple[_Place, ...]] = Counter()
-        self._stopped = threading.Event()
-        self._thread: threading.Thread | None = None
-        self._switching: tuple[float, float] | None = None
+        self._ns: Counter[Stack] = Counter()
+        self._samples = 0
 
-    def start(self) -> None:
-        if self._thread is None and not self._stopped.is_set():
-            self._thread = threading.Thread(
-                target=self._watch, args=[threading.get_ident()], name="dlprof-data", daemon=True
-            )
-            self._thread.start()
+    def add(self, fetch: Stack, ns: int) -> None:
+        """`fetch` comes from `inside_fetch`."""
+        if fetch and len(self._ns) < _MOST_STACKS:
+            self._ns[fetch] += ns
+            self._samples += 1
 
-    def stop(self) -> None:
-        self._stopped.set()
-        if self._thread is not None and self._thread.is_alive():
-            self._thread.join()
+    def split(self) -> Split:
+        activities: Counter[str] = Counter()
+        transforms: Counter[str] = Counter()
+        lines: Counter[str] = Counter()
+        for stack, ns in self._ns.items():
+            activities[_activity(stack)] += ns
+            if name := _transform(stack):
+                transforms[name] += ns
+            place = next((place for place in stack if place.is_own), stack[0])
+            lines[f"{storable(_short_name(place))} ({position(place)})"] += ns
+        return Split(
+            self._as_samples(activities, None),
+            self._as_samples(transforms, _MOST_TRANSFORMS),
+            max(lines, key=lines.__getitem__, default=None),
+        )
 
-    def drop_in_child(self) -> None:
-        self._restore_switching()
-
-    def by_activity(self) -> dict[str, int]:
-        totals: Counter[str] = Counter()
-        for stack, samples in self._stacks.items():
-            totals[_activity(stack)] += samples
-        return dict(totals.most_common())
-
-    def hotspot(self) -> str | None:
-        """The line seen most often, outside installed packages where the stack has one."""
-        lines: Counter[_Place] = Counter()
-        for stack, samples in self._stacks.items():
-            own = (place for place in stack if not is_library(place.module))
-            lines[next(own, stack[0])] += samples
-        if not lines:
-            return None
-        ((place, _),) = lines.most_common(1)
-        name = PurePath(place.file).name
-        # IPython names a cell's file by a number that means nothing to the user.
-        is_cell = re.fullmatch(r"\d+\.py|<ipython-input.*", name)
-        where = f"line {place.line} of its cell" if is_cell else f"{name}, line {place.line}"
-        text = f"{place.function} ({where})"
-        return text.encode(errors="replace").decode()
-
-    def _watch(self, fetcher: int) -> None:
-        usual = sys.getswitchinterval()
-        sys.setswitchinterval(min(usual, _SWITCH_SECONDS))
-        self._switching = usual, sys.getswitchinterval()
-        looks = samples = 0
-        try:
-            while samples < _ENOUGH_SAMPLES and (looks < _FAIR_TRIAL or samples > _LITTLE * looks):
-                if self._stopped.wait(_INTERVAL_SECONDS):
-                    return
-                looks += 1
-                if stack := _inside_fetch(sys._current_frames().get(fetcher)):
-                    self._stacks[stack] += 1
-                    samples += 1
-        finally:
-            self._restore_switching()
-
-    def _restore_switching(self) -> None:
-        if self._switching and sys.getswitchinterval() == self._switching[1]:
-            # Python keeps whole microseconds, and rounds down.
-            sys.setswitchinterval(self._switching[0] + 1e-7)
-        self._switching = None
+    def _as_samples(self, times: Counter[str], most: int | None) -> dict[str, int]:
+        per_ns = self._samples / (self._ns.total() or 1)
+        counts = ((name, round(ns * per_ns)) for name, ns in times.most_common(most))
+        return {name: count for name, count in counts if count}
 
 
-def _inside_fetch(frame: FrameType | None) -> tuple[_Place, ...]:
-    """Innermost first. Empty outside a fetch, and while the profiler has paused the run."""
-    stack = []
-    while frame is not None:
-        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-        if module.startswith("dlprof_jupyter.") and code.co_name != "wrapper":
-            break
-        stack.append(_Place(module, code.co_name, code.co_filename, frame.f_lineno or 0))
-        if code.co_name == "_next_data" and module == "torch.utils.data.dataloader":
-            return tuple(stack)
-        frame = frame.f_back
+def inside_fetch(stack: Stack) -> Stack:
+    """The part that makes a batch. Empty while waiting for a worker, or in a worker for work."""
+    for depth in reversed(range(len(stack))):
+        place = stack[depth]
+        if place.module.startswith("torch.utils.data") and _FETCHES.fullmatch(place.function):
+            return without_profiler(stack[: depth + 1])
     return ()
 
 
-def _activity(stack: tuple[_Place, ...]) -> str:
+def _short_name(place: Place) -> str:
+    return place.function.rpartition("<locals>.")[2]
+
+
+def _activity(stack: Stack) -> str:
     """The innermost frame that gives a sign decides."""
-    texts = [str(place) for place in stack]
-    collating = any("collate" in text for text in texts)
+    texts = [f"{one.module} {one.function.rpartition('.')[2]} {one.code}" for one in stack]
     for text in texts:
         for activity, sign in _SIGNS.items():
             if re.search(sign, text):
                 return activity
-    return "collating" if collating else "other"
+    return "collating" if _collates(stack) else "transforms" if _transform(stack) else "other"
+
+
+def _collates(stack: Stack) -> bool:
+    return any("collate" in f"{_short_name(place)} {place.code}" for place in stack)
+
+
+def _transform(stack: Stack) -> str | None:
+    """The outermost callable object that a dataset uses, or a function in a list of transforms."""
+    if _collates(stack):
+        return None
+    places = [one for one in reversed(stack) if not one.function.startswith("Module._")]
+    for caller, place in pairwise(places):
+        name = _short_name(place)
+        owner, _, method = name.rpartition(".")
+        if _CONTAINERS.search(owner) or not (place.is_own or place.package in _TRANSFORM_PACKAGES):
+            continue
+        if method in ("__call__", "forward"):
+            return storable(owner or name)
+        if _CONTAINERS.search(_short_name(caller)) or re.search(r"transforms?\(", caller.code):
+            return storable(name)
+    return None

@@ -26,6 +26,7 @@ from dlprof_jupyter.capture.ledger import Ledger
 from dlprof_jupyter.capture.memory_watch import MemoryWatch
 from dlprof_jupyter.capture.module_paths import ModulePaths
 from dlprof_jupyter.capture.overhead import measure_overhead
+from dlprof_jupyter.capture.python_stacks import PythonStacks
 from dlprof_jupyter.capture.sampler import Sampler
 from dlprof_jupyter.capture.setup_notes import SetupNotes
 from dlprof_jupyter.capture.step_finder import StepFinder
@@ -62,7 +63,6 @@ class Run:
             self._claim(undo)
             overhead = measure_overhead()
             self._setup = SetupNotes()
-            undo.callback(self._setup.data.stop)
             self._paths = paths = ModulePaths(self._setup.module_called)
             self._ledger, self._steps = Ledger(), StepFinder()
             self._collector = Collector(memory)
@@ -81,6 +81,9 @@ class Run:
             undo.callback(self._patches.remove)
             self._timer = Timer(self._clock, self._sampler, self.tracker.on_timer)
             undo.callback(self._timer.stop)
+            self._stacks = PythonStacks(self._clock, self._ledger, self.tracker)
+            undo.callback(self._stacks.stop)
+            self._stacks.sampler.start()
             self.tracker.begin()
             self._undo = undo.pop_all()
 
@@ -90,14 +93,14 @@ class Run:
                 wait_for_gpus()
             finally:
                 cpu, now, paused = self._clock.cpu_ns(), self._clock.now(), self._clock.paused_ns
-                usage: dict[str, Any] = {
-                    "cpu_ms": cpu / NS_PER_MS,
-                    "paused_ms": paused / NS_PER_MS,
-                }
                 totals = self._clock.totals()
                 self.tracker.finish(now)
-                self._setup.data.stop()
+                self._stacks.stop()
                 self._sampler.finish(now)
+        usage: dict[str, Any] = {
+            "cpu_ms": max(0, cpu - self._stacks.sampler.cpu_ns) / NS_PER_MS,
+            "paused_ms": paused / NS_PER_MS,
+        }
         usage["page_faults"] = totals.get("page_faults")
         counted: dict[str, Any] = {n: totals[n] for n in Usage.__struct_fields__ if n in totals}
         counted.update(self._clock.typical_step(self._steps.guesses))
@@ -146,7 +149,8 @@ class Run:
             "mkl_ms": libraries["mkl"].total / NS_PER_MS if log.has_mkl else None,
             "device_busy_ms": libraries["device"].device / NS_PER_MS or None,
             "peak_bytes": 0 if self._memory else None,
-            "setup": self._setup.summary(),
+            "setup": self._setup.summary(self._stacks.splits()),
+            "lines_skewed": self._stacks.is_skewed(now),
             **usage,
             **creation_totals(ledger.tally),
             **memory_stats,
@@ -169,6 +173,7 @@ class Run:
             steps=steps,
             models=self._paths.models,
             events=events,
+            lines=self._stacks.lines.table(),
             dataflow=self._aggregator.dataflow.table(numbered_sites(ledger.tally)),
             **tables,
             **memory_tables,
@@ -187,6 +192,8 @@ class Run:
         yield from self._collector.log.missing()
         if sampler.failure is not None:
             yield f"Recording stopped early on an error in dlprof-jupyter: {sampler.failure!r}."
+        if (error := self._stacks.sampler.failure) is not None:
+            yield f"Python lines were sampled only until an error in dlprof-jupyter: {error!r}."
         if self._ledger.scaled_by_time:
             yield (
                 "Code without steps was sampled by time, so its call counts are estimates. "
@@ -217,6 +224,7 @@ class Run:
             yield f"The timeline keeps only the first {len(aggregator.timeline):,} recorded events."
 
     def before_fork(self) -> None:
+        self._stacks.before_fork(sys._getframe(1))
         if self.tracker.lock.acquire(blocking=False):
             try:
                 self._forking = self._sampler.before_fork(self._clock.now(), sys._getframe(1))
@@ -237,9 +245,9 @@ class Run:
         self.in_child = True
         self._patches.remove()
         self._in_parent_only.close()
-        self._setup.data.drop_in_child()
         self._collector.drop_in_child()
         _release()
+        self._stacks.after_fork_in_child()
 
 
 def _release() -> None:

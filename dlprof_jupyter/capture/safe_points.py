@@ -10,6 +10,7 @@ import threading
 from collections.abc import Collection, Hashable, Iterator
 from types import FrameType
 
+from dlprof_jupyter.capture.stack_sampler import THREAD_NAME
 from dlprof_jupyter.torch_compat.call_patches import Patches, is_call_wrapper
 from dlprof_jupyter.torch_compat.profiler_ranges import may_hold_a_range, pack_hook_code
 
@@ -38,6 +39,7 @@ class SafePoints:
             thread.native_id: frame
             for thread in threading.enumerate()
             if thread is not threading.current_thread() and thread.native_id is not None
+            if thread.name != THREAD_NAME
             if (frame := frames.get(thread.ident or 0)) and not self._is_waiting(frame)
         }
 

@@ -12,7 +12,6 @@ from torch import nn
 from torch.utils.data import default_collate, default_convert
 
 from dlprof_jupyter.analysis.events import ModuleNode
-from dlprof_jupyter.capture.data_stacks import DataStacks
 from dlprof_jupyter.capture.expressions import Expressions
 from dlprof_jupyter.capture.module_paths import variable_holding
 from dlprof_jupyter.machine.meters import children_cpu_ms
@@ -39,7 +38,6 @@ class SetupNotes:
     """Its methods run inside the user's calls. An object too odd to describe is passed over."""
 
     def __init__(self) -> None:
-        self.data = DataStacks()
         self.modes: dict[tuple[ModuleNode, bool, bool], None] = {}
         """Outermost modules, with whether they were training and whether autograd was on."""
         self.optimizers: dict[int, _SeenOptimizer | None] = {}
@@ -100,7 +98,7 @@ class SetupNotes:
         before = self._children_cpu_ms
         return None if before is None else max(0.0, children_cpu_ms() - before)
 
-    def summary(self) -> Setup:
+    def summary(self, splits: dict[str, Any]) -> Setup:
         seen = {key: one for key, one in self.optimizers.items() if one is not None}
         optimized = {tensor for one in seen.values() for tensor in one.tensors}
         found = self._expressions.found()
@@ -122,9 +120,8 @@ class SetupNotes:
                 replace(one, starts=starts, expressions=found.get(one, ()))
                 for one, starts in self._starts.items()
             ],
-            data_samples=self.data.by_activity(),
-            data_hotspot=self.data.hotspot(),
             onednn_enabled=bool(torch.backends.mkldnn.enabled),
+            **splits,
         )
 
     def _layers(self, optimized: set[int]) -> Iterator[Layer]:

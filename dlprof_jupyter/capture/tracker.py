@@ -13,7 +13,6 @@ from dlprof_jupyter.analysis.events import ModuleNode, phase_of_name
 from dlprof_jupyter.capture.batch_sizes import BatchReader
 from dlprof_jupyter.capture.clock import Clock
 from dlprof_jupyter.capture.collector import Collector, OpenRange
-from dlprof_jupyter.capture.data_stacks import IN_PROCESS_FETCH
 from dlprof_jupyter.capture.ledger import Ledger, Stratum
 from dlprof_jupyter.capture.module_paths import ModulePaths
 from dlprof_jupyter.capture.sampler import Sampler
@@ -94,6 +93,14 @@ class Tracker:
         self._compiling: ExitStack | None = None
         self._finished = False
 
+    @property
+    def driver_id(self) -> int | None:
+        return self._driver_id
+
+    @property
+    def is_compiling(self) -> bool:
+        return self._compiling is not None
+
     def begin(self) -> None:
         with self.lock:
             self._sampler.begin()
@@ -163,8 +170,6 @@ class Tracker:
         phase = phase_of_name(name)
         if phase == "optimizer" or phase == "data":
             self._enter_span(entered, phase, name)
-            if name == IN_PROCESS_FETCH:
-                self._setup.data.start()
         self._collector.enter(entered, name, label)
         entered.started = perf_counter_ns() - self._clock.origin
         return entered.handle is not None

@@ -8,7 +8,17 @@ from typing import Any
 from dlprof_jupyter.profiles.profile import ProfileData, tables_of
 from dlprof_jupyter.profiles.writing import write_files
 
-_ORDER = ("ops", "primitives", "kernels", "phases", "modules", "steps", "memory", "partitions")
+_ORDER = (
+    "ops",
+    "primitives",
+    "kernels",
+    "phases",
+    "modules",
+    "steps",
+    "memory",
+    "partitions",
+    "lines",
+)
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r\n]")
 
 

@@ -83,7 +83,13 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     loaders: list[Loader] = []
     data_samples: dict[str, int] = {}
     """Stack samples taken while a batch was fetched, by what the code was doing."""
+    data_transforms: dict[str, int] = {}
+    """Those of them that fell in a transform, by its name."""
     data_hotspot: str | None = None
+    worker_samples: dict[str, int] = {}
+    """This and the next two are the same from inside forked workers."""
+    worker_transforms: dict[str, int] = {}
+    worker_hotspot: str | None = None
     onednn_enabled: bool | None = None
 
 
@@ -111,6 +117,7 @@ class Stats(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     peak_bytes: int | None = None
     peak_device: str | None = None
     peak_sampled: bool = False
+    lines_skewed: bool = False
     slowest_rank: int | None = None
     origin_ns: int | None = None
     usage: Usage | None = None

@@ -35,6 +35,7 @@ class ProfileData:
     partitions: pd.DataFrame = field(default_factory=partial(from_rows, "partitions"))
     kernels: pd.DataFrame = field(default_factory=partial(from_rows, "kernels"))
     steps: pd.DataFrame = field(default_factory=partial(from_rows, "steps"))
+    lines: pd.DataFrame = field(default_factory=partial(from_rows, "lines"))
     memory: pd.DataFrame = field(default_factory=partial(from_rows, "memory"))
     memory_curve: pd.DataFrame = field(default_factory=partial(from_rows, "memory_curve"))
     events: pd.DataFrame = field(default_factory=partial(from_rows, "events"))

@@ -23,9 +23,9 @@ from dlprof_jupyter.profiles.tables import (
 from dlprof_jupyter.profiles.writing import write_files
 
 MAGIC = b"dlprof-jupyter profile "
-VERSION = 2
+VERSION = 3
 # The format in which a table first appeared, if not the first. Before that it is empty.
-_ADDED_IN = {"call_sites": 2, "dataflow": 2}
+_ADDED_IN = {"call_sites": 2, "dataflow": 2, "lines": 3}
 
 
 class Header(msgspec.Struct, kw_only=True):

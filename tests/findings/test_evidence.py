@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 import dlprof_jupyter as dl
 from dlprof_jupyter.capture import data_stacks
+from dlprof_jupyter.capture.stacks import StackReader
 from dlprof_jupyter.machine.counters import Counters
 from dlprof_jupyter.machine.meters import Meters
 
@@ -73,20 +74,24 @@ def test_page_faults_of_a_typical_step_leave_out_bursts(every_step):
     assert (recording.profile.stats.usage.step_page_faults >= 3000) == every_step
 
 
+def fetch_at(frame):
+    return data_stacks.inside_fetch(StackReader().read(frame))
+
+
 def read_bytes(frames):
-    frames.append(data_stacks._inside_fetch(sys._getframe()))
+    frames.append(fetch_at(sys._getframe()))
 
 
 def decode_image(frames):
-    frames.append(data_stacks._inside_fetch(sys._getframe()))
+    frames.append(fetch_at(sys._getframe()))
 
 
 def augment(frames):
-    frames.append(data_stacks._inside_fetch(sys._getframe()))
+    frames.append(fetch_at(sys._getframe()))
 
 
 def merge(frames):
-    frames.append(data_stacks._inside_fetch(sys._getframe()))
+    frames.append(fetch_at(sys._getframe()))
 
 
 def test_stacks_are_told_apart():
@@ -103,7 +108,7 @@ def test_stacks_are_told_apart():
     list(DataLoader(Items(), collate_fn=lambda _: merge(frames)))
     activities = [data_stacks._activity(stack) for stack in frames]
     assert activities == ["reading", "decoding", "transforms", "other", "collating"]
-    assert data_stacks._inside_fetch(sys._getframe()) == ()
+    assert fetch_at(sys._getframe()) == ()
 
 
 def test_a_slow_fetch_is_sampled():

@@ -11,7 +11,6 @@ from torch.utils.data import DataLoader, TensorDataset
 import dlprof_jupyter as dl
 from dlprof_jupyter.analysis.findings.prepared_profile import PreparedProfile
 from dlprof_jupyter.analysis.findings.snippets import optimize_call
-from dlprof_jupyter.capture.data_stacks import DataStacks, _Place
 from dlprof_jupyter.profiles.facts import Loader, Optimizer, Setup, Usage
 
 from support.findings import accepted, finding, op, pasted, planted
@@ -120,13 +119,6 @@ def test_the_faults_that_follow_a_fork_are_not_blamed_on_the_allocator(workers, 
     stats = {"usage": usage, "setup": Setup(loaders=[Loader(dataset="", workers=workers)])}
     profile = planted(machine={"intra_threads": 2}, stats=stats)
     assert bool(finding(profile, "page_faults")) == is_churn
-
-
-def test_a_line_in_a_cell_is_named_without_the_cells_number():
-    stacks = DataStacks()
-    library = _Place("torch.functional", "stack", "functional.py", 9)
-    stacks._stacks[library, _Place("__main__", "load", "ipykernel_7/2037553253.py", 3)] += 1
-    assert stacks.hotspot() == "load (line 3 of its cell)"
 
 
 @pytest.mark.parametrize("name", [None, "mine"])

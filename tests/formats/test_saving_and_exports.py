@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -13,6 +14,7 @@ import pandas as pd
 import pytest
 
 import dlprof_jupyter as dl
+from dlprof_jupyter.profiles.tables import from_rows
 
 from support.files import CONV, LOG, line, trace
 
@@ -38,10 +40,11 @@ def test_every_kind_of_profile_loads_back_equal(tmp_path, profile):
     assert again != profile
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_profile_of_each_format_still_opens(version):
     profile = dl.load(Path(__file__).parents[1] / "fixtures" / f"format-{version}.dlprof")
     assert profile.call_sites.empty == profile.dataflow.empty == (version == 1)
+    assert profile.lines.empty == (version < 3)
     assert profile.name == "four steps"
     assert len(profile.steps) == 4
     assert profile.ops.query("name == 'aten::conv2d'")["calls"].sum() == 8
@@ -115,9 +118,12 @@ def test_unusable_targets_are_explained(tmp_path, profile):
 
 
 def test_csv_holds_every_table(tmp_path, profile):
+    profile = replace(profile, lines=from_rows("lines", [{"code": "=1+1"}]))
     written = profile.export(tmp_path / "run.csv")
+    assert pd.read_csv(tmp_path / "run-lines.csv")["code"].tolist() == ["'=1+1"]
     assert {Path(path).name for path in written} == {
         "run.csv",
+        "run-lines.csv",
         *(f"run-{name}.csv" for name in ("primitives", "phases", "modules", "steps", "memory")),
     }
     ops = pd.read_csv(tmp_path / "run.csv")

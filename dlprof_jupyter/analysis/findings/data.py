@@ -47,7 +47,8 @@ def data_wait(run: PreparedProfile) -> Finding | None:
             restarted, "persistent_workers=True", loader_code.KEPT_WORKERS
         )
     else:
-        detail = "Workers make the batches. Profile with num_workers=0 to see what takes them long."
+        unseen = "Profile with num_workers=0 to see what takes them long."
+        detail = f"Workers make the batches. {_split(run, in_workers=True) or unseen}"
         code = _faster(run, _with_workers(run) or [Loader(dataset="")])
     return Finding(
         id="data_wait",
@@ -99,19 +100,25 @@ def _worker_cores(run: PreparedProfile) -> float:
     return (run.usage.worker_cpu_ms or 0) / (run.profile.wall_ms + (run.stats.paused_ms or 0))
 
 
-def _split(run: PreparedProfile) -> str:
-    samples = run.setup.data_samples
+def _split(run: PreparedProfile, in_workers: bool = False) -> str:
+    setup = run.setup
+    samples, transforms, hotspot = (
+        (setup.worker_samples, setup.worker_transforms, setup.worker_hotspot)
+        if in_workers
+        else (setup.data_samples, setup.data_transforms, setup.data_hotspot)
+    )
     number = sum(samples.values())
     if number < _FEWEST_SAMPLES:
         return ""
     ranked = sorted(samples, key=samples.__getitem__, reverse=True)
     if ranked == ["other"]:
-        return f"By {number:,} stack samples, it is most often in {run.setup.data_hotspot}."
+        return f"By {number:,} stack samples, it is most often in {hotspot}."
     parts = ", ".join(f"{activity} {samples[activity] / number:.0%}" for activity in ranked)
-    return (
-        f"By {number:,} stack samples: {parts}; most often in {run.setup.data_hotspot}. "
-        + _HINTS.get(ranked[0], "")
-    )
+    text = f"By {number:,} stack samples: {parts}; most often in {hotspot}. "
+    costliest = sorted(transforms, key=transforms.__getitem__, reverse=True)[:3]
+    if named := ", ".join(f"{name} {transforms[name] / number:.0%}" for name in costliest):
+        text += f"By transform: {named}. "
+    return text + _HINTS.get(ranked[0], "")
 
 
 def _faster(run: PreparedProfile, loaders: list[Loader]) -> str:
