@@ -92,9 +92,9 @@ def test_the_largest_saving_comes_first_and_an_unknown_one_last():
 
 def test_savings_leave_out_overhead_and_warmup():
     profile = planted(machine={"isa": AMX}, stats={"slowdown": 1.25, "recorded_share": 1.0})
-    assert finding(profile, "bf16_unused").saving_ms == pytest.approx(360 / 1.25)
+    assert finding(profile, "bf16_unused").saving_ms == pytest.approx(540 / 1.25)
     profile.steps["total_ms"] = [550.0] + [50.0] * 9
-    assert finding(profile, "bf16_unused").saving_ms == pytest.approx(360 / 1.25 / 2)
+    assert finding(profile, "bf16_unused").saving_ms == pytest.approx(540 / 1.25 / 2)
 
 
 def test_the_wait_for_data_is_split():

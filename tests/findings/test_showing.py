@@ -58,7 +58,7 @@ def on_amx():
 
 
 def test_the_summary_and_the_overview_lead_with_the_findings():
-    assert "1. Run the matrix work in bfloat16 (may save 360 ms)" in repr(on_amx())
+    assert "1. Run the matrix work in bfloat16 (may save 540 ms)" in repr(on_amx())
     assert "1. Run the matrix work in bfloat16" in on_amx()._repr_html_()
     assert Link("Show 1 finding", "findings") in shown(on_amx(), "overview")
     assert "What to change" not in repr(planted()) + planted()._repr_html_()

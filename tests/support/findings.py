@@ -27,6 +27,13 @@ def primitive(kind, ms, implementation="jit:avx2", calls=10, **others):
     return {"library": "onednn", "direction": "forward", "problem": "mb8", **row, **others}
 
 
+def line(code, ms, number=3, phase="other", **others):
+    place = {"file": "In [2]", "line": number, "code": code}
+    outer = {f"outer_{name}": value for name, value in place.items()}
+    row = {"function": "<module>", "phase": phase, "total_ms": ms, "samples": int(ms // 20)}
+    return {**place, **outer, **row, **others}
+
+
 def planted(ops=None, machine=(), phases=None, stats=(), source="run", **tables):
     """One second in ten equal steps; by default, of large matrix products on all cores."""
     ops = [op("aten::mm", 900, flops=1e10)] if ops is None else ops

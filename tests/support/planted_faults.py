@@ -4,7 +4,7 @@ import math
 
 from dlprof_jupyter.profiles.facts import Loader, Setup, Usage
 
-from support.findings import op, planted, primitive
+from support.findings import line, op, planted, primitive
 
 AMX = "Intel AVX-512 with float16, Intel DL Boost and bfloat16 support and Intel AMX"
 IN_BF16 = [op("aten::mm", 900, flops=1e10, dtypes="c10::BFloat16, c10::BFloat16")]
@@ -50,6 +50,11 @@ def with_workers(threads):
     return used({"intra_threads": threads}, setup, worker_cpu_ms=1900, queued_ms=300)
 
 
+def applying(ms):
+    lines = [line("frame.apply(clean, axis=1)", ms, call="pandas.DataFrame.apply")]
+    return planted(phases={"other": ms, "forward": 1000 - ms}, lines=lines)
+
+
 # The profile with the fault, the one without, and the saving.
 CASES = {
     "reorders": (reordering(200), reordering(20), 100),
@@ -65,7 +70,7 @@ CASES = {
         planted(machine={**ZEN, "cpu": "Intel Xeon"}, primitives=SGEMM),
         math.nan,
     ),
-    "bf16_unused": (planted(machine={"isa": AMX}), planted(IN_BF16, {"isa": AMX}), 360),
+    "bf16_unused": (planted(machine={"isa": AMX}), planted(IN_BF16, {"isa": AMX}), 540),
     "bf16_emulated": (planted(IN_BF16), planted(IN_BF16, {"isa": AMX}), 180),
     "tiny_operators": (
         planted([op("aten::add", 400, calls=50_000)]),
@@ -82,6 +87,7 @@ CASES = {
         used(step_page_faults=30, step_system_ms=160),
         150,
     ),
+    "hot_line": (applying(400), applying(50), 200),
     "data_wait": (waiting(600), waiting(50), 300),
     "competing_workers": (with_workers(8), with_workers(6), 100),
     "too_many_threads": (used({"intra_threads": 32}, queued_ms=400), used(queued_ms=400), 100),

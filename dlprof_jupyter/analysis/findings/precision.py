@@ -48,7 +48,9 @@ def bf16_unused(run: PreparedProfile) -> Finding | None:
     ms, module = _heavy_ms(run, "float", "f32", _FLOPS_WORTH_CONVERTING)
     if not run.exceeds(ms, 0.3):
         return None
-    fraction, unit = (0.4, "AMX") if support is _Bf16Support.AMX else (0.2, "bfloat16 instructions")
+    unit = "AMX" if support is _Bf16Support.AMX else "bfloat16 instructions"
+    # On AMD's cores these calls run two to three times as fast. Others without AMX gain less.
+    fraction = 0.6 if support is _Bf16Support.AMX or "AMD" in (run.machine.cpu or "") else 0.2
     return Finding(
         id="bf16_unused",
         title="Run the matrix work in bfloat16",

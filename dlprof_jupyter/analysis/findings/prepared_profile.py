@@ -20,7 +20,7 @@ CONVOLUTIONS = ("aten::mkldnn_convolution", "aten::convolution_backward")
 HEAVY = (*PRODUCTS, *CONVOLUTIONS)
 # Shapes are parsed only for the costliest rows, which hold all the time worth advice.
 _MOST_PARSED = 1500
-_LEAST_MS = 1
+_LEAST_MS = _LONG_MS = 1
 
 Shape = tuple[int, ...]
 
@@ -58,7 +58,10 @@ class PreparedProfile:
         slowdown = recording_slowdown(self.profile).value
         if self.profile.source == "run" and stats.waited_ms is not None and stats.slowdown is None:
             # It is unknown only if it is large, and a saving is better too low than too high.
-            slowdown = 2
+            # Recording cannot have slowed long operators, though.
+            ops = self.ops
+            long_ms = total(ops[ops["self_ms"] >= _LONG_MS * ops["calls"]], "self_ms")
+            slowdown = 1 / min(1, max(0.5, long_ms / (self.whole_ms or 1)))
         slowed = 1 - 1 / slowdown if slowdown > 1 else 0
         unprofiled = 1 - slowed * (1 if stats.recorded_share is None else stats.recorded_share)
         if len(main) < 2 or not main["total_ms"].sum() > 0:

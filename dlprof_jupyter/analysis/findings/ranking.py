@@ -3,14 +3,26 @@
 import math
 from collections.abc import Callable
 
-from dlprof_jupyter.analysis.findings import data, layers, libraries, operators, precision, system
+from dlprof_jupyter.analysis.findings import (
+    data,
+    layers,
+    libraries,
+    operators,
+    precision,
+    python_lines,
+    system,
+)
 from dlprof_jupyter.analysis.findings.finding import Finding
 from dlprof_jupyter.analysis.findings.prepared_profile import PreparedProfile
 from dlprof_jupyter.profiles.profile import ProfileData, slowest_rank_of
 
 Check = Callable[[PreparedProfile], Finding | None]
 
-_ON_ANY_DEVICE: tuple[Check, ...] = (data.data_wait, layers.autograd_in_inference)
+_ON_ANY_DEVICE: tuple[Check, ...] = (
+    data.data_wait,
+    layers.autograd_in_inference,
+    python_lines.hot_line,
+)
 _ON_A_CPU: tuple[Check, ...] = (
     libraries.reorders,
     libraries.weight_reorders,
