@@ -53,6 +53,8 @@ class Table(Struct, tag="table"):
     caption: str
     columns: list[Column]
     rows: list[Row]
+    folded: bool = False
+    """Under a cell, children are shown only when their row is opened, and never in text."""
 
 
 class Dropdown(Struct, tag="choice"):

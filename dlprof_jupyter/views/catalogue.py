@@ -10,6 +10,7 @@ from dlprof_jupyter.base.errors import ArgumentError
 from dlprof_jupyter.profiles.profile import ProfileData, slowest_rank_of, tables_of
 from dlprof_jupyter.projection.results import ProfileWithProjection
 from dlprof_jupyter.views import (
+    code,
     drilldowns,
     findings,
     memory,
@@ -41,6 +42,7 @@ def _ranks(profile: ProfileData, options: ViewOptions) -> Iterable[Block]:
 VIEWS = {
     "overview": View("Overview", overview.overview),
     "findings": View("Findings", findings.findings, all_ranks=True),
+    "code": View("Code", code.code, ("lines",)),
     "operators": View("Operators", drilldowns.operators, ("ops",)),
     "primitives": View("Primitives", drilldowns.primitives, ("primitives",)),
     "kernels": View("Kernels", drilldowns.kernels, ("kernels",)),

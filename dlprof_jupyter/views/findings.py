@@ -50,7 +50,7 @@ def _figures(run: PreparedProfile, finding: Finding) -> Iterator[Figure]:
         saving = f"{duration(finding.saving_ms)} ({percent(finding.saving_ms, run.whole_ms)})"
         yield Figure("Estimated saving", saving, finding.method or "")
     if finding.module:
-        yield Figure("Mostly in", headlines.shortened(finding.module))
+        yield Figure("Mostly in", headlines.cut_in_the_middle(finding.module))
 
 
 def _trial(run: PreparedProfile, finding: Finding, remedy: str) -> Iterator[Block]:

@@ -9,7 +9,7 @@ from dlprof_jupyter.analysis.plausibility import cores_busy, recording_slowdown,
 from dlprof_jupyter.analysis.step_times import main_steps
 from dlprof_jupyter.base.units import UNKNOWN, count, counted, duration, is_known, percent, scaled
 from dlprof_jupyter.profiles.profile import ProfileData
-from dlprof_jupyter.views.blocks import Figure
+from dlprof_jupyter.views.blocks import Figure, Text
 
 _PHASE_SUBJECTS = {
     "data": "Waiting for data",
@@ -21,13 +21,24 @@ _PHASE_SUBJECTS = {
 }
 _LIBRARIES = {"onednn": "oneDNN", "mkl": "MKL"}
 _LONGEST_NAME = 80
-_CROWDED = 0.2
+_CROWDED, _LEAST_QUEUED_MS = 0.2, 20
 TOP_FINDINGS = 3
 
 
 def shortened(name: object, length: int = _LONGEST_NAME) -> str:
     text = str(name)
     return text if len(text) <= length else f"{text[: length - 1]}…"
+
+
+def cut_in_the_middle(name: object, length: int = _LONGEST_NAME) -> str:
+    """For a path, whose end tells it from its neighbours."""
+    text = str(name)
+    if len(text) <= length:
+        return text
+    head = shortened(text.partition(".")[0], length * 3 // 5)
+    tail = text[len(head) + len(" … ") - length :]
+    # From a whole name on, where one fits.
+    return f"{head} … {tail.partition('.')[2] or tail}"
 
 
 def operators_of(profile: ProfileData) -> pd.DataFrame:
@@ -211,12 +222,18 @@ def recording_note(profile: ProfileData) -> str | None:
         text += f" Recording slowed {slowed} by {amount}."
     if stats.paused_ms and stats.paused_ms > 0.01 * profile.wall_ms:
         text += f" Pauses to read events ({duration(stats.paused_ms)}) are not in the wall time."
-    if stats.usage and (queued := stats.usage.queued_ms or 0) > _CROWDED * profile.wall_ms:
-        text += (
-            f" The cores were crowded: the run waited {_part(queued, profile.wall_ms)} of the "
-            "time for one, and its times include that."
-        )
     return text
+
+
+def crowding(profile: ProfileData) -> Iterator[Text]:
+    """It bears on every other figure, so it stands above them."""
+    usage, wall = profile.stats.usage, profile.wall_ms
+    if usage and (queued := usage.queued_ms or 0) > max(_CROWDED * wall, _LEAST_QUEUED_MS):
+        yield Text(
+            f"The cores were crowded: the run waited {_part(queued, wall)} of the time for one, "
+            "and its times include that.",
+            "warning",
+        )
 
 
 def caveats(profile: ProfileData) -> list[str]:

@@ -19,6 +19,7 @@ _BARS, _MOST_POINTS = 5, 600
 
 def overview(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
     yield Text(headlines.verdict(profile), "verdict")
+    yield from headlines.crowding(profile)
     if found := findings_of(profile):
         top = [
             Figure(headlines.saving_text(one).capitalize(), one.title)

@@ -102,7 +102,7 @@ def _aligned(grid: Sequence[Sequence[str]], numeric: Sequence[bool]) -> Iterator
 def _rows_of(table: Table) -> tuple[list[tuple[int, list[str]]], str]:
     """The depth and texts of each row shown, and a note of how many are not."""
     rows = list(_flattened(table.rows))
-    if len(rows) > _MOST_ROWS:
+    if table.folded or len(rows) > _MOST_ROWS:
         rows = [(0, row) for row in table.rows]
     more = len(rows) - _MOST_ROWS
     shown = [

@@ -1,6 +1,6 @@
 """The compact summary of a profile, as it stands under a cell."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from dlprof_jupyter.analysis.findings.ranking import findings_of
 from dlprof_jupyter.analysis.plausibility import share_of
 from dlprof_jupyter.base.units import counted, duration, percent, scaled
 from dlprof_jupyter.profiles.profile import ProfileData, slowest_rank_of
-from dlprof_jupyter.views import headlines
+from dlprof_jupyter.views import code, headlines, modules
 from dlprof_jupyter.views.blocks import Columns, Figures, Table, Text, table_of
 from dlprof_jupyter.views.call_counts import calls_in, shown
 from dlprof_jupyter.views.headlines import shortened
@@ -24,6 +24,7 @@ BRIEF_ROWS, MOST_NOTES, _NAME_WIDTH = 6, 12, 56
 def summary(whole: ProfileData) -> Iterator[StaticBlock]:
     profile = slowest_rank_of(whole)
     yield Text(headlines.verdict(profile), "verdict")
+    yield from headlines.crowding(profile)
     yield Figures("", list(headlines.key_figures(profile)))
     wall = profile.wall_ms
     if wall > 0 and len(profile.ops):
@@ -56,9 +57,11 @@ def summary(whole: ProfileData) -> Iterator[StaticBlock]:
     yield Footnotes([shortened(note, 600) for note in notes if note])
 
 
-def brief_table(columns: Columns, rows: Iterable[tuple[Any, ...]]) -> Table:
+def brief_table(
+    columns: Columns, rows: Iterable[tuple[Any, ...]], cut: Callable[[Any, int], str] = shortened
+) -> Table:
     """Each row is a name and its figures."""
-    short = ((shortened(name, _NAME_WIDTH), *rest) for name, *rest in rows)
+    short = ((cut(name, _NAME_WIDTH), *rest) for name, *rest in rows)
     return table_of("", "", columns, short)
 
 
@@ -74,21 +77,19 @@ def _tables(profile: ProfileData) -> Iterator[Table]:
         return brief_table(columns, rows)
 
     calls, ops = profile.primitives, profile.ops
+    yield code.brief_lines(profile, BRIEF_ROWS)
     yield top("Operator", headlines.operators_of(profile), "self_ms", "Self time")
     yield top("Primitive", calls.assign(name=headlines.primitive_names(calls)), "total_ms", "Time")
     yield top("GPU kernel", profile.kernels, "total_ms", "Time")
     own_labels = ~ops["name"].str.match(r"Optimizer\.|enumerate\(DataLoader|ProfilerStep")
     yield top("Label", ops[(ops["kind"] == "label") & own_labels], "total_ms", "Time")
-    own_time = profile.modules["self_forward_ms"] + profile.modules["self_backward_ms"]
-    modules = profile.modules.loc[own_time.nlargest(BRIEF_ROWS).index].itertuples()
-    yield brief_table(
-        {"Module (own time)": None, "Forward": duration, "Backward": duration},
-        ((f"{m.path} ({m.type})", m.self_forward_ms, m.self_backward_ms) for m in modules),
-    )
+    yield modules.models_table(profile, BRIEF_ROWS)
+    yield modules.brief_groups(profile, BRIEF_ROWS)
     held = profile.memory[profile.memory["at_peak_bytes"] > 0].head(BRIEF_ROWS).itertuples()
     yield brief_table(
         {"Held at the peak by": None, "Size": lambda size: scaled(size, "B")},
         ((holder_name(row.op, row.module), row.at_peak_bytes) for row in held),
+        headlines.cut_in_the_middle,
     )
 
 
