@@ -15,6 +15,7 @@ import { INotebookTracker, type NotebookPanel } from '@jupyterlab/notebook';
 import { ISettingRegistry } from '@jupyterlab/settingregistry';
 import { Explorer } from './lab/explorer';
 import { FACTORY, ViewerFactory } from './lab/file-viewer';
+import { showHeat } from './lab/heat';
 import { NotebookHost } from './lab/host';
 import { gaugeIcon } from './lab/icon';
 import { KernelLink } from './lab/link';
@@ -72,6 +73,7 @@ function activate(
     }
   };
   notebooks.widgetAdded.connect((_, panel) => {
+    showHeat(panel, KernelLink.of(panel.sessionContext, preferences));
     void Promise.all([panel.context.ready, app.restored]).then(() => {
       const wishes = panel.model?.getMetadata('dlprof') as { open_panel?: boolean } | undefined;
       return wishes?.open_panel && showPanel();

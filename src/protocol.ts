@@ -1,6 +1,6 @@
 /** The messages between the panel and the kernel. `notebook/messages.py` is the other half. */
 
-export const PROTOCOL = 2;
+export const PROTOCOL = 3;
 export const TARGET = 'dlprof-jupyter';
 
 /** What to sort by, and what to show. */
@@ -45,6 +45,16 @@ export type Block =
   | ChartBlock
   | TableBlock;
 
+/** The time of one line of a profiled cell. */
+export interface LineHeat {
+  line: number;
+  /** How the line began when it ran, without its indentation. */
+  code: string;
+  share: number;
+  label: string;
+  detail: string;
+}
+
 export interface ProfileEntry {
   id: number;
   name: string;
@@ -56,6 +66,7 @@ export interface ProfileEntry {
   revision: number;
   /** The predicted step time for each thread count, from one up. */
   previews: string[];
+  heat: LineHeat[];
 }
 
 export interface ReportEntry {

@@ -80,6 +80,7 @@ def is_quiet(kind: str) -> bool:
 def _describe(entry: Entry) -> dict[str, Any]:
     from dlprof_jupyter.base.units import counted, duration
     from dlprof_jupyter.views.catalogue import views_of
+    from dlprof_jupyter.views.code import heat
     from dlprof_jupyter.views.headlines import whole_ms
 
     profile = entry.profile
@@ -91,6 +92,7 @@ def _describe(entry: Entry) -> dict[str, Any]:
         "cell": entry.cell,
         "summary": f"{time}, {counted(threads, 'thread')}" if threads else time,
         "views": views_of(profile),
+        "heat": heat(profile, f"In [{entry.prompt}]") if entry.cell else [],
     }
 
 

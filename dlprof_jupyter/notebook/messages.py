@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-PROTOCOL = 2
+PROTOCOL = 3
 TARGET = "dlprof-jupyter"
 
 
