@@ -22,6 +22,13 @@ def grouped(lines: pd.DataFrame, keys: list[str], most: int) -> list[pd.DataFram
     return [lines[numbers == number] for number in costliest.index]
 
 
+def with_causes(lines: pd.DataFrame) -> pd.DataFrame:
+    """Between its passes, a line that runs a whole job does unrelated things: `cause` has which."""
+    numbers = lines.groupby(["file", "line"], dropna=False, sort=False).ngroup()
+    runs_a_job = numbers.isin(numbers[lines["phase"] == "forward"])
+    return lines.assign(cause=lines["inside"].where(runs_a_job & (lines["phase"] == "other")))
+
+
 def most_of(rows: pd.DataFrame, column: str) -> str | None:
     """The value with the most time."""
     totals = rows.groupby(column, dropna=False)["total_ms"].sum()

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from dlprof_jupyter.analysis.lines import LEAST_MS, by_line, grouped, most_of, place_of
+from dlprof_jupyter.analysis.lines import LEAST_MS, by_line, grouped, most_of, place_of, with_causes
 from dlprof_jupyter.analysis.plausibility import share_of
 from dlprof_jupyter.base.units import count, counted, duration, percent
 from dlprof_jupyter.profiles.profile import ProfileData, slowest_rank_of
@@ -80,7 +80,7 @@ def brief_lines(profile: ProfileData, most: int) -> Table:
         "Time": duration,
         "Share": percent,
         "Phase": None,
-        "Mostly in": None,
+        "Costliest call": None,
     }
     rows = [
         (
@@ -90,7 +90,7 @@ def brief_lines(profile: ProfileData, most: int) -> Table:
             most_of(part, "phase"),
             cut_in_the_middle(_last_call(grouped(part, ["call", "inside"], 1)[0]), 44),
         )
-        for part in grouped(profile.lines, ["file", "line", "phase"], most)
+        for part in grouped(with_causes(profile.lines), ["file", "line", "phase", "cause"], most)
         if (ms := part["total_ms"].sum()) >= least
     ]
     return table_of("", "", columns, rows)

@@ -107,7 +107,7 @@ def _members(group: ModuleGroup) -> list[Any]:
 
 def _indices(path: str, group: ModuleGroup) -> str:
     """The path from the name before its first index, as in `layers.3.mlp`."""
-    return path[group.pattern.partition(".*")[0].rfind(".") + 1 :]
+    return headlines.shortened(path[group.pattern.partition(".*")[0].rfind(".") + 1 :], 160)
 
 
 def _group_row(group: ModuleGroup, columns: Columns, wall: float) -> Row:

@@ -43,6 +43,16 @@ def test_time_spread_over_a_function_goes_to_the_line_that_calls_it():
     assert found.title.endswith(":9") and found.saving_ms == 300
 
 
+def test_a_line_that_runs_a_job_is_judged_by_each_thing_that_it_does():
+    job = {"code": "trainer.train()", "call": "transformers.Trainer.train"}
+    found = hot(
+        line(ms=400, phase="forward", inside="torch.Linear.forward", **job),
+        line(ms=350, inside="torch.save", **job),
+        line(ms=250, inside="accelerate.Accelerator.free_memory", **job),
+    )
+    assert "takes 350 ms" in found.evidence and "Save less often" in found.evidence
+
+
 def test_the_wait_for_workers_is_split_and_names_transforms():
     setup = Setup(
         loaders=[Loader(dataset="Images", workers=2)],

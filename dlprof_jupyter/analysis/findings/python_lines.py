@@ -8,7 +8,14 @@ import pandas as pd
 from dlprof_jupyter.analysis.findings.finding import Finding
 from dlprof_jupyter.analysis.findings.prepared_profile import PreparedProfile, matches, total
 from dlprof_jupyter.analysis.findings.snippets import by_hand
-from dlprof_jupyter.analysis.lines import COMPILING, IMPORTING, by_line, most_of, place_of
+from dlprof_jupyter.analysis.lines import (
+    COMPILING,
+    IMPORTING,
+    grouped,
+    most_of,
+    place_of,
+    with_causes,
+)
 
 _LEAST_MS, _LEAST_SHARE = 300, 0.1
 _WITHOUT_OPERATORS = {
@@ -31,11 +38,12 @@ _ADVICE = {
         "This line waits. Start that work earlier, or do it beside the model's."
     ),
 }
+_IN_A_FRAMEWORK = "The library does this between the passes. It may have a setting to do it less."
 _GENERAL = "Do this once before the loop and keep the result, or do it on whole arrays."
 
 
 def hot_line(run: PreparedProfile) -> Finding | None:
-    lines = run.profile.lines
+    lines = with_causes(run.profile.lines)
     outside = lines[
         (lines["phase"] != "data")
         & lines["file"].notna()
@@ -58,7 +66,7 @@ def hot_line(run: PreparedProfile) -> Finding | None:
     found = [
         (sure_ms(rows), prefix, rows)
         for prefix in ("", "outer_")
-        for rows in by_line(outside, outer=bool(prefix), most=5)
+        for rows in grouped(outside, [f"{prefix}file", f"{prefix}line", "cause"], 5)
     ]
     # The inner line says more, unless the time is spread over a function that one line calls.
     ms, prefix, rows = max(
@@ -72,11 +80,13 @@ def hot_line(run: PreparedProfile) -> Finding | None:
 def _finding(run: PreparedProfile, ms: float, prefix: str, rows: pd.DataFrame) -> Finding:
     place = place_of(rows[f"{prefix}file"].iloc[0], rows[f"{prefix}line"].iloc[0])
     code = most_of(rows, f"{prefix}code")
-    calls = [name for column in ("call", "inside") if (name := most_of(rows, column))]
+    (costliest,) = grouped(rows, ["call", "inside"], 1)
+    calls = [name for column in ("call", "inside") if (name := most_of(costliest, column))]
     signs = " ".join(filter(None, (code, most_of(rows, "outer_code"), *calls)))
-    advice = next((text for sign, text in _ADVICE.items() if re.search(sign, signs)), _GENERAL)
+    general = _IN_A_FRAMEWORK if most_of(rows, "cause") else _GENERAL
+    advice = next((text for sign, text in _ADVICE.items() if re.search(sign, signs)), general)
     subject = f"`{code}`" if code else "This line"
-    beneath = f", mostly in {' → '.join(calls)}" if calls else ""
+    beneath = f"; its costliest call is {' → '.join(calls)}" if calls else ""
     return Finding(
         id="hot_line",
         title=f"Speed up the Python at {place}",
