@@ -14,6 +14,7 @@ THREAD_NAME = "dlprof-stacks"
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.02, 0.1
 # The interval is this part of the time so far, so a long run pays less and is still known better.
 _PART_OF_THE_RUN = 1 / 100
+_CPU_SHARE, _ADVANCE_NS = 0.007, 5_000_000
 
 
 class Watched(Protocol):
@@ -29,8 +30,11 @@ class Watched(Protocol):
         """Whether a pass, fetch or step has begun or ended since this was last asked."""
 
 
-def interval_at(elapsed_ns: int) -> float:
-    return min(max(elapsed_ns / 1e9 * _PART_OF_THE_RUN, _SHORTEST_SECONDS), _LONGEST_SECONDS)
+def interval_at(elapsed_ns: int, cpu_ns: int) -> float:
+    """Where looks are costly, it is as long as it takes to earn the CPU time that they used."""
+    overdrawn_ns = (cpu_ns - _ADVANCE_NS) / _CPU_SHARE - elapsed_ns
+    seconds = max(elapsed_ns * _PART_OF_THE_RUN, overdrawn_ns) / 1e9
+    return min(max(seconds, _SHORTEST_SECONDS), _LONGEST_SECONDS)
 
 
 class StackSampler:
@@ -79,7 +83,7 @@ class StackSampler:
         try:
             self.switching.begin(self._watched.threads()[0])
             while True:
-                wait = interval_at(self._charged_ns) * uniform(0.5, 1.5)
+                wait = interval_at(self._charged_ns, time.thread_time_ns()) * uniform(0.5, 1.5)
                 self.switching.hasten(self._watched.has_moved_on())
                 if self._alarm.acquire(True, wait):
                     break

@@ -15,7 +15,7 @@ from contextlib import suppress
 # one is only for a loop of steps, and only while the thread keeps to its allowance of CPU time.
 # With less than this, the thread spins instead of sleeping, on the core that it waits for.
 _GENTLE_SECONDS, _SHARP_SECONDS = 2e-4, 2.5e-5
-_ALLOWED_SHARE, _ALLOWED_AT_FIRST_NS = 0.01, 10_000_000
+_ALLOWED_SHARE, _ALLOWED_AT_FIRST_NS = 0.008, 7_000_000
 _PR_SET_TIMERSLACK = 29
 _REVIEW_NS = 40_000_000
 _BUSY_SHARE = 0.1

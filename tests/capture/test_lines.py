@@ -107,7 +107,11 @@ def test_a_look_stands_for_the_time_since_the_last_and_a_pause_for_none():
         sampler.look()
     assert [(phase, ns) for _, phase, ns in seen] == [("loss", 10), ("loss", 490)]
     assert any(place.code == "sampler.look()" for place in seen[0][0])
-    assert [interval_at(seconds * 10**9) for seconds in (0, 5, 3600)] == [0.02, 0.05, 0.1]
+
+
+def test_looks_get_rarer_with_time_and_with_their_cost():
+    assert [interval_at(seconds * 10**9, 0) for seconds in (0, 5, 3600)] == [0.02, 0.05, 0.1]
+    assert [interval_at(10**9, ms * MS) for ms in (10, 20)] == [0.02, 0.1]
 
 
 def test_a_real_run_has_lines_in_their_phases(looks, tmp_path):
