@@ -111,6 +111,11 @@ def test_activations_stay_channels_last_between_convolutions():
         model(torch.randn(2, 8, 16, 16))
     convolutions = [one for one in profiler.events() if one.name == "aten::convolution"]
     assert [one.structured_input_strides[0][1] for one in convolutions] == [1, 1]
+    # One copy on the way in and one on the way out.
+    images = [
+        one for one in profiler.events() if one.input_shapes and one.input_shapes[0][:1] == [2]
+    ]
+    assert sum(one.name == "aten::clone" for one in images) == 2
 
 
 class Between(nn.Module):

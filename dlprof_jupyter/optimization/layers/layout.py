@@ -57,7 +57,9 @@ class Relaid(region.Special):
         if func in _QUESTIONS or _is_idle_dropout(func, kwargs):
             with without_subclasses():
                 return func(*args, **kwargs)
-        if func in _ANY_LAYOUT and len(types) == 1 and region.is_inside() and not is_watched():
+        # torch's Python functions list plain tensors too, such as a batch norm's statistics.
+        is_ours = all(kind in (cls, Tensor) for kind in types)
+        if func in _ANY_LAYOUT and is_ours and region.is_inside() and not is_watched():
             with without_subclasses():
                 if (operands := _operands(func, args, kwargs)) is not None:
                     return marked(func(*operands, **kwargs))
