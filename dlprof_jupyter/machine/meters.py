@@ -91,3 +91,9 @@ def _limited_groups(root: Path) -> list[Path]:
     """The cgroups around this process that have ever been held to a quota period."""
     folders = cgroup_folders("cpu", root)
     return [one for one in folders if re.search(r"nr_periods [1-9]", read_text(one / "cpu.stat"))]
+
+
+def faults_so_far() -> int:
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().num_page_faults)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt

@@ -1,7 +1,10 @@
 """A time for each distinct call of a trace: replayed, modelled, or failing both its roofline."""
 
 import math
+import statistics
+from collections import Counter
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import msgspec
@@ -19,11 +22,15 @@ from dlprof_jupyter.projection.replay.replayer import OUT_OF_TIME, Replayer
 from dlprof_jupyter.projection.replay.stopwatch import time_call
 from dlprof_jupyter.projection.roofline import Ceilings
 
+_SHARE_TIMED_AGAIN, _ALIKE = 0.9, 1.05
+
 
 class Kernel(NamedTuple):
     ms: float
     basis: str
     allocations: tuple[int, ...]
+    spread_ms: float = 0
+    """Between replays at different moments."""
 
 
 def kernel_times(
@@ -52,7 +59,30 @@ def kernel_times(
         else:
             floor = ceilings.floor(math.nan, call.traffic(made[call]).total, None)
             kernels[call] = Kernel(floor.ms, "roofline", tuple(one.bytes for one in made[call]))
-    return kernels
+    return kernels | _timed_again(trace, kernels, replayer, threads)
+
+
+def _timed_again(
+    trace: StepTrace, kernels: dict[Call, Kernel], replayer: Replayer, threads: int
+) -> dict[Call, Kernel]:
+    """A replay takes milliseconds, and a machine's speed drifts over seconds."""
+    counts = Counter(kernel_calls(trace))
+    costliest = sorted(counts, key=lambda call: -counts[call] * kernels[call].ms)
+    before = [0, *accumulate(counts[call] * kernels[call].ms for call in costliest)]
+    times = {
+        call: [kernels[call].ms]
+        for call, ms in zip(costliest, before, strict=False)
+        if ms < _SHARE_TIMED_AGAIN * before[-1] and kernels[call].basis == "replayed"
+    }
+    for turn in (1, 2):
+        unsettled = [call for call, ms in times.items() if not ms[1:] or max(ms) > _ALIKE * min(ms)]
+        for call, replay in replayer.measure(time_call, unsettled, threads, "Timing", turn).items():
+            if isinstance(replay, Replay):
+                times[call].append(replay.typical_ms)
+    return {
+        call: kernels[call]._replace(ms=statistics.median(ms), spread_ms=statistics.pstdev(ms))
+        for call, ms in times.items()
+    }
 
 
 def _from_a_part(

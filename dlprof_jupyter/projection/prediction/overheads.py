@@ -15,15 +15,17 @@ from scipy.optimize import lsq_linear
 from torch import nn
 
 from dlprof_jupyter.machine.caches import read_caches
+from dlprof_jupyter.machine.meters import faults_so_far
 from dlprof_jupyter.projection.prediction.dry_run import DryRun, StepTrace, kernel_calls
-from dlprof_jupyter.projection.prediction.tracing import PAGE, faults_so_far, steady_trace
+from dlprof_jupyter.projection.prediction.tracing import PAGE, steady_trace
 from dlprof_jupyter.projection.replay.stopwatch import time_call
 from dlprof_jupyter.trials.timing import sample
 
 # A longer gap is the user's own work, which tracing does not slow.
 _GLUE_MS = 0.1
 _ROUNDS = 4
-_FAULTED_BYTES = 48 << 20
+# More than the caches hold, as the pages of a real step are.
+_FAULTED_BYTES = 128 << 20
 _PRIVATE: dict[str, Any] = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
 
 

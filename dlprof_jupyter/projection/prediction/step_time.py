@@ -31,7 +31,7 @@ from dlprof_jupyter.trials.pool import Hosted, Pool
 T = TypeVar("T")
 
 # How far each kind of time is trusted, as a share of itself.
-_DOUBT = {"replayed": 0.1, "modelled": 0.2, "roofline": 3.0, "overhead": 0.4}
+_DOUBT = {"replayed": 0.1, "modelled": 0.2, "roofline": 3.0, "overhead": 0.4, "faults": 0.8}
 # glibc always maps blocks of this size afresh.
 _ALWAYS_MAPPED = 32 << 20
 # Page faults are counted last, when the replays may have spent the budget.
@@ -75,8 +75,10 @@ def predict(
     }
     by_basis = table.groupby("basis")["kernel_ms"].sum()
     doubts = [_DOUBT[str(basis)] * ms for basis, ms in by_basis.items()]
-    estimated = (parts["cold caches"], parts["page faults"], overheads.gross_ms(trace))
-    doubts += [_DOUBT["overhead"] * ms for ms in estimated]
+    doubts += [_DOUBT["overhead"] * ms for ms in (parts["cold caches"], overheads.gross_ms(trace))]
+    # Their number depends on the history of a heap, and varies as much between two real runs.
+    doubts.append(_DOUBT["faults"] * parts["page faults"])
+    doubts.append(sum(kernels[call].spread_ms for call in kernel_calls(trace)))
     total = sum(parts.values())
     return PredictionData(
         threads=threads,

@@ -4,10 +4,10 @@ import gc
 from collections.abc import Callable, Mapping
 from functools import partial
 
-import psutil
 import torch
 
 from dlprof_jupyter.analysis.traffic import TensorSpec
+from dlprof_jupyter.machine.meters import faults_so_far
 from dlprof_jupyter.projection.prediction.dry_run import DryRun, StepTrace, unwritten
 from dlprof_jupyter.projection.replay.calls import Call
 from dlprof_jupyter.torch_compat.compiling import is_compiled
@@ -62,14 +62,6 @@ def steady_trace(dry_run: DryRun, step: Callable[[], object]) -> StepTrace:
         trace.gaps_ms = [min(each) for each in zip(*gaps, strict=True)]
     trace.python_calls = dry_run.count_python_calls(step)
     return trace
-
-
-def faults_so_far() -> int:
-    try:
-        import resource
-    except ImportError:
-        return int(psutil.Process().memory_info().num_page_faults)  # type: ignore[attr-defined]
-    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
 def _allocated(

@@ -78,10 +78,19 @@ class Replayer(ExitStack):
         return found
 
     def measure(
-        self, function: Callable[[Job], Result], jobs: Iterable[Job], threads: int, title: str
+        self,
+        function: Callable[[Job], Result],
+        jobs: Iterable[Job],
+        threads: int,
+        title: str,
+        turn: int = 0,
     ) -> dict[Job, Result | Refusal]:
-        """Runs `function` on each job in order. An interrupt keeps what was measured."""
-        scope, decoder = self._scope(function, threads), _decoder(function)
+        """Runs `function` on each job in order. An interrupt keeps what was measured.
+
+        Each `turn` has its own measurements in the store.
+        """
+        scope = self._scope(function, threads) + (f" turn {turn}" if turn else "")
+        decoder = _decoder(function)
         stored = store.recall(scope)
         results: dict[Job, Result | Refusal] = {}
         missing = []

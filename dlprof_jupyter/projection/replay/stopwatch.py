@@ -4,6 +4,7 @@ import statistics
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -14,6 +15,7 @@ from dlprof_jupyter.analysis.library_calls import LibraryCall
 from dlprof_jupyter.analysis.traffic import TensorSpec
 from dlprof_jupyter.capture.library_log import LibraryLog, timed_lines
 from dlprof_jupyter.machine.memory import free_bytes
+from dlprof_jupyter.machine.meters import faults_so_far
 from dlprof_jupyter.projection.replay.calls import Call, OutputSpec, Refusal, Replay
 from dlprof_jupyter.projection.replay.operands import (
     Operands,
@@ -31,6 +33,7 @@ LARGE_BLOCK = 32 << 10
 
 _SECONDS_PER_CALL, _SAMPLE_SECONDS, _LONG_SECONDS = 0.004, 100e-6, 0.25
 _FEWEST_SAMPLES, _MOST_SAMPLES, _MOST_REPEATS = 3, 9, 30
+_MOST_SETTLING, _FEW_FAULTS = 8, 8
 _WITH_LIBRARY_CALLS = ("conv", "mm", "linear", "rnn", "lstm", "gelu", "matmul", "mv", "dot")
 
 
@@ -104,6 +107,8 @@ def _timed(call: Call, operands: Operands) -> Replay:
         return (time.perf_counter() - started) / repeats
 
     outputs, allocations = _first_call(operator, operands)
+    if allocations:
+        _settle_heap(lambda: seconds_each(1))
     in_libraries: dict[str, float] = {}
     if any(word in call.name for word in _WITH_LIBRARY_CALLS):
         first, in_libraries = _logged(lambda: seconds_each(1))
@@ -123,6 +128,14 @@ def _timed(call: Call, operands: Operands) -> Replay:
             samples.append(seconds_each(repeats))
     best, typical = 1e3 * min(samples), 1e3 * statistics.median(samples)
     return Replay(best, typical, outputs, allocations, tuple(in_libraries.items()))
+
+
+def _settle_heap(run: Callable[[], float]) -> None:
+    """Outputs can land on new pages for several calls, and page faults are counted apart."""
+    for _ in range(_MOST_SETTLING):
+        before = faults_so_far()
+        if run() > _LONG_SECONDS or faults_so_far() - before < _FEW_FAULTS:
+            return
 
 
 def _first_call(operator: Any, operands: Operands) -> tuple[tuple[TensorSpec, ...], Any]:
