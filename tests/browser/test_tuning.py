@@ -9,8 +9,8 @@ import torch
 from dlprof_jupyter.threads import process_options
 process_options.options_here = lambda *_, **__: []
 def plant_clock():
-    from dlprof_jupyter.threads import replica
-    replica.step_times = lambda *_, **__: [float(torch.get_num_threads())]"""
+    from dlprof_jupyter.threads import step_copy
+    step_copy.sample = lambda *_, **__: [float(torch.get_num_threads())]"""
 
 # No timing decides the plan, and even these small operators are spread.
 SCHEDULE = """import torch

@@ -75,8 +75,8 @@ def test_a_clear_winner_is_applied_and_training_is_untouched(kernel, state):
     # The copy's clock is planted: a step costs a millisecond for each thread.
     kernel.run("""%dltune intra=3
 def plant_clock():
-    from dlprof_jupyter.threads import replica
-    replica.step_times = lambda *_, **__: [float(torch.get_num_threads())]
+    from dlprof_jupyter.threads import step_copy
+    step_copy.sample = lambda *_, **__: [float(torch.get_num_threads())]
 from dlprof_jupyter.threads import process_options
 process_options.options_here = lambda *_, **__: []""")
     result = kernel.run(f"%%dltune --budget 100 -o found\nplant_clock()\n{TRAINING}")
