@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from dlprof_jupyter.api.optimization import optimize
     from dlprof_jupyter.api.prediction import predict
     from dlprof_jupyter.api.profile import Profile, compare, load
+    from dlprof_jupyter.api.race import race
     from dlprof_jupyter.api.recording import record
     from dlprof_jupyter.api.simulation import simulate
     from dlprof_jupyter.api.tuning import tune
@@ -27,6 +28,7 @@ __all__ = [
     "optimize",
     "plan_sharding",
     "predict",
+    "race",
     "record",
     "scale",
     "set_threads",
@@ -44,6 +46,7 @@ _HOMES = {
     "optimize": "api.optimization",
     "plan_sharding": "api.distributed",
     "predict": "api.prediction",
+    "race": "api.race",
     "record": "api.recording",
     "scale": "api.distributed",
     "set_threads": "threads.settings",

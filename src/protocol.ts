@@ -117,7 +117,7 @@ export type Request =
   | { type: 'bokeh'; known_version: string | null }
   | { type: 'view'; profile: number; view: string; dark: boolean; choice: number | null }
   | { type: 'report'; kind: string; dark: boolean; choice: number | null }
-  | { type: 'act'; profile: number; action: string }
+  | { type: 'act'; profile: number | null; action: string }
   | { type: 'compare'; a: number; b: number; dark: boolean }
   | { type: 'export'; profile: number; format: ExportFormat }
   | { type: 'rename'; profile: number; name: string }

@@ -60,38 +60,7 @@ def train_one_epoch():
     for _ in range(5):
         step()
 """
-LANGUAGE_MODEL = """
-import transformers
-model = transformers.GPT2LMHeadModel(
-    transformers.GPT2Config(vocab_size=64, n_positions=32, n_embd=16, n_layer=1, n_head=2,
-                            bos_token_id=0, eos_token_id=0, pad_token_id=0)
-)
-tokens = torch.randint(1, 64, (16, 8))
-"""
 BEFORE_A_SECTION = {
-    "Hugging Face Trainer": f"""{LANGUAGE_MODEL}
-settings = transformers.TrainingArguments("out", max_steps=4, use_cpu=True, report_to=[])
-rows = [dict(input_ids=row, labels=row) for row in tokens]
-trainer = transformers.Trainer(model, settings, train_dataset=rows)
-""",
-    "generate": f"{LANGUAGE_MODEL}model.eval()\ninputs = dict(input_ids=tokens[:1])",
-    "Lightning": f"""{THE_USERS_OWN}
-import lightning
-
-class Classifier(lightning.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.net = model
-    def forward(self, images):
-        return self.net(images)
-    def training_step(self, batch):
-        return nn.functional.cross_entropy(self(batch[0]), batch[1])
-    def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters())
-
-module, trainer = Classifier(), lightning.Trainer(max_epochs=1, accelerator="cpu", logger=False)
-loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(images, labels), 2)
-""",
     "Placing embedding tables": """
 tables, indices = [(1000, 16), (300, 8)], [torch.randint(300, (32, 4)), torch.randint(300, (32, 2))]
 network = scaling.measure_network(budget=1)
@@ -173,7 +142,7 @@ def test_the_python_of_a_page(run_cell, page):
     set_ups = dict(BEFORE_A_SECTION)
     for section, code in blocks_of(page, "python"):
         run_cell(set_ups.pop(section, ""))
-        run_cell(re.sub(r"--budget \d+", "--budget 15", code))
+        run_cell(code if "%%dlopt" in code else re.sub(r"--budget \d+", "--budget 15", code))
 
 
 @pytest.mark.slow

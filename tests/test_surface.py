@@ -19,11 +19,12 @@ from dlprof_jupyter.api.distributed import Scaling, ShardingPlan, TrainingTime
 from dlprof_jupyter.api.optimization import Optimization
 from dlprof_jupyter.api.prediction import Prediction
 from dlprof_jupyter.api.profile import Comparison, Projection
+from dlprof_jupyter.api.race import Race
 from dlprof_jupyter.api.simulation import Simulation
 from dlprof_jupyter.api.tuning import Tuning
 from dlprof_jupyter.capture.recording import Recording
 from dlprof_jupyter.cli import main
-from dlprof_jupyter.notebook.magics import DlprofMagics, ScaleMagic, TuneMagic
+from dlprof_jupyter.notebook.magics import DlprofMagics, OptimizeMagic, ScaleMagic, TuneMagic
 from dlprof_jupyter.optimization.catalogue import REMEDIES
 from dlprof_jupyter.profiles.tables import SCHEMAS
 from dlprof_jupyter.projection.results import COLUMNS
@@ -36,7 +37,9 @@ SIGNATURES = {
     dl.compare: "(a, b)",
     dl.graph_width: "(model, /, *inputs, **keywords)",
     dl.load: "(path_or_paths)",
-    dl.optimize: "(step, model, optimizer=None, *, budget=300, allow=())",
+    dl.optimize: "(step, model=None, optimizer=None, *, budget=300, allow=(), only=None, skip=(), "
+    "quality=None, max_loss=None)",
+    dl.race: "(functions, *, budget=120, quality=None, max_loss=None)",
     dl.plan_sharding: "(tables, indices, ranks=2, *, memory=None, network=None)",
     dl.predict: "(step, *inputs, threads=None, budget=300)",
     dl.record: "(name=None, full=False, memory=False)",
@@ -57,7 +60,9 @@ MEMBERS = {
     Projection: "projected_ms measured_ms efficiency coverage step_ms step_curve threads table "
     "primitives fusions ceilings notes",
     Prediction: "step_ms interval_ms parts peak_bytes threads depends_on_data table notes",
-    Optimization: "speedup interval remedies trials tolerance notes code apply undo",
+    Optimization: "speedup interval remedies trials tolerance notes code apply undo difference "
+    "is_applied",
+    Race: "table best",
     Scaling: "ranks threads batch table profile notes command project measure_network "
     "time_to_train",
     Simulation: "step_ms unchanged_ms speedup measured_ms active_ms kernel_sum_ms idle "
@@ -75,6 +80,7 @@ MEMBERS = {
 }
 FLAGS = {
     "dlprof": "-o --output --name --full --memory --project --save -q --quiet",
+    "dlopt": "-o --output --budget --allow --only --skip --quality --max-loss",
     "dltune": "-o --output --budget --objective",
     "dlscale": "-o --output --model --batch --layouts --budget --timeout",
 }
@@ -111,11 +117,15 @@ def test_the_members_of_results(result):
     assert [one for one in listed if not re.search(rf"`\.?{one}[`(]", REFERENCE)] == []
 
 
-@pytest.mark.parametrize("magic", [DlprofMagics.dlprof, TuneMagic.dltune, ScaleMagic.dlscale])
+@pytest.mark.parametrize(
+    "magic", [DlprofMagics.dlprof, OptimizeMagic.dlopt, TuneMagic.dltune, ScaleMagic.dlscale]
+)
 def test_the_help_of_a_magic_lists_its_flags(magic):
     usage, options = magic.__doc__.split("options:")
     assert f"usage: %%{magic.__name__} [" in usage
-    assert set(re.findall(r"(?<![\w-])--?[a-z]+", options)) == set(FLAGS[magic.__name__].split())
+    assert set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", options)) == set(
+        FLAGS[magic.__name__].split()
+    )
 
 
 @pytest.mark.parametrize("command", COMMANDS)

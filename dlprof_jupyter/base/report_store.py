@@ -26,7 +26,8 @@ class Reports(Generic[T]):
     def latest(self) -> T | None:
         return self.recent[-1] if self.recent else None
 
-    def publish(self, report: T) -> None:
+    def publish(self, report: T, in_place_of: T | None = None) -> None:
+        self.recent = deque((r for r in self.recent if r is not in_place_of), self.recent.maxlen)
         self.recent.append(report)
         revisions[self.kind] = next_revision()
         for observer in list(observers):

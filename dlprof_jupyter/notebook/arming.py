@@ -30,7 +30,7 @@ class Arming:
         present = ("%%dlprof", "%dlprof") if magic == "dlprof" else ("%%dltune",)
         if any(line.lstrip().startswith(present) for line in lines):
             return lines
-        if lines[0].lstrip().startswith(("%%dlprof", "%%dltune")):
+        if lines[0].lstrip().startswith(("%%dlprof", "%%dltune", "%%dlopt")):
             # One of our magics stands in for the other; the blank keeps the line numbers.
             lines = ["\n", *lines[1:]]
         return [f"%%{magic} {UNSEEN_LINE}\n", *lines]

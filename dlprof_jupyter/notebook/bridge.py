@@ -42,6 +42,7 @@ def connect() -> int:
 class Bridge:
     def __init__(self, session: NotebookSession) -> None:
         self._history, self._threads = session.history, session.threads
+        self._optimizer = session.optimizer
         self._arming = Arming(session.shell)
         self._panels: list[_Panel] = []
         self._listing = Listing(self._history)
@@ -102,10 +103,8 @@ class Bridge:
             case messages.ReportRequest():
                 return _report(request.kind, request.dark, request.choice)
             case messages.ActRequest():
-                from dlprof_jupyter.api.profile import project_with_curve
-
                 try:
-                    project_with_curve(history.get(request.profile).profile)
+                    self._act(request)
                 finally:
                     self._send_news()
             case messages.CompareRequest():
@@ -130,6 +129,12 @@ class Bridge:
             case messages.ArmRequest():
                 self._arming.arm(request.cell, request.armed, request.magic)
         return None
+
+    def _act(self, request: messages.ActRequest) -> None:
+        from dlprof_jupyter.notebook import actions
+
+        entry = None if request.profile is None else self._history.get(request.profile)
+        actions.perform(request.action, entry, self._optimizer)
 
     def _published(self, kind: str) -> None:
         if threading.current_thread() is threading.main_thread() and not is_quiet(kind):
@@ -187,10 +192,11 @@ def _bokeh(known_version: str | None, dark: bool) -> dict[str, Any]:
 
 
 def _view(entry: Entry, view: str, dark: bool, choice: int | None) -> Any:
+    from dlprof_jupyter.notebook.actions import possible
     from dlprof_jupyter.views.blocks import ViewOptions
     from dlprof_jupyter.views.catalogue import build, encoded
 
-    return encoded(build(entry.profile, view, ViewOptions(dark, choice)))
+    return encoded(possible(build(entry.profile, view, ViewOptions(dark, choice)), entry))
 
 
 def _report(kind: str, dark: bool, choice: int | None) -> Any:

@@ -17,6 +17,8 @@ class Entry:
     profile: "Profile"
     prompt: int | None
     cell: str | None
+    source: str | None = None
+    """The code that `%%dlprof` ran, which the panel can optimize."""
 
 
 class History:
@@ -29,6 +31,11 @@ class History:
         self._made += 1
         self.entries.append(Entry(self._made, profile, prompt, cell))
         del self.entries[: -self._size]
+
+    def note_source(self, profile: "Profile", source: str) -> None:
+        for entry in self.entries:
+            if entry.profile is profile:
+                entry.source = source
 
     def resize(self, size: int) -> None:
         """Holds from the next profile on. Lab saves a setting at each key: 50 comes after 5."""

@@ -21,6 +21,7 @@ from IPython.display import display
 from dlprof_jupyter.base.errors import DlprofError
 from dlprof_jupyter.notebook.arguments import UNSEEN_LINE, MagicParser, usage_errors, words_of
 from dlprof_jupyter.notebook.cells import CompiledCell, current_cell
+from dlprof_jupyter.notebook.optimize_magic import OptimizeMagic
 from dlprof_jupyter.notebook.scale_magic import ScaleMagic
 from dlprof_jupyter.notebook.session import session_of
 from dlprof_jupyter.notebook.tune_magic import TuneMagic
@@ -86,6 +87,9 @@ class DlprofMagics(Magics):
             raise UsageError(str(error)) from None
         finally:
             if has_begun:
+                # A statement in a function has variables that are gone by the time of a button.
+                if local_ns is None or local_ns is self.shell.user_ns:
+                    self._session.history.note_source(recording.profile, source)
                 self._deliver(recording.profile, options, failing)
         silenced = cell is None and self.shell.displayhook.semicolon_at_end_of_expression(source)
         return None if silenced else value
@@ -159,4 +163,6 @@ class DlprofMagics(Magics):
 
 
 def register(shell: Any) -> None:
-    shell.register_magics(DlprofMagics(shell), TuneMagic(shell), ScaleMagic(shell))
+    shell.register_magics(
+        DlprofMagics(shell), OptimizeMagic(shell), TuneMagic(shell), ScaleMagic(shell)
+    )

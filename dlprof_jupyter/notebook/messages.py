@@ -44,8 +44,9 @@ class ReportRequest(_Request):
 class ActRequest(_Request):
     """An `Action` block was pressed."""
 
-    profile: int
-    action: Literal["project"]
+    profile: int | None
+    action: str
+    """`project`, `optimize`, `apply`, `undo`, or `try` and a remedy."""
 
 
 class CompareRequest(_Request):

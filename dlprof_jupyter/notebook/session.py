@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from dlprof_jupyter.api.observers import observers
+from dlprof_jupyter.notebook.cell_optimizer import CellOptimizer
 from dlprof_jupyter.notebook.cells import current_cell
 from dlprof_jupyter.notebook.history import History
 from dlprof_jupyter.notebook.thread_control import ThreadControl
@@ -17,6 +18,7 @@ class NotebookSession:
         self.shell = shell
         self.history = History()
         self.threads = ThreadControl(shell)
+        self.optimizer = CellOptimizer(shell)
         self.on_news: list[Callable[[], None]] = []
         """Called where a new profile may be shown: after a cell, and before a summary."""
         observers.append(self._remember)

@@ -1,6 +1,6 @@
 """The remedies, and `dl.apply_remedies`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from dlprof_jupyter.optimization.remedies.int8 import Int8
 from dlprof_jupyter.optimization.remedies.onednn_linear import OnednnLinear
 from dlprof_jupyter.optimization.remedies.prepack import Prepack
 from dlprof_jupyter.optimization.remedies.scheduler import Scheduler
+from dlprof_jupyter.optimization.remedies.threads import ThreadCount
 from dlprof_jupyter.optimization.remedies.winograd import Winograd
 from dlprof_jupyter.optimization.remedy import Choice, Remedy
 from dlprof_jupyter.optimization.subject import Subject
@@ -28,6 +29,7 @@ from dlprof_jupyter.optimization.subject import Subject
 REMEDIES: dict[str, Remedy] = {
     remedy.name: remedy
     for remedy in (
+        ThreadCount(),
         Allocator(),
         CutBackward(),
         FusedOptimizer(),
@@ -44,7 +46,7 @@ REMEDIES: dict[str, Remedy] = {
         Compile(),
     )
 }
-"""Within a stage, they are tried in this order."""
+"""They are applied in this order, and those of equal promise are tried in it."""
 
 
 def apply_remedies(
@@ -96,8 +98,8 @@ def applied(
         return changes.pop_all()
 
 
-def lasting_effects(plan: Mapping[str, Any]) -> list[str]:
-    return [effect for name in plan if (effect := REMEDIES[name].lasting_effect)]
+def lasting_effects(names: Iterable[str]) -> list[str]:
+    return [effect for name in names if (effect := REMEDIES[name].lasting_effect)]
 
 
 def _no_step() -> None:

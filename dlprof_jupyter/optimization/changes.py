@@ -57,6 +57,12 @@ def handler_of(module: nn.Module, kind: type[_H]) -> _H | None:
     return handlers.by_kind.get(kind) if isinstance(handlers, _Handlers) else None
 
 
+def remedies_on(model: nn.Module) -> set[str]:
+    calls = (replaced_call(module) for module in model.modules())
+    handlers = (one for c in calls if isinstance(c, _Handlers) for one in c.by_kind.values())
+    return {remedy for handler in handlers for remedy in handler.options}
+
+
 class _Handlers:
     """The module's `forward`, hooks and attributes stay, and its pickles and copies are plain."""
 

@@ -7,12 +7,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from dlprof_jupyter.optimization.changes import Call, Changes, Depth, Handler
 from dlprof_jupyter.optimization.subject import Subject
 from dlprof_jupyter.torch_compat.trees import keystr, tree_leaves_with_path
+from dlprof_jupyter.trials.gap import Gap
+from dlprof_jupyter.trials.sketches import (
+    Sketch,
+    gap_between,
+    is_numeric,
+    minus,
+    root_mean_square,
+    sketch_of,
+)
 
 STEPS = 3
 """The first makes the optimizer's state, the second uses it, and the third shows what that did."""
@@ -48,14 +56,6 @@ EXACT = Tolerance(1e-3, 1e-2, 1e-6, is_lossy=False)
 LOW_PRECISION = Tolerance(5e-2, 0.15, 2e-3, is_lossy=True)
 
 
-class Sketch(NamedTuple):
-    """Evenly spaced values, and the root mean square of all."""
-
-    shape: tuple[int, ...]
-    values: NDArray[np.float64]
-    size: float
-
-
 Record = dict[tuple[str, str], Sketch]
 """By kind (output, gradient, update of a parameter, or change of a buffer) and name."""
 
@@ -82,17 +82,17 @@ def record_step(subject: Subject) -> Record:
 
     def state() -> dict[str, Sketch]:
         tensors = [*((name, one) for one, name in names.items()), *model.named_buffers()]
-        return {name: _sketch(one, _SAMPLE) for name, one in tensors}
+        return {name: sketch_of(one, _SAMPLE) for name, one in tensors}
 
     def note_gradients(*_: Any) -> None:
         for one in trained:
             if one.grad is not None:
-                record["gradient", names[one]] = _sketch(one.grad, _SAMPLE)
+                record["gradient", names[one]] = sketch_of(one.grad, _SAMPLE)
 
     def note_outputs(source: str, outputs: Any) -> Any:
         for path, leaf in tree_leaves_with_path(outputs):
-            if isinstance(leaf, Tensor | float | int | np.ndarray) and _is_numeric(leaf):
-                sketch = _sketch(torch.as_tensor(leaf), _OUTPUT_SAMPLE)
+            if isinstance(leaf, Tensor | float | int | np.ndarray) and is_numeric(leaf):
+                sketch = sketch_of(torch.as_tensor(leaf), _OUTPUT_SAMPLE)
                 record.setdefault(("output", source + keystr(path)), sketch)
         return outputs
 
@@ -107,10 +107,10 @@ def record_step(subject: Subject) -> Record:
     parameters = set(names.values())
     for name, after in state().items():
         if name in before and before[name].shape == after.shape:
-            change = _minus(after.values, before[name].values)
+            change = minus(after.values, before[name].values)
             # A running mean may be all rounding, so buffers are judged beside other buffers.
             kind = "update" if name in parameters else "change"
-            record[kind, name] = Sketch(after.shape, change, _root_mean_square(change))
+            record[kind, name] = Sketch(after.shape, change, root_mean_square(change))
     return record
 
 
@@ -137,6 +137,16 @@ def difference(
         if words := _departure(*pair, tolerance, noise, is_first=not step):
             return f"in step {step + 1}, {words}"
     return None
+
+
+def output_gap(reference: list[Record], candidate: list[Record]) -> Gap:
+    gaps = [
+        gap_between(one.values, theirs[key].values)
+        for ours, theirs in zip(reference, candidate, strict=True)
+        for key, one in ours.items()
+        if key[0] == "output" and key in theirs and theirs[key].shape == one.shape
+    ]
+    return Gap(*map(float, np.max([Gap(), *gaps], axis=0)))
 
 
 def _departure(
@@ -192,39 +202,10 @@ def _errors(
     floors["output"] = 0
     for key, one in reference.items():
         if (two := other.get(key)) is not None and one.values.shape == two.values.shape:
-            gaps = _minus(one.values, two.values)
+            gaps = minus(one.values, two.values)
             gap = math.sqrt(np.square(gaps).mean()) if gaps.size else 0.0
-            sampled = max(_root_mean_square(one.values), one.size, floors[key[0]], 1e-300)
+            sampled = max(root_mean_square(one.values), one.size, floors[key[0]], 1e-300)
             if tolerance.is_lossy and one.size < floors[key[0]]:
                 # It only has to stay smaller than is usual for its kind.
                 sampled = floors[key[0]] / _FLOOR / tolerance.gradients
             yield key, max(gap, abs(one.size - two.size)) / sampled
-
-
-def _minus(one: NDArray[np.float64], other: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Equal infinities, as in masks, are no difference."""
-    with np.errstate(invalid="ignore"):
-        return np.where((one == other) | (np.isnan(one) & np.isnan(other)), 0, one - other)
-
-
-def _is_numeric(leaf: Any) -> bool:
-    return not isinstance(leaf, np.ndarray) or leaf.dtype.kind in "fiub"
-
-
-def _sketch(tensor: Tensor, count: int) -> Sketch:
-    tensor = tensor.detach()
-    if tensor.is_nested:
-        tensor = tensor.to_padded_tensor(0)
-    shape = tuple(tensor.shape)
-    if tensor.is_sparse:
-        tensor = tensor.coalesce().values()
-    flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).flatten()
-    # An odd spacing does not stay in one column of a matrix whose width is a power of two.
-    values = flat[:: len(flat) // count | 1].double().numpy().copy()
-    size = float(torch.linalg.vector_norm(flat.float())) / math.sqrt(max(1, len(flat)))
-    return Sketch(shape, values, size if math.isfinite(size) else _root_mean_square(values))
-
-
-def _root_mean_square(values: NDArray[np.float64]) -> float:
-    finite = values[np.isfinite(values)]
-    return math.sqrt(np.square(finite).mean()) if finite.size else 0.0

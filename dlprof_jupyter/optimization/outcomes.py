@@ -1,8 +1,9 @@
 """What a search for remedies found, as plain data."""
 
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 from typing import Any, NamedTuple
 
+from dlprof_jupyter.trials.gap import Gap
 from dlprof_jupyter.trials.timing import Speedup
 
 Plan = dict[str, Any]
@@ -15,6 +16,8 @@ class Outcome(StrEnum):
     SLOWER = "slower"
     UNCLEAR = "no clear difference"
     DIFFERENT = "different results"
+    TOO_COSTLY = "not worth its set-up"
+    """Faster, but the job is too short to win back the time to compile."""
     FAILED = "failed"
     NOT_APPLICABLE = "not applicable"
     NOT_ALLOWED = "not allowed"
@@ -32,6 +35,15 @@ class Trial(NamedTuple):
     detail: str = ""
 
 
+class Scores(NamedTuple):
+    """By the user's `quality`."""
+
+    before: float
+    after: float
+    lowest: float
+    """That may be kept."""
+
+
 class SearchResult(NamedTuple):
     plan: Plan
     artifacts: dict[str, Any]
@@ -40,4 +52,27 @@ class SearchResult(NamedTuple):
     """The last race, of `plan` against the original."""
     trials: list[Trial]
     tolerance: str
-    notes: list[str]
+    gap: Gap = Gap()
+    scores: Scores | None = None
+
+
+class Extent(Enum):
+    """What the times of a job's proof stand for."""
+
+    WHOLE = auto()
+    EXTRAPOLATED = auto()
+    """The whole job, from its first steps and its known length."""
+    FIRST_STEPS = auto()
+
+
+class JobProof(NamedTuple):
+    speedup: Speedup
+    extent: Extent
+    gap: Gap
+    went_apart: bool
+    """Whether the two sides were soon fed other inputs, so that few outputs were compared."""
+
+
+def notes_of(found: SearchResult) -> list[str]:
+    won = (trial for trial in found.trials if trial.outcome is Outcome.KEPT and trial.detail)
+    return list({t.remedies[-1]: t.detail for t in won if t.remedies[-1] in found.plan}.values())

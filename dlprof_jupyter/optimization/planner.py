@@ -3,12 +3,15 @@
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
+from dlprof_jupyter.optimization.changes import remedies_on
 from dlprof_jupyter.optimization.equivalence import Record, nudge, record_steps
+from dlprof_jupyter.optimization.one_step import WholeJob, stopping_a_job
 from dlprof_jupyter.optimization.remedy import Choice, NotApplicable, Remedy, RemedyGaveUp, Stage
 from dlprof_jupyter.optimization.subject import Subject
 from dlprof_jupyter.optimization.survey import Survey, survey
+from dlprof_jupyter.optimization.work_shares import Shares, work_shares
 from dlprof_jupyter.threads.step_copy import StepCopy
 from dlprof_jupyter.trials.copying import Snapshot
 
@@ -17,13 +20,21 @@ class Planner:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         self._surveyed: tuple[list[str], Subject, Survey] | None = None
+        self._in_force: set[str] = set()
 
     def load(self) -> None:
         """Imports what the step needs."""
         self._snapshot.restore()
 
+    def look_at_step(self) -> tuple[Shares, Survey]:
+        subject, found = self._survey([])
+        self._in_force = remedies_on(subject.model)
+        return work_shares(subject.step), found
+
     def settings_for(self, remedy: Remedy, kept: Sequence[Choice]) -> object:
         """For one more remedy on top of those; or a NotApplicable."""
+        if remedy.name in self._in_force:
+            return NotApplicable("it is applied already")
         subject, found = self._survey([one for one in kept if one.remedy.stage is Stage.GRADIENTS])
         try:
             # A remedy that times its layers should meet them as they would be.
@@ -50,16 +61,21 @@ class Planner:
         return Subject(*self._snapshot.restore())
 
 
-def first_steps(copy: StepCopy) -> tuple[list[Record], float]:
-    """What they compute, and the seconds until the copy is ready to be timed."""
+def first_steps(copy: StepCopy, longest: float | None = None) -> tuple[list[Record], float]:
+    """What they compute, and the seconds until the copy is ready to be timed.
+
+    With `longest`, there are no records if the function turns out to be a whole job.
+    """
     started = time.perf_counter()
 
     def step() -> object:
-        began, result = time.perf_counter(), copy.step()
+        with nullcontext() if longest is None else stopping_a_job(copy.objects[1], longest):
+            began, result = time.perf_counter(), copy.step()
         copy.note_step_ms(1e3 * (time.perf_counter() - began))
         return result
 
-    with warnings.catch_warnings():
+    records = []
+    with warnings.catch_warnings(), suppress(WholeJob):
         warnings.simplefilter("error", RemedyGaveUp)
         records = record_steps(Subject(step, *copy.objects[1:]))
     return records, time.perf_counter() - started

@@ -9,6 +9,7 @@ from dlprof_jupyter.optimization.changes import Changes
 from dlprof_jupyter.optimization.equivalence import EXACT, Tolerance
 from dlprof_jupyter.optimization.subject import Subject
 from dlprof_jupyter.optimization.survey import Survey
+from dlprof_jupyter.optimization.work_shares import Shares
 
 _Found = TypeVar("_Found")
 
@@ -22,7 +23,7 @@ class RemedyGaveUp(DlprofWarning):
 
 
 class Stage(Enum):
-    """What a remedy acts on. Stages are tried in this order."""
+    """What a remedy acts on. Stages are tried in this order, with STEP and LAYERS as one."""
 
     PROCESS = auto()
     GRADIENTS = auto()
@@ -52,7 +53,13 @@ class Remedy:
     summary: ClassVar[str]
     """A sentence for the comment in `.code`."""
     stage: ClassVar[Stage] = Stage.LAYERS
+    saves: ClassVar[Shares] = Shares()
+    """The part of each kind of work that it saves when it wins. This only orders the trials."""
+    trial_cost: ClassVar[float] = 1
+    """How long its trial takes, beside the usual one."""
     needs_model: ClassVar[bool] = True
+    looks_into_step: ClassVar[bool] = False
+    """Whether it acts on what the step reaches outside the model. It may get an empty survey."""
     excludes: ClassVar[Collection[str | Stage]] = ()
     """Remedies, or whole stages, that cannot act on a call together with this one."""
     helped_by: ClassVar[Collection[str]] = ()
@@ -72,6 +79,10 @@ class Remedy:
     def everything(self, subject: Subject) -> Any:
         """The settings that `True` stands for: all that fits, without running a step."""
         return True
+
+    def in_code(self, subject: Subject, settings: Any) -> Any:
+        """The shortest way to write these settings."""
+        return True if settings == self.everything(subject) else settings
 
     def artifact(self, subject: Subject, settings: Any) -> Any:
         """What `apply` needs and is costly to make, such as an exported model.

@@ -2,18 +2,29 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from dlprof_jupyter.base.errors import ArgumentError, TrialError
 from dlprof_jupyter.base.progress import Deadline
-from dlprof_jupyter.optimization.equivalence import EXACT, Record, Tolerance, difference, is_finite
+from dlprof_jupyter.optimization.equivalence import (
+    EXACT,
+    Record,
+    Tolerance,
+    difference,
+    is_finite,
+    output_gap,
+)
+from dlprof_jupyter.optimization.judge import Judge
+from dlprof_jupyter.optimization.outcomes import Scores
 from dlprof_jupyter.optimization.planner import Planner, first_steps
 from dlprof_jupyter.optimization.remedy import Choice, Footprint, NotApplicable, Remedy
+from dlprof_jupyter.optimization.work_shares import Shares
 from dlprof_jupyter.threads.step_copy import StepCopy, host_copy
 from dlprof_jupyter.trials.candidate import Candidate
 from dlprof_jupyter.trials.copying import Snapshot
+from dlprof_jupyter.trials.gap import Gap
 from dlprof_jupyter.trials.pool import Hosted, Pool
 from dlprof_jupyter.trials.slicing import SlicedPair, suits_slices
 from dlprof_jupyter.trials.timing import Round, in_turns
@@ -26,11 +37,17 @@ class DifferentResults(Exception):
     pass
 
 
+class NotOneStep(Exception):
+    pass
+
+
 @dataclass(eq=False)
 class ReadyCopy:
     choices: tuple[Choice, ...]
     hosted: Hosted[StepCopy]
     setup_seconds: float = 0
+    gap: Gap = field(default_factory=Gap)
+    scores: Scores | None = None
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -42,8 +59,21 @@ def tolerance_of(choices: Sequence[Choice]) -> Tolerance:
 
 
 class Runner:
-    def __init__(self, pool: Pool, snapshot: Snapshot) -> None:
-        self._pool, self._snapshot = pool, snapshot
+    """With `longest_step`, in seconds, `original` raises NotOneStep for a whole job.
+
+    Every copy, the original too, has the remedies that are `in_force`.
+    """
+
+    def __init__(
+        self,
+        pool: Pool,
+        snapshot: Snapshot,
+        judge: Judge | None,
+        longest_step: float | None = None,
+        in_force: Sequence[Choice] = (),
+    ) -> None:
+        self._pool, self._snapshot, self._judge = pool, snapshot, judge
+        self._longest_step, self._in_force = longest_step, in_force
         self._planner = pool.host(partial(Planner, snapshot))
         self._reference: list[Record] = []
         self._nudged: dict[float, list[Record]] = {}
@@ -52,13 +82,18 @@ class Runner:
 
     def original(self) -> ReadyCopy:
         """The untouched step. The other workers start meanwhile, before anything is timed."""
-        copy = ReadyCopy((), host_copy(self._pool, self._snapshot, Candidate()))
+        copy = ReadyCopy((), self._host(()))
         try:
-            copy.hosted.start(first_steps)
             self._planner.start(Planner.load)
+            # What has run in a worker before has grown its heap, which hides page faults.
+            self._pool.end_idle()
+            copy.hosted.start(first_steps, self._longest_step)
             self._pool.start_spare(Planner(self._snapshot).load)
             self._reference, copy.setup_seconds = copy.hosted.result()
+            if not self._reference:
+                raise NotOneStep
             self._planner.result()
+            self._shares, self._survey = self._planner.call(Planner.look_at_step)
             self._pool.await_spares()
             copy.hosted.call(StepCopy.warm_up)
             self.step_seconds, computing = copy.hosted.call(StepCopy.pace)
@@ -69,9 +104,17 @@ class Runner:
         self._in_slices = suits_slices(self.step_seconds, computing)
         return copy
 
+    def work_shares(self) -> Shares:
+        return self._shares
+
+    def work(self) -> object:
+        """Equal for steps that call the model in the same way."""
+        shapes = {key: one.shape for key, one in self._reference[0].items()}
+        return shapes, self._survey.convolutions, self._survey.linears
+
     def settings_for(self, remedy: Remedy, kept: Sequence[Choice]) -> Any:
         """Raises NotApplicable."""
-        found = self._planner.call(Planner.settings_for, remedy, kept)
+        found = self._planner.call(Planner.settings_for, remedy, [*self._in_force, *kept])
         if isinstance(found, NotApplicable):
             raise found
         return found
@@ -81,12 +124,16 @@ class Runner:
 
     def prepare(self, choices: Sequence[Choice], deadline: Deadline) -> ReadyCopy:
         """Builds a candidate, checks its results and warms it up."""
-        marks = [one.remedy.name for one in choices if one.remedy.lasting_effect]
-        hosted = host_copy(self._pool, self._snapshot, Candidate(tuple(choices)), marks)
-        copy = ReadyCopy(tuple(choices), hosted)
+        copy = ReadyCopy(tuple(choices), hosted := self._host(choices))
         try:
             records, seconds = hosted.call(first_steps, timeout=deadline.left)
-            self._compare(records, tolerance_of(choices), deadline)
+            tolerance = tolerance_of(choices)
+            # A score says nothing of what the model would learn.
+            if not (tolerance.is_lossy and self._judge) or self._survey.runs_backward:
+                self._compare(records, tolerance, deadline)
+            elif not is_finite(records[0]):
+                raise DifferentResults("an output is NaN")
+            copy.gap = output_gap(self._reference, records)
             started = time.perf_counter()
             hosted.call(StepCopy.warm_up, timeout=deadline.left)
         except (TrialError, DifferentResults):
@@ -94,6 +141,15 @@ class Runner:
             raise
         copy.setup_seconds = seconds + time.perf_counter() - started
         return copy
+
+    def lost_quality(self, copy: ReadyCopy) -> str | None:
+        """In words. Scoring may take long, so this is asked only of a copy that has won."""
+        if self._judge is None or not tolerance_of(copy.choices).is_lossy:
+            return None
+        before, after, lowest = copy.scores = self._judge.scores(copy.choices)
+        if after >= lowest:
+            return None
+        return f"quality falls from {before:.4g} to {after:.4g}, where {lowest:.4g} is the least"
 
     def rounds(self, *pair: ReadyCopy) -> Round:
         patience = 60 + _PATIENCE * self.step_seconds
@@ -121,6 +177,11 @@ class Runner:
         """Earlier candidates have grown its heap, which hides page faults."""
         copy.hosted.release(reuse_worker=False)
         self._pool.end_idle()
+
+    def _host(self, choices: Sequence[Choice]) -> Hosted[StepCopy]:
+        every = (*self._in_force, *choices)
+        marks = [one.remedy.name for one in every if one.remedy.lasting_effect]
+        return host_copy(self._pool, self._snapshot, Candidate(every), marks)
 
     def _compare(self, records: list[Record], tolerance: Tolerance, deadline: Deadline) -> None:
         if difference(self._reference, records, tolerance) is None:

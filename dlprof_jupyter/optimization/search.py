@@ -1,94 +1,115 @@
 """Adds one remedy at a time to the best so far, then times the winner afresh."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
 
-from dlprof_jupyter.base.errors import ArgumentError, TrialError
-from dlprof_jupyter.base.progress import Deadline, announce, checked_budget, progress_bar
-from dlprof_jupyter.machine.allocator import KEEP_MEMORY, keeps_memory
-from dlprof_jupyter.optimization.catalogue import REMEDIES
+from dlprof_jupyter.base.errors import TrialError
+from dlprof_jupyter.base.progress import Deadline
 from dlprof_jupyter.optimization.equivalence import STEPS
 from dlprof_jupyter.optimization.outcomes import Outcome, SearchResult, Trial
 from dlprof_jupyter.optimization.remedy import Choice, NotApplicable, Remedy, Stage
 from dlprof_jupyter.optimization.runner import DifferentResults, ReadyCopy, Runner, tolerance_of
-from dlprof_jupyter.optimization.subject import Subject
-from dlprof_jupyter.torch_compat.compiling import is_compiled
-from dlprof_jupyter.trials.copying import snapshot_of
-from dlprof_jupyter.trials.pool import Pool
-from dlprof_jupyter.trials.timing import Speedup, race
+from dlprof_jupyter.trials.timing import CLEAR_LOSS, Speedup, race
 
 _RACE_STEPS, _PROOF_STEPS, _SHORTEST_RACE = 12, 12, 5.0
 _FEWEST_RACE_STEPS = 6
 _PROOF_PRECISION = 0.02
 # About 4% at each look. The last race is what guards the claim.
 _SEARCH_RISK = 0.3
-
-
-def search_remedies(subject: Subject, budget: float, allow: Iterable[str]) -> SearchResult:
-    subject.check()
-    deadline, allowed = Deadline(checked_budget(budget)), _checked_allow(allow)
-    if any(map(is_compiled, subject.model.modules())):
-        raise ArgumentError("The model is compiled. Pass the plain one, or undo() first.")
-    announce(f"Trying remedies on copies of the step, in worker processes, for up to {budget:g} s.")
-    with (
-        snapshot_of(*subject) as snapshot,
-        Pool(deadline, environment=KEEP_MEMORY if keeps_memory() else {}) as pool,
-        progress_bar("Optimizing", budget) as bar,
-    ):
-
-        def show(doing: str) -> None:
-            bar.set_postfix_str(doing, refresh=False)
-            bar.update(min(deadline.used, deadline.seconds) - bar.n)
-
-        search = RemedySearch(Runner(pool, snapshot), deadline, allowed, show)
-        return search.run(REMEDIES.values())
-
-
-def _checked_allow(allow: Any) -> set[str]:
-    names = [allow] if isinstance(allow, str) or not isinstance(allow, Iterable) else list(allow)
-    known = [name for name, remedy in REMEDIES.items() if remedy.side_effect]
-    if wrong := [name for name in names if name not in known]:
-        raise ArgumentError(f"allow may name {', '.join(map(repr, known))}, not {wrong[0]!r}.")
-    return set(names)
+_WORTH_ANOTHER_RACE, _LONGER = 1.05, 3
+_SETTLED = (Outcome.KEPT, Outcome.FASTER, Outcome.SLOWER, Outcome.DIFFERENT, Outcome.TOO_COSTLY)
 
 
 class RemedySearch:
+    """With `steps_ahead` the steps stand for a job that long, and the caller proves the winner."""
+
     def __init__(
         self,
         runner: Runner,
         deadline: Deadline,
         allowed: Collection[str],
-        show: Callable[[str], None],
+        show: Callable[[str, Sequence[Trial]], None],
+        steps_ahead: float | None = None,
     ) -> None:
-        self._runner, self._allowed, self._show = runner, allowed, show
+        self._runner, self._allowed, self._steps_ahead = runner, allowed, steps_ahead
         self._trials: list[Trial] = []
+        self._show: Callable[[str], None] = lambda doing: show(doing, self._trials)
         self._choices: dict[str, Choice] = {}
         self._original = self._best = runner.original()
         self._step_seconds = runner.step_seconds
-        self._proof_seconds = min(
-            deadline.left / 4, max(2 * _SHORTEST_RACE, _PROOF_STEPS * self._step_seconds)
-        )
+        wanted = max(2 * _SHORTEST_RACE, _PROOF_STEPS * self._step_seconds)
+        self._proof_seconds = min(deadline.left / 4, wanted) if steps_ahead is None else 0
         self._deadline = deadline.within(deadline.left - self._proof_seconds)
 
-    def run(self, remedies: Iterable[Remedy]) -> SearchResult:
-        in_order = sorted(remedies, key=lambda remedy: remedy.stage.value)
-        for remedy in (one for one in in_order if one.stage is not Stage.GRAPH):
+    def run(self, remedies: Iterable[Remedy], earlier: SearchResult | None = None) -> SearchResult:
+        """Goes on from an `earlier` search on the same step, if its winners may be used now."""
+        in_order = self._ordered(remedies)
+        untried = self._resume(earlier, in_order) if earlier else in_order
+        graphs = [one for one in untried if one.stage is Stage.GRAPH]
+        whole = self._deadline
+        if any(one.name in self._allowed for one in graphs):
+            # It has to meet the best of the others, so it cannot go first. It keeps its time.
+            self._deadline = whole.share(0.5)
+        for remedy in (one for one in untried if one not in graphs):
             self._try_adding(remedy)
         self._give_second_chances(in_order)
-        for remedy in (one for one in in_order if one.stage is Stage.GRAPH):
+        self._deadline = whole
+        for remedy in graphs:
             self._try_adding(remedy)
+        self._race_the_undecided_again()
         self._try_alone()
-        proof = self._proof()
-        kept = self._best.choices if proof and proof.wins else ()
-        names = [one.remedy.name for one in kept]
-        won = (t for t in self._trials if t.outcome is Outcome.KEPT and t.remedies[-1] in names)
+        return self._result()
+
+    def _ordered(self, remedies: Iterable[Remedy]) -> list[Remedy]:
+        """What the user named; what changes the ground for the others; then by promise."""
+        shares = self._runner.work_shares()
+
+        def place(remedy: Remedy) -> tuple[bool, int, float]:
+            saved = sum(share * part for share, part in zip(shares, remedy.saves, strict=True))
+            stage = Stage.LAYERS if remedy.stage is Stage.STEP else remedy.stage
+            return remedy.name not in self._allowed, stage.value, -saved / remedy.trial_cost
+
+        return sorted(remedies, key=place)
+
+    def _resume(self, earlier: SearchResult, remedies: list[Remedy]) -> list[Remedy]:
+        """Those that are still to be tried: first the ones that never were."""
+        known = {remedy.name: remedy for remedy in remedies}
+        plan = earlier.plan.items()
+        if not all(name in known and self._permits(known[name], one) for name, one in plan):
+            return remedies
+        try:
+            kept = [self._runner.choice_of(known[name], settings) for name, settings in plan]
+            best = self._runner.prepare(kept, self._deadline) if kept else self._best
+            if self._runner.lost_quality(best):
+                self._runner.dismiss(best)
+                return remedies
+        except (TrialError, DifferentResults):
+            return remedies
+        self._best = best
+        self._trials += [
+            trial
+            for trial in earlier.trials
+            if trial.outcome in _SETTLED and {*trial.remedies} <= known.keys()
+            # Without a confirmed winner, what won on the way there is in doubt.
+            if kept or not (trial.against or trial.outcome is Outcome.KEPT)
+        ]
+        settled = {*earlier.plan, *(trial.remedies[-1] for trial in self._trials)}
+        begun = {t.remedies[-1] for t in earlier.trials if t.timing or t.outcome is Outcome.FAILED}
+        left = (remedy for remedy in remedies if remedy.name not in settled)
+        return sorted(left, key=lambda remedy: remedy.name in begun)
+
+    def _result(self) -> SearchResult:
+        proof = self._proof() if self._steps_ahead is None else None
+        is_kept = self._steps_ahead is not None or (proof and proof.wins)
+        best = self._best if is_kept else self._original
         return SearchResult(
-            plan={one.remedy.name: one.settings for one in kept},
-            artifacts={one.remedy.name: one.artifact for one in kept},
+            plan={one.remedy.name: one.settings for one in best.choices},
+            artifacts={one.remedy.name: one.artifact for one in best.choices},
             proof=proof,
             trials=self._trials,
-            tolerance=str(tolerance_of(kept)),
-            notes=[trial.detail for trial in won if trial.detail],
+            tolerance=str(tolerance_of(best.choices)),
+            gap=best.gap,
+            scores=best.scores,
         )
 
     def _proof(self) -> Speedup | None:
@@ -115,23 +136,40 @@ class RemedySearch:
         if choice := self._planned(remedy):
             self._trial([choice])
 
+    def _undecided(self) -> list[tuple[Choice, Speedup]]:
+        """Those that led in their latest race, but not clearly, and would displace nothing."""
+        latest = {trial.remedies[-1]: trial for trial in self._trials}
+        return [
+            (self._choices[name], trial.timing)
+            for name, trial in latest.items()
+            if trial.outcome is Outcome.UNCLEAR and trial.timing and trial.timing.ratio > 1
+            if len(self._beside(self._choices[name].remedy)) == len(self._best.choices)
+            if name not in self._best.names
+        ]
+
     def _give_second_chances(self, remedies: Iterable[Remedy]) -> None:
         """Gains too small to show alone may show together, or beside a remedy that came later."""
         promising: list[Choice] = []
-        for trial in self._trials:
-            if trial.outcome is Outcome.UNCLEAR and trial.timing and trial.timing.ratio > 1:
-                choice = self._choices[trial.remedies[-1]]
-                others = (one.remedy for one in (*self._best.choices, *promising))
-                # What cannot be undone has to win by itself.
-                if not (
-                    choice.remedy.lasting_effect or any(map(choice.remedy.conflicts_with, others))
-                ):
-                    promising.append(choice)
+        for choice, _ in self._undecided():
+            others = (one.remedy for one in promising)
+            # What cannot be undone has to win by itself.
+            if not (choice.remedy.lasting_effect or any(map(choice.remedy.conflicts_with, others))):
+                promising.append(choice)
         if len(promising) > 1 and self._has_time():
             self._trial(promising)
         for remedy in remedies:
-            if remedy.name not in self._best.names and {*remedy.helped_by} & {*self._best.names}:
+            own = [trial for trial in self._trials if trial.remedies[-1] == remedy.name]
+            met = {name for trial in own if trial.timing for name in trial.remedies}
+            helpers = {*remedy.helped_by} & {*self._best.names} - met
+            if helpers and remedy.name not in self._best.names:
                 self._try_adding(remedy)
+
+    def _race_the_undecided_again(self) -> None:
+        for choice, timing in sorted(self._undecided(), key=lambda one: -one[1].ratio):
+            seconds = _LONGER * self._race_seconds
+            if timing.high > _WORTH_ANOTHER_RACE and self._deadline.left > seconds / 2:
+                self._show(f"{choice.remedy.name} again")
+                self._trial([choice], seconds)
 
     def _try_alone(self) -> None:
         """With time to spare: what each remedy does by itself, which the findings quote."""
@@ -141,7 +179,7 @@ class RemedySearch:
             t.remedies[-1] for t in self._trials if t.timing and len(t.against) > len(lasting)
         }
         for name, choice in self._choices.items():
-            if name not in on_top or choice.remedy.stage is Stage.GRAPH:
+            if name not in on_top or choice.remedy.stage in (Stage.PROCESS, Stage.GRAPH):
                 continue
             if spare.left < self._race_seconds * len(on_top):
                 return
@@ -157,12 +195,15 @@ class RemedySearch:
             outcome = Outcome.FASTER if timing.wins else _without_gain(timing)
             self._trials.append(Trial(alone.names, base.names, outcome, timing))
 
+    def _permits(self, remedy: Remedy, settings: object) -> bool:
+        return not remedy.needs_consent(settings) or remedy.name in self._allowed
+
     def _planned(self, remedy: Remedy) -> Choice | None:
         self._show(remedy.name)
         try:
             # Finding that a remedy does not apply takes no time, so it is asked even at the end.
             settings = self._runner.settings_for(remedy, self._beside(remedy))
-            if not remedy.needs_consent(settings) or remedy.name in self._allowed:
+            if self._permits(remedy, settings):
                 self._choices[remedy.name] = self._runner.choice_of(remedy, settings)
                 return self._choices[remedy.name]
             advice = f'{remedy.side_effect} To try it, pass allow=("{remedy.name}",).'
@@ -179,36 +220,53 @@ class RemedySearch:
         """Those kept so far that can act together with these."""
         return [c for c in self._best.choices if not any(map(c.remedy.conflicts_with, remedies))]
 
-    def _trial(self, added: Sequence[Choice]) -> None:
+    def _trial(self, added: Sequence[Choice], seconds: float | None = None) -> None:
         choices = [*self._beside(*(one.remedy for one in added)), *added]
-        names, best = tuple(one.remedy.name for one in choices), self._best
+        names, against = tuple(one.remedy.name for one in choices), self._best.names
         if not self._has_time():
-            self._trials.append(Trial(names, best.names, Outcome.OUT_OF_TIME))
+            self._trials.append(Trial(names, against, Outcome.OUT_OF_TIME))
             return
         try:
             rival = self._runner.prepare(choices, self._deadline)
             try:
-                timing = self._race(best, rival, self._race_seconds)
-                sides = ((best, timing.baseline_ms), (rival, timing.candidate_ms))
-                cost = added[-1].remedy.cost(*(self._runner.footprint(*side) for side in sides))
+                trial = self._contest(rival, seconds or self._race_seconds)
             except TrialError:
                 self._runner.dismiss(rival)
                 raise
         except DifferentResults as words:
-            self._trials.append(Trial(names, best.names, Outcome.DIFFERENT, None, str(words)))
+            self._trials.append(Trial(names, against, Outcome.DIFFERENT, None, str(words)))
         except TrialError as error:
             self._trials.append(self._failure(names, error))
         else:
-            outcome = Outcome.KEPT if timing.wins else _without_gain(timing)
-            self._trials.append(Trial(names, best.names, outcome, timing, cost))
-            self._runner.dismiss(best if timing.wins else rival)
-            if timing.wins:
-                self._best, self._step_seconds = rival, timing.candidate_ms / 1e3
+            self._trials.append(trial)
+            is_kept = trial.outcome is Outcome.KEPT
+            self._runner.dismiss(self._best if is_kept else rival)
+            if is_kept and trial.timing:
+                self._best, self._step_seconds = rival, trial.timing.candidate_ms / 1e3
+
+    def _contest(self, rival: ReadyCopy, seconds: float) -> Trial:
+        best, newest = self._best, rival.choices[-1].remedy
+        if newest.tolerance.is_lossy and rival.gap == best.gap:
+            reason = "it changed no output at all, so none of its layers ran"
+            return Trial((newest.name,), (), Outcome.NOT_APPLICABLE, None, reason)
+        timing = self._race(best, rival, seconds)
+        before = self._runner.footprint(best, timing.baseline_ms)
+        after = self._runner.footprint(rival, timing.candidate_ms)
+        outcome, detail = Outcome.KEPT, newest.cost(before, after)
+        saved_seconds = (before.step_ms - after.step_ms) / 1e3 * (self._steps_ahead or math.inf)
+        if not timing.wins:
+            outcome = _without_gain(timing)
+        elif newest.stage is Stage.GRAPH and after.setup_seconds > saved_seconds:
+            outcome = Outcome.TOO_COSTLY
+        elif words := self._runner.lost_quality(rival):
+            outcome, detail = Outcome.DIFFERENT, words
+        return Trial(rival.names, best.names, outcome, timing, detail)
 
     def _race(self, best: ReadyCopy, rival: ReadyCopy, seconds: float) -> Speedup:
         rounds = self._runner.rounds(best, rival)
         limit = self._deadline.within(min(seconds, self._deadline.left))
-        return race(rounds, limit, risk=_SEARCH_RISK)
+        overtime = self._deadline.within(min(_LONGER * seconds, self._deadline.left))
+        return race(rounds, limit, risk=_SEARCH_RISK, drops_losers=True, overtime=overtime)
 
     def _failure(self, names: tuple[str, ...], error: TrialError) -> Trial:
         if not self._has_time():
@@ -224,4 +282,4 @@ class RemedySearch:
 
 
 def _without_gain(timing: Speedup) -> Outcome:
-    return Outcome.SLOWER if timing.loses else Outcome.UNCLEAR
+    return Outcome.SLOWER if timing.loses or timing.ratio < CLEAR_LOSS else Outcome.UNCLEAR

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from dlprof_jupyter.base.errors import ArgumentError
+from dlprof_jupyter.torch_compat.compiling import is_compiled
 
 
 class Subject(NamedTuple):
@@ -34,6 +35,10 @@ class Subject(NamedTuple):
                 raise ArgumentError(f"{name} must be {wanted}, not a {type(value).__name__}.")
         if any(not one.is_cpu for one in self.model.parameters()):
             raise ArgumentError("The model is on a GPU or the like; remedies are for CPUs.")
+
+    def check_not_compiled(self) -> None:
+        if any(map(is_compiled, self.model.modules())):
+            raise ArgumentError("The model is compiled. Pass the plain one, or undo() first.")
 
     def module(self, path: str) -> nn.Module:
         try:

@@ -113,7 +113,7 @@ class _Watcher(TorchFunctionMode):
         if is_norm(module):
             self._norm_modes.add((module, module.training, torch.is_grad_enabled()))
         for kind, uses in ((Convolution, self.found.convolutions), (Linear, self.found.linears)):
-            if is_called_plainly and kind.suits(module) and is_plain_float(args[0]):
+            if is_called_plainly and kind.suits(module) and _is_float32(args[0]):
                 own = needs_gradient(*module.parameters())
                 use = Use(tuple(args[0].shape), needs_gradient(args[0]), own)
                 uses.setdefault(path, set()).add(use)
@@ -150,6 +150,10 @@ class _Watcher(TorchFunctionMode):
 def is_free_leaf(value: Any) -> bool:
     """A tensor that collects a gradient and is no parameter."""
     return type(value) is Tensor and value.is_leaf and value.requires_grad
+
+
+def _is_float32(value: Tensor) -> bool:
+    return is_plain_float(value) and not torch.is_autocast_enabled("cpu")
 
 
 def _is_layer(module: nn.Module) -> bool:

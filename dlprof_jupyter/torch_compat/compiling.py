@@ -51,6 +51,12 @@ def is_compiled(module: nn.Module) -> bool:
     return call is not None and bool(getattr(call, "compiles", True))
 
 
+def has_compiled() -> bool:
+    """Whether Dynamo has been given any code in this process."""
+    utilities = sys.modules.get("torch._dynamo.utils")
+    return bool(utilities and utilities.counters["frames"]["total"])
+
+
 @contextmanager
 def without_compiling() -> Iterator[None]:
     """Inside, code that goes through `torch.compile` runs as it was written."""

@@ -2,8 +2,10 @@
 
 import inspect
 import io
+import os
 import pickle
 import random
+import shutil
 import sys
 import sysconfig
 import tempfile
@@ -44,6 +46,10 @@ class Snapshot:
     path: str
     threads: int
 
+    def moved_to(self, path: PurePath) -> "Snapshot":
+        """So that it outlives the worker that made it."""
+        return Snapshot(os.fspath(shutil.move(self.path, os.fspath(path))), self.threads)
+
     def restore(self) -> tuple[Any, ...]:
         """In a worker: a new copy of the objects, under the caller's settings and random state."""
         torch.set_num_threads(self.threads)
@@ -61,10 +67,15 @@ class Snapshot:
 
 
 @contextmanager
-def snapshot_of(step: Any, *others: Any, cpu_only: bool = True) -> Iterator[Snapshot]:
-    """Objects that were shared stay shared in the copy, and so does the memory of views."""
+def snapshot_of(
+    step: Any, *others: Any, cpu_only: bool = True, found: list[Any] | None = None
+) -> Iterator[Snapshot]:
+    """Objects that were shared stay shared in the copy, and so does the memory of views.
+
+    `found` is filled with every module and optimizer that is copied, and is itself copied last.
+    """
     if not callable(step):
-        raise ArgumentError(f"step must be a function that runs one step, not {_type_of(step)}.")
+        raise ArgumentError(f"step must be a function, not {_type_of(step)}.")
     with ExitStack() as stack:
         _copy_by_value(step, stack)
         path = str(stack.enter_context(scratch_folder()) / "step.pt")
@@ -73,12 +84,14 @@ def snapshot_of(step: Any, *others: Any, cpu_only: bool = True) -> Iterator[Snap
             with interrupts_deferred(), open(path, "wb") as file, warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 _Pickler.left_out, _Pickler.cpu_only = [], cpu_only
-                content = ((step, *others), _settings(), _Pickler.left_out)
+                _Pickler.found = [] if found is None else found
+                objects = (step, *others) if found is None else (step, *others, found)
+                content = (objects, _settings(), _Pickler.left_out)
                 torch.save(content, file, pickle_module=_pickling(), pickle_protocol=4)
         except Exception as error:
             raise TrialError(_why_not(step, others, error)) from error
         finally:
-            _Pickler.left_out = []
+            _Pickler.left_out, _Pickler.found = [], []
         yield Snapshot(path, torch.get_num_threads())
 
 
@@ -101,6 +114,7 @@ class _NotOnCpu(Exception):
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     left_out: list[Any] = []  # noqa: RUF012
     """Pickling drops gradients and what remedies install, so calls that restore them come last."""
+    found: list[Any] = []  # noqa: RUF012
     cpu_only = True
 
     def reducer_override(self, value: Any) -> Any:
@@ -110,6 +124,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             and not (value.is_cpu or value.is_meta)
         ):
             raise _NotOnCpu(value.device)
+        if isinstance(value, torch.nn.Module | torch.optim.Optimizer):
+            self.found.append(value)
         if isinstance(value, torch.nn.Parameter) and value.grad is not None:
             self.left_out.append((setattr, value, "grad", value.grad))
         if isinstance(value, torch.nn.Module) and (call := replaced_call(value)):

@@ -24,6 +24,7 @@ _RISK = 0.05
 _FEWEST_ROUNDS = 3
 # Two copies of one step differ by about this much, through where their memory happens to lie.
 _LEAST_GAIN = 1.02
+CLEAR_LOSS, _FAR_AHEAD = 0.85, 1.08
 
 
 @dataclass(frozen=True)
@@ -70,16 +71,23 @@ def race(
     *,
     precision: float | None = None,
     risk: float = _RISK,
+    drops_losers: bool = False,
+    overtime: Deadline | None = None,
 ) -> Speedup:
     """Runs rounds until the candidate wins or cannot, the two are within 1%, or time is up.
 
     With `precision` (0.03 for 3%), go on until the interval is that narrow on each side instead.
-    Three rounds are always run. Divide `risk` by the number of races that could give a winner.
+    Three rounds are always run, unless `drops_losers` and the candidate clearly loses the first
+    two. One that leads by far when time is up, but not yet clearly, may go on until `overtime`.
+    Divide `risk` by the number of races that could give a winner.
     """
     pairs: list[tuple[float, float]] = []
     while True:
         pairs.append(one_round())
-        is_last = len(pairs) == _LOOKS[-1] or (len(pairs) >= _FEWEST_ROUNDS and not deadline.left)
+        if drops_losers and len(pairs) == 2 and all(a / b < CLEAR_LOSS for a, b in pairs):
+            return speedup_of(pairs, risk)
+        has_time = deadline.left or (overtime and overtime.left and _leads_by_far(pairs))
+        is_last = len(pairs) == _LOOKS[-1] or (len(pairs) >= _FEWEST_ROUNDS and not has_time)
         if is_last or len(pairs) in _LOOKS:
             # A stop for precision or time does not depend on who leads, so it costs no risk.
             result = speedup_of(pairs, risk if precision else risk / len(_LOOKS))
@@ -87,6 +95,10 @@ def race(
             is_decided = result.wins or result.high < _LEAST_GAIN
             if is_last or is_narrow or (is_decided and not precision):
                 return result
+
+
+def _leads_by_far(pairs: Sequence[tuple[float, float]]) -> bool:
+    return statistics.median(a / b for a, b in pairs) > _FAR_AHEAD
 
 
 def speedup_of(pairs: Sequence[tuple[float, float]], risk: float = _RISK) -> Speedup:

@@ -5,11 +5,20 @@ from collections.abc import Iterator
 from dlprof_jupyter.analysis.findings.finding import Finding
 from dlprof_jupyter.analysis.findings.prepared_profile import PreparedProfile
 from dlprof_jupyter.analysis.findings.ranking import findings_of
-from dlprof_jupyter.analysis.findings.snippets import optimize_call
+from dlprof_jupyter.analysis.findings.snippets import trial_line
 from dlprof_jupyter.base.units import counted, duration, is_known, percent
 from dlprof_jupyter.profiles.profile import ModelIdentity, ProfileData, slowest_rank_of
 from dlprof_jupyter.views import headlines
-from dlprof_jupyter.views.blocks import Block, Code, Figure, Figures, Heading, Text, ViewOptions
+from dlprof_jupyter.views.blocks import (
+    Action,
+    Block,
+    Code,
+    Figure,
+    Figures,
+    Heading,
+    Text,
+    ViewOptions,
+)
 
 
 def findings(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
@@ -60,8 +69,9 @@ def _trial(run: PreparedProfile, finding: Finding, remedy: str) -> Iterator[Bloc
     evidence, is_settled = evidence_for(remedy, _models_behind(run.profile, finding))
     yield from evidence
     if not is_settled:
-        yield Text("To measure it on a copy, with a function that runs one step:")
-        yield Code(optimize_call(run, remedy))
+        yield Action("Try it", f"try {remedy}")
+        yield Text("To measure it on a copy, and apply it if it wins, start the cell with:")
+        yield Code(trial_line(run, remedy))
 
 
 def _models_behind(profile: ProfileData, finding: Finding) -> list[ModelIdentity]:

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 
 from dlprof_jupyter.base.units import duration, is_known
-from dlprof_jupyter.optimization.outcomes import Outcome, SearchResult, Trial
-from dlprof_jupyter.optimization.report import OptimizationReport, optimizations
+from dlprof_jupyter.optimization.outcomes import Extent, Outcome, SearchResult, Trial, notes_of
+from dlprof_jupyter.optimization.report import ModelReport, OptimizationReport, optimizations
 from dlprof_jupyter.profiles.profile import ModelIdentity
+from dlprof_jupyter.trials.timing import Speedup
 from dlprof_jupyter.views.blocks import (
+    Action,
     Block,
     Chart,
     Code,
@@ -32,45 +34,57 @@ _COLUMNS: Columns = {
     **dict.fromkeys(("Against", "Detail")),
 }
 _UNTRIED = (Outcome.NOT_APPLICABLE, Outcome.NOT_ALLOWED)
+_EXPLAINED = (Outcome.FAILED, Outcome.DIFFERENT, Outcome.TOO_COSTLY, Outcome.NOT_CONFIRMED)
+_TIME_OF = {
+    Extent.WHOLE: "Time of the job",
+    Extent.EXTRAPOLATED: "Estimated time of the job",
+    Extent.FIRST_STEPS: "Time of the first steps",
+}
 _FINAL = (Outcome.CONFIRMED, Outcome.NOT_CONFIRMED)
 
 
 def optimization(report: OptimizationReport, options: ViewOptions) -> Iterator[Block]:
-    found = report.found
-    yield from _headline(found)
-    if found.plan and (proof := found.proof):
+    yield from _headline(report)
+    if report.remedies:
+        yield Text("The remedies are applied." if report.is_applied else "They are not applied.")
+        yield Action("Undo", "undo") if report.is_applied else Action("Apply", "apply")
+    if proof := report.proof:
         times = (("Before", proof.baseline_ms), ("After", proof.candidate_ms))
         bars = [
-            Bar(name, duration(ms), [(ms, colour, f"{duration(ms)} a step")])
+            Bar(name, duration(ms), [(ms, colour, duration(ms))])
             for (name, ms), colour in zip(times, (ink(options.dark).muted, ACCENT), strict=True)
         ]
-        caption = f"Measured in {proof.rounds} alternating rounds, in two processes."
-        yield Chart("Step time", caption, bar_chart(bars, options.dark))
-    yield from _trials_table(found, brief=False)
-    yield from _advice(found)
-    if found.plan:
+        title = _TIME_OF[report.job.extent] if report.job else "Step time"
+        yield Chart(title, "Measured in turns, in two processes.", bar_chart(bars, options.dark))
+    yield from _trials_tables(report, brief=False)
+    yield from _advice(report)
+    if report.remedies:
         yield Heading("The same as code")
         yield Code(report.code)
-    if idle := _ending_in(found, Outcome.NOT_APPLICABLE):
-        rows = ((_name(one), one.detail) for one in idle)
+    if idle := _ending_in(report, Outcome.NOT_APPLICABLE):
+        rows = ((name, trial.detail) for name, trial in idle)
         yield table_of("Not applicable", "", dict.fromkeys(("Remedy", "Why")), rows, (0,))
 
 
 def summary(report: OptimizationReport) -> Iterator[Block]:
-    found = report.found
-    yield from _headline(found)
-    yield from _trials_table(found, brief=True)
-    for trial in _ending_in(found, Outcome.FAILED, Outcome.DIFFERENT):
-        yield Text(f"{_name(trial)}: {trial.detail}")
-    if idle := _ending_in(found, Outcome.NOT_APPLICABLE):
-        yield Text(f"Not applicable (.trials says why): {', '.join(map(_name, idle))}.")
-    yield from _advice(found)
+    yield from _headline(report)
+    if report.remedies:
+        yield Text(
+            "The remedies are applied." if report.is_applied else "Nothing changes before .apply()."
+        )
+    yield from _trials_tables(report, brief=True)
+    for name, trial in _ending_in(report, *_EXPLAINED):
+        yield from [Text(f"{name}: {trial.detail}")] if trial.detail else []
+    if idle := dict.fromkeys(_name(one) for _, one in _ending_in(report, Outcome.NOT_APPLICABLE)):
+        yield Text(f"Not applicable (.trials says why): {', '.join(idle)}.")
+    yield from _advice(report)
 
 
 def evidence_for(remedy: str, models: list[ModelIdentity]) -> tuple[list[Block], bool]:
     """What the latest search on one of these models says of a remedy, and whether it settled it."""
-    report = next((one for one in reversed(optimizations.recent) if one.model in models), None)
-    trials = [one for one in report.found.trials if remedy in _added(one)] if report else []
+    searches = ((r, one) for r in reversed(optimizations.recent) for one in r.models)
+    report, model = next(((r, one) for r, one in searches if one.identity in models), (None, None))
+    trials = [one for one in model.found.trials if remedy in _added(one)] if model else []
     if not trials:
         return [], False
     # The gain of a combination is not this remedy's own, so a trial that adds only it comes first.
@@ -80,8 +94,9 @@ def evidence_for(remedy: str, models: list[ModelIdentity]) -> tuple[list[Block],
     beside = f", on top of {', '.join(trial.against)}" if trial.against else ""
     figures = [Figure("Outcome", str(trial.outcome))]
     if timing := trial.timing:
-        figures.append(Figure("Step before", duration(timing.baseline_ms)))
-        figures.append(Figure("Step after", duration(timing.candidate_ms)))
+        what = "Job" if report and report.is_job and trial.outcome in _FINAL else "Step"
+        figures.append(Figure(f"{what} before", duration(timing.baseline_ms)))
+        figures.append(Figure(f"{what} after", duration(timing.candidate_ms)))
         figures.append(Figure("Speed-up", _ratio(timing.ratio), _interval(trial)))
     tried = f"The latest dl.optimize run on this model tried {', '.join(_added(trial))}{beside}:"
     blocks: list[Block] = [Text(tried), Figures("", figures)]
@@ -92,29 +107,61 @@ def evidence_for(remedy: str, models: list[ModelIdentity]) -> tuple[list[Block],
     return blocks, trial.outcome is not Outcome.OUT_OF_TIME
 
 
-def _ending_in(found: SearchResult, *outcomes: Outcome) -> list[Trial]:
-    return [trial for trial in found.trials if trial.outcome in outcomes]
+def _ending_in(report: OptimizationReport, *outcomes: Outcome) -> list[tuple[str, Trial]]:
+    """Each with its name, and its model's if there are several."""
+    return [
+        (_name(trial) + ("" if trial.outcome in _FINAL else _of(report, model, " on ")), trial)
+        for model in report.models
+        for trial in model.found.trials
+        if trial.outcome in outcomes
+    ]
 
 
-def _headline(found: SearchResult) -> Iterator[Block]:
-    if found.plan and (proof := found.proof):
-        yield Text(
-            f"{proof} faster: {duration(proof.baseline_ms)} → {duration(proof.candidate_ms)} a "
-            f"step, with {', '.join(found.plan)}.",
-            "verdict",
-        )
-        yield Text(f"Results agree within {found.tolerance}. Nothing changes before .apply().")
+def _of(report: OptimizationReport, model: ModelReport, word: str) -> str:
+    return word + model.name if len(report.models) > 1 else ""
+
+
+def _headline(report: OptimizationReport) -> Iterator[Block]:
+    if report.unfinished:
+        yield Text(report.unfinished, "verdict")
+        return
+    if proof := report.proof:
+        yield Text(_verdict(report, proof), "verdict")
+        yield Text(f"The largest difference in any output was {report.difference:.2g}.")
     else:
-        yield Text("No remedy made this step clearly faster.", "verdict")
-    yield from map(Text, found.notes)
-    if _ending_in(found, Outcome.OUT_OF_TIME):
-        yield Text("The budget ran out before every remedy was tried.", "warning")
+        what = "job" if report.is_job else "step"
+        yield Text(f"No remedy made this {what} clearly faster.", "verdict")
+    if scores := next((m.found.scores for m in reversed(report.models) if m.found.scores), None):
+        yield Text(f"Quality went from {scores.before:.4g} to {scores.after:.4g}.")
+    if report.job and report.job.went_apart:
+        yield Text(
+            "The two runs soon fed the model other inputs, as when generate picks another token "
+            "or data is drawn without a seed. Later outputs were not compared."
+        )
+    yield from (Text(note) for model in report.models for note in notes_of(model.found))
+    if _ending_in(report, Outcome.OUT_OF_TIME):
+        yield Text("The budget ran out first. Another call goes on from here.", "warning")
 
 
-def _advice(found: SearchResult) -> Iterator[Block]:
-    if withheld := _ending_in(found, Outcome.NOT_ALLOWED):
+def _verdict(report: OptimizationReport, proof: Speedup) -> str:
+    times = f"{duration(proof.baseline_ms)} → {duration(proof.candidate_ms)}"
+    changed = (model for model in report.models if model.found.plan)
+    means = "; ".join(", ".join(one.found.plan) + _of(report, one, " on ") for one in changed)
+    if report.job is None:
+        return f"{proof} faster: {times} a step, with {means}."
+    figures = f"{times} ({proof.ratio:.2f}×, {proof.low:.2f} to {proof.high:.2f}), with {means}"
+    return {
+        Extent.WHOLE: f"The whole job: about {figures}.",
+        Extent.EXTRAPOLATED: f"The whole job, going by its first steps: about {figures}.",
+        Extent.FIRST_STEPS: f"The job's first steps: {figures}. Its length is not known.",
+    }[report.job.extent]
+
+
+def _advice(report: OptimizationReport) -> Iterator[Block]:
+    withheld = (one for _, one in _ending_in(report, Outcome.NOT_ALLOWED))
+    if lines := dict.fromkeys(f"{_name(trial)}: {trial.detail}" for trial in withheld):
         yield Heading("Worth trying, if you allow it")
-        yield from (Text(f"{_name(trial)}: {trial.detail}") for trial in withheld)
+        yield from map(Text, lines)
 
 
 def _added(trial: Trial) -> list[str]:
@@ -134,9 +181,19 @@ def _interval(trial: Trial) -> str:
     return f"{timing.low:.2f} to {timing.high:.2f}" if timing and is_known(timing.high) else ""
 
 
-def _trials_table(found: SearchResult, brief: bool) -> Iterator[Table]:
+def _trials_tables(report: OptimizationReport, brief: bool) -> Iterator[Table]:
+    caption = "Each remedy is timed on top of those kept before it."
+    if report.is_job:
+        caption += " Those for the model run on a few of the job's batches."
+    columns = first_columns(_COLUMNS, 6 if brief else None)
+    for model in report.models:
+        if rows := _rows(model.found):
+            yield table_of(f"Trials{_of(report, model, ' on ')}", caption, columns, rows, (0, 2))
+
+
+def _rows(found: SearchResult) -> list[tuple[object, ...]]:
     trials = [trial for trial in found.trials if trial.outcome not in _UNTRIED]
-    rows = []
+    rows: list[tuple[object, ...]] = []
     for place, trial in enumerate(trials):
         name, t = _name(trial), trial.timing
         earlier = (one for one in trials[:place] if _name(one) == name)
@@ -147,8 +204,4 @@ def _trials_table(found: SearchResult, brief: bool) -> Iterator[Table]:
         rows.append(
             (name, str(trial.outcome), ratio, _interval(trial), *times, against, trial.detail)
         )
-    if rows:
-        caption = "Each remedy is timed on top of those kept before it."
-        yield table_of(
-            "Trials", caption, first_columns(_COLUMNS, 6 if brief else None), rows, (0, 2)
-        )
+    return rows

@@ -10,7 +10,16 @@ from dlprof_jupyter.analysis.findings.ranking import findings_of
 from dlprof_jupyter.base.units import counted, duration
 from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.views import costliest, headlines
-from dlprof_jupyter.views.blocks import Block, Chart, Figure, Figures, Link, Text, ViewOptions
+from dlprof_jupyter.views.blocks import (
+    Action,
+    Block,
+    Chart,
+    Figure,
+    Figures,
+    Link,
+    Text,
+    ViewOptions,
+)
 from dlprof_jupyter.views.charts import Point, point_chart
 from dlprof_jupyter.views.theme import ACCENT, ink
 
@@ -27,6 +36,8 @@ def overview(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
         ]
         yield Figures("What to change", top)
         yield Link(f"Show {counted(len(found), 'finding')}", "findings")
+    if len(profile.modules) and not len(profile.kernels):
+        yield Action("Make it faster", "optimize")
     if len(profile.ops):
         yield costliest.phases_chart(profile, options)
     if len(profile.steps) > 1:

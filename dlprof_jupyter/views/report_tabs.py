@@ -6,11 +6,12 @@ from typing import TypeVar
 from dlprof_jupyter.base.errors import ArgumentError
 from dlprof_jupyter.base.report_store import Reports
 from dlprof_jupyter.distributed.results import scalings
+from dlprof_jupyter.jobs.race_report import races
 from dlprof_jupyter.optimization.report import optimizations
 from dlprof_jupyter.scheduler.report import schedules
 from dlprof_jupyter.simulation.results import simulations
 from dlprof_jupyter.threads.report import tunings
-from dlprof_jupyter.views import optimization, scale, schedule, simulation, tuning
+from dlprof_jupyter.views import optimization, race, scale, schedule, simulation, tuning
 from dlprof_jupyter.views.blocks import Block, ViewOptions
 
 T = TypeVar("T")
@@ -31,6 +32,7 @@ TABS = {
     **_tab(tunings, tuning.tuning),
     **_tab(schedules, schedule.schedule),
     **_tab(optimizations, optimization.optimization),
+    **_tab(races, race.race),
     **_tab(scalings, scale.scale),
     **_tab(simulations, simulation.simulation),
 }

@@ -221,13 +221,11 @@ export class Explorer extends Widget {
       tabs: ids,
       onChoice: (chosen) => this.select({ choice: chosen }),
       onLink: (view, chosen) => this.select({ tab: view, choice: chosen }),
-      onAction:
-        entry &&
-        ((action, say) =>
-          link.request({ type: 'act', profile: entry.id, action }, (output) => {
-            const line = lastLineOf(output);
-            return line && say(line);
-          })),
+      onAction: (action, say) =>
+        link.request({ type: 'act', profile: entry?.id ?? null, action }, (output) => {
+          const line = lastLineOf(output);
+          return line && say(line);
+        }),
     };
     void this.pages
       .show(`${this.drawn.pages} ${tab} ${choice}`, report?.revision ?? 0, async () => {

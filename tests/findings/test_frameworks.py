@@ -10,7 +10,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import dlprof_jupyter as dl
 from dlprof_jupyter.analysis.findings.prepared_profile import PreparedProfile
-from dlprof_jupyter.analysis.findings.snippets import optimize_call
 from dlprof_jupyter.profiles.facts import Loader, Optimizer, Setup, Usage
 
 from support.findings import accepted, finding, op, pasted, planted
@@ -129,8 +128,6 @@ def test_code_says_what_to_do_when_the_optimizer_has_no_variable(name):
     profile = planted(ops, phases={"forward": 500, "optimizer": 500}, stats={"setup": setup})
     code = finding(profile, "unfused_optimizer").code
     assert ("framework" in code) == (name is None) == ("mine" not in code)
-    trial = optimize_call(PreparedProfile(profile), None)
-    assert f"optimize(step, model, {name or 'optimizer'})" in trial
 
 
 @pytest.mark.parametrize("text", ["a\nb", "a()", "a; b", "a.class", "a['x'] or b['y']", "a.1", ""])

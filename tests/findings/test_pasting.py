@@ -17,7 +17,6 @@ from msgspec.structs import replace
 import dlprof_jupyter as dl
 from dlprof_jupyter.analysis import findings
 from dlprof_jupyter.analysis.findings.prepared_profile import PreparedProfile
-from dlprof_jupyter.analysis.findings.snippets import optimize_call
 from dlprof_jupyter.optimization.remedies import allocator
 from dlprof_jupyter.profiles.facts import Loader, Setup
 
@@ -167,9 +166,7 @@ def advice(holder):
     found += [one for id in ids for one in named(CASES[id][0], real[0]).findings]
     if holder == "variables":
         found += [one for profile in unnamed_profiles() for one in profile.findings]
-    run, remedies = PreparedProfile(real[0]), {one.remedy for one in found}
-    trials = {("trial", optimize_call(run, remedy)) for remedy in remedies}
-    return sorted({(one.id, one.code) for one in found} | trials)
+    return sorted({(one.id, one.code) for one in found})
 
 
 def running(holder):

@@ -13,11 +13,11 @@ from torch import nn
 import dlprof_jupyter as dl
 from dlprof_jupyter.analysis.findings.finding import Finding
 from dlprof_jupyter.analysis.findings.prepared_profile import PreparedProfile
-from dlprof_jupyter.analysis.findings.snippets import optimize_call
+from dlprof_jupyter.analysis.findings.snippets import trial_line
 from dlprof_jupyter.api.optimization import Optimization
 from dlprof_jupyter.capture.model_identity import identity_of
 from dlprof_jupyter.optimization.outcomes import Outcome, SearchResult, Trial
-from dlprof_jupyter.optimization.report import OptimizationReport, optimizations
+from dlprof_jupyter.optimization.report import ModelReport, OptimizationReport, optimizations
 from dlprof_jupyter.profiles.facts import Usage
 from dlprof_jupyter.views.blocks import Code, Link, ViewOptions
 from dlprof_jupyter.views.catalogue import build, encoded
@@ -48,7 +48,9 @@ def words(blocks):
 
 
 def publish(model, *trials):
-    report = OptimizationReport(SearchResult({}, {}, None, list(trials), "", []), "", model)
+    report = OptimizationReport(
+        [ModelReport("model", model, SearchResult({}, {}, None, list(trials), ""))], ""
+    )
     optimizations.publish(report)
     return report
 
@@ -71,8 +73,8 @@ def test_text_from_a_file_stays_text():
 
 def test_a_finding_offers_its_trial_and_then_shows_it():
     profile = on_amx()
-    offer = Code(optimize_call(PreparedProfile(profile), "bf16"))
-    assert 'optimize(step, model, allow=("bf16",))' in offer.code
+    offer = Code(trial_line(PreparedProfile(profile), "bf16"))
+    assert offer.code == "%%dlopt --only bf16 --allow bf16"
     profile.models["model"] = model = frozenset({1})
     assert offer in shown(profile)
     publish(
@@ -95,14 +97,14 @@ def test_a_remedy_that_was_not_allowed_is_shown_as_advice():
     profile.models["model"] = model = frozenset({1})
     report = publish(model, Trial(("bf16",), (), Outcome.NOT_ALLOWED, detail=advice))
     assert advice in words(shown(profile))
-    assert Code(optimize_call(PreparedProfile(profile), "bf16")) in shown(profile)
-    assert advice in repr(Optimization(None, report))
+    assert Code(trial_line(PreparedProfile(profile), "bf16")) in shown(profile)
+    assert advice in repr(Optimization([], report))
     assert advice in words(build_report("optimization", ViewOptions()))
 
 
 def test_the_suggested_call_allows_a_cut_backward_pass():
-    call = optimize_call(PreparedProfile(planted()), "cut_backward")
-    assert call.endswith('allow=("cut_backward",))')
+    call = trial_line(PreparedProfile(planted()), "cut_backward")
+    assert call.endswith("--allow cut_backward")
 
 
 def test_only_a_trial_of_the_profiled_model_is_quoted(monkeypatch, tmp_path):

@@ -11,6 +11,9 @@ pytestmark = pytest.mark.slow
 
 PROJECT = Path(__file__).parents[2]
 QUICKLY = "import dlprof_jupyter.distributed.scaling as s; s._MOST_SECONDS = 0.3"
+ONE_REMEDY = """from dlprof_jupyter.optimization.catalogue import REMEDIES
+for name in REMEDIES.keys() - {"channels_last"}:
+    del REMEDIES[name]"""
 
 
 def run_example(kernel, name, first_cell=None):
@@ -37,12 +40,15 @@ def test_the_example_of_scaling_out(kernel):
 
 def test_the_example_of_a_gpu_trace(kernel):
     _, rebuilt, what_ifs = run_example(kernel, "gpu_trace")
-    assert "simulates to 3.69 ms" in rebuilt.value and "As it ran: 3.69 ms" in rebuilt.value
+    assert "simulates to 3.69 ms" in rebuilt.value and "Rank 1  3.69 ms  2.76 ms" in rebuilt.value
     assert "four times the bandwidth    3.01 ms" in what_ifs.printed
 
 
 def test_the_quickstart(fresh_kernel):
-    assert "40 steps" in run_example(fresh_kernel, "quickstart")[1].displays[0]["text/plain"]
+    fresh_kernel.run(ONE_REMEDY)
+    _, profiled, _, optimized, *_ = run_example(fresh_kernel, "quickstart")
+    assert "40 steps" in profiled.displays[0]["text/plain"]
+    assert "channels_last" in optimized.displays[0]["text/plain"]
 
 
 def test_the_example_of_retinanet(fresh_kernel):

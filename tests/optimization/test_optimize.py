@@ -9,8 +9,7 @@ import torch
 from torch import nn
 
 import dlprof_jupyter as dl
-from dlprof_jupyter.optimization import search
-from dlprof_jupyter.torch_compat.module_calls import replaced_call
+from dlprof_jupyter.optimization.changes import remedies_on
 from dlprof_jupyter.torch_compat.optimizers import replaced_gathering
 from dlprof_jupyter.views.blocks import ViewOptions
 from dlprof_jupyter.views.catalogue import encoded
@@ -29,10 +28,10 @@ def planted():
 
     def step():
         time.sleep(0.002 if replaced_gathering(optimizer) else 0.1)
-        if replaced_call(model[1]):
+        if "fold_norm" in remedies_on(model):
             os._exit(3)
         optimizer.zero_grad()
-        loss = model(images).square().mean() * (2 if replaced_call(model[0]) else 1)
+        loss = model(images).square().mean() * (2 if "channels_last" in remedies_on(model) else 1)
         loss.backward()
         optimizer.step()
         return loss
@@ -44,10 +43,8 @@ def planted():
 def searched():
     subject = planted()
     random = torch.get_rng_state()
-    with pytest.MonkeyPatch.context() as patch:
-        names = ("fused_optimizer", "channels_last", "fold_norm", "prepack", "compile")
-        patch.setattr(search, "REMEDIES", {name: search.REMEDIES[name] for name in names})
-        result = dl.optimize(*subject)
+    names = ("fused_optimizer", "channels_last", "fold_norm", "prepack", "compile")
+    result = dl.optimize(*subject, only=names)
     assert torch.equal(random, torch.get_rng_state())
     return subject, result
 
@@ -100,6 +97,12 @@ def test_a_step_that_fails_says_why():
         ((int, "model"), {}, "model must be"),
         ((int, nn.ReLU(), "adam"), {}, "optimizer must be"),
         ((int, nn.ReLU()), {"allow": ["fp8"]}, "not 'fp8'"),
+        ((int, nn.ReLU()), {"only": ["fast"]}, "only may name .* not 'fast'"),
+        ((int, nn.ReLU()), {"only": "bf16", "skip": "bf16"}, "leave no remedy"),
+        ((int, nn.ReLU()), {"quality": 0.9}, "quality must be a function"),
+        ((int, nn.ReLU()), {"max_loss": 0.1}, "needs quality"),
+        ((int, nn.ReLU()), {"quality": int, "max_loss": -1}, "from 0 up"),
+        ((nn.ReLU(),), {}, "Pass a function that uses the model"),
         ((int, nn.ReLU()), {"budget": 0}, "budget must be"),
         ((int, torch.compile(nn.ReLU())), {}, "is compiled"),
     ],

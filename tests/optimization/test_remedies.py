@@ -277,7 +277,7 @@ def test_the_code_applies_the_same_remedies(training):
     subject.model.add_module(name, nn.Linear(64, 64))
     plan = {**FOR_TRAINING, "onednn_linear": ["11", name] * 10}
     space = subject._asdict()
-    exec(code_for(subject, plan), space)
+    exec(code_for([(subject, plan)], {id(one): name for name, one in space.items()}), space)
     assert "onednn_linear" in handler_of(subject.model.get_submodule(name), Linear).options
     assert handler_of(subject.model[7], Convolution).options["winograd"] == {126: 4}
     space["undo"]()

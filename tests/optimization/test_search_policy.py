@@ -1,14 +1,18 @@
 """The order and the decisions of the search, with made-up remedies on a clock of their own."""
 
 import math
+from collections import Counter
 
 import pytest
 
 from dlprof_jupyter.base.errors import TrialError
 from dlprof_jupyter.base.progress import Deadline
+from dlprof_jupyter.optimization.equivalence import LOW_PRECISION
 from dlprof_jupyter.optimization.remedy import Choice, Footprint, NotApplicable, Remedy, Stage
 from dlprof_jupyter.optimization.runner import DifferentResults, ReadyCopy
 from dlprof_jupyter.optimization.search import RemedySearch
+from dlprof_jupyter.optimization.work_shares import Shares
+from dlprof_jupyter.trials.gap import Gap
 
 
 def remedy(name, gain, **traits):
@@ -31,7 +35,13 @@ class PlantedRunner:
     step_seconds = 0.1
 
     def __init__(self):
-        self.now, self.moved, self.alive = 0.0, [], []
+        self.now, self.moved, self.alive, self.rounds_run = 0.0, [], [], Counter()
+
+    def work_shares(self):
+        return Shares(convolutions=0.1, products=0.9)
+
+    def lost_quality(self, copy):
+        return "quality falls" if "blunt" in copy.names else None
 
     def original(self):
         return ReadyCopy((), None)
@@ -47,6 +57,7 @@ class PlantedRunner:
     def prepare(self, choices, deadline):
         self.now += 1
         self._ms(copy := ReadyCopy(tuple(choices), None))
+        copy.gap = Gap(sum(one.remedy.name != "inert" for one in choices))
         self.alive.append(copy)
         return copy
 
@@ -54,12 +65,13 @@ class PlantedRunner:
         def one_round():
             times = tuple(map(self._ms, pair))
             self.now += sum(times) / 1e3
+            self.rounds_run[pair[1].names[-1]] += 1
             return times
 
         return one_round
 
     def footprint(self, copy, ms):
-        return Footprint(ms, 0, 0)
+        return Footprint(ms, 30 if "graph" in copy.names else 0, 0)
 
     def dismiss(self, copy):
         if copy.choices:
@@ -72,10 +84,11 @@ class PlantedRunner:
         return 100 / math.prod(one.remedy.gain(copy.names) for one in copy.choices)
 
 
-def searched(*remedies, budget=300, allow=()):
+def searched(*remedies, budget=300, allow=(), earlier=None, steps_ahead=None):
     runner = PlantedRunner()
-    search = RemedySearch(runner, Deadline(budget, lambda: runner.now), allow, lambda _: None)
-    result = search.run(remedies)
+    deadline = Deadline(budget, lambda: runner.now)
+    search = RemedySearch(runner, deadline, allow, lambda *_: None, steps_ahead)
+    result = search.run(remedies, earlier)
     assert len(runner.alive) <= 1
     return result, [("+".join(one.remedies), one.outcome) for one in result.trials], runner
 
@@ -87,7 +100,7 @@ def test_every_trial_is_listed_and_only_winners_are_kept():
         remedy("slow", by(0.8)),
         remedy("idle", by(9)),
         remedy("lossy", by(9), side_effect="It rounds."),
-        remedy("fast", by(2), stage=Stage.STEP),
+        remedy("fast", by(2), saves=Shares(products=0.5)),
     )
     assert trials == [
         ("fast", "kept"),
@@ -113,7 +126,7 @@ def test_an_allowed_remedy_is_tried():
 def test_a_remedy_is_raced_in_place_of_those_that_it_excludes(gain, kept):
     graph = remedy("graph", by(gain), stage=Stage.GRAPH, excludes=[Stage.LAYERS])
     result, *_ = searched(graph, remedy("layer", by(2)), remedy("step", by(2), stage=Stage.STEP))
-    assert list(result.plan) == kept
+    assert set(result.plan) == set(kept)
 
 
 def test_small_gains_are_tried_together_but_not_one_that_lasts():
@@ -132,3 +145,52 @@ def test_the_proof_keeps_its_share_of_a_short_budget():
     result, trials, runner = searched(*(remedy(name, by(1.2)) for name in "abcdef"), budget=8)
     assert trials[-2][1] == "out of time" and trials[-1][1] == "confirmed"
     assert result.plan and runner.now <= 8
+
+
+def test_what_was_named_comes_first_and_then_the_most_gain_for_each_second():
+    _, trials, _ = searched(
+        remedy("small", by(1), saves=Shares(convolutions=0.9)),
+        remedy("costly", by(1), saves=Shares(products=0.6), trial_cost=4),
+        remedy("large", by(1), saves=Shares(products=0.3)),
+        remedy("process", by(1), stage=Stage.PROCESS),
+        remedy("named", by(1), side_effect="It rounds."),
+        allow=["named"],
+    )
+    assert [name for name, _ in trials] == ["named", "process", "large", "costly", "small"]
+
+
+def test_a_clear_loser_is_dropped_after_two_rounds():
+    _, trials, runner = searched(remedy("bad", by(0.6)), remedy("close", by(0.95)))
+    assert trials == [("bad", "slower"), ("close", "slower")]
+    assert runner.rounds_run["bad"] == 2 < runner.rounds_run["close"]
+
+
+def test_a_second_search_goes_on_from_the_first():
+    remedies = [remedy(name, by(0.7 if name == "b" else 1.2)) for name in "abcdef"]
+    first, *_ = searched(*remedies, budget=8)
+    assert "a" in first.plan and "f" not in first.plan
+    second, trials, runner = searched(*remedies, budget=30, earlier=first)
+    assert list(second.plan) == list("acdef") and ("a+b", "slower") in trials
+    assert not runner.rounds_run["a"] and not runner.rounds_run["b"]
+
+
+def test_a_winner_that_is_no_longer_allowed_is_not_carried_over():
+    remedies = [remedy("lossy", by(3), side_effect="It rounds."), remedy("plain", by(2))]
+    first, *_ = searched(*remedies, allow=["lossy"])
+    assert list(searched(*remedies, earlier=first)[0].plan) == ["plain"]
+
+
+def test_a_lossy_remedy_that_changes_no_output_was_not_raced():
+    _, trials, runner = searched(remedy("inert", by(1), tolerance=LOW_PRECISION))
+    assert trials == [("inert", "not applicable")] and not runner.rounds_run
+
+
+def test_a_winner_that_loses_quality_is_refused():
+    result, trials, _ = searched(remedy("blunt", by(3), tolerance=LOW_PRECISION))
+    assert trials == [("blunt", "different results")] and not result.plan
+
+
+@pytest.mark.parametrize(("steps", "outcome"), [(500, "not worth its set-up"), (700, "kept")])
+def test_compiling_must_pay_within_the_job(steps, outcome):
+    _, trials, _ = searched(remedy("graph", by(2), stage=Stage.GRAPH), steps_ahead=steps)
+    assert trials == [("graph", outcome)]

@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 import dlprof_jupyter as dl
-from dlprof_jupyter.optimization import search
 from dlprof_jupyter.trials.worker import Worker
 
 pytestmark = pytest.mark.slow
@@ -42,15 +41,14 @@ def plain_step():
 USES = {
     "graph_width": lambda step, _: dl.graph_width(step),
     "tune": lambda step, _: dl.tune(step, budget=5),
-    "optimize": lambda step, model: dl.optimize(step, model),
+    # The remedies that compile do need it.
+    "optimize": lambda step, model: dl.optimize(step, model, only=["fold_norm"]),
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("use", USES)
-def test_a_plain_step_brings_no_dynamo_into_a_worker(use, imports, monkeypatch):
-    # The remedies that compile do need it.
-    monkeypatch.setattr(search, "REMEDIES", {"fold_norm": search.REMEDIES["fold_norm"]})
+def test_a_plain_step_brings_no_dynamo_into_a_worker(use, imports):
     USES[use](*plain_step())
     assert imports and not any(imports)
 

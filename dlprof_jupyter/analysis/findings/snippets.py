@@ -91,19 +91,9 @@ def setting_threads(count: int) -> str:
     return f"import torch\n\ntorch.set_num_threads({count})"
 
 
-def optimize_call(run: PreparedProfile, remedy: str | None) -> str:
-    """The call of `dl.optimize` that tries this remedy. Only the user can write its step."""
-    text = "Define `step`, which runs one step and returns its loss or output, and uncomment."
-    objects = {"model": model_of(run)}
-    if run.setup.optimizers or run.phases.get("optimizer"):
-        objects["optimizer"] = optimizers_of(run)[0]
-    text += "".join(f" `{role}` stands for yours." for role, name in objects.items() if not name)
-    arguments = ["step", *(name or role for role, name in objects.items())]
-    if remedy in _CHANGE_MORE_THAN_SPEED or (remedy == "compile" and run.trains):
-        arguments.append(f'allow=("{remedy}",)')
-    return by_hand(
-        text, f"import dlprof_jupyter\n\ndlprof_jupyter.optimize({', '.join(arguments)})"
-    )
+def trial_line(run: PreparedProfile, remedy: str) -> str:
+    needs_consent = remedy in _CHANGE_MORE_THAN_SPEED or (remedy == "compile" and run.trains)
+    return f"%%dlopt --only {remedy}" + (f" --allow {remedy}" if needs_consent else "")
 
 
 def _assignment(variable: str, remedy: str, **objects: str) -> str:

@@ -10,13 +10,16 @@ from dlprof_jupyter.optimization.equivalence import LOW_PRECISION
 from dlprof_jupyter.optimization.remedy import NotApplicable, Remedy, Stage, some
 from dlprof_jupyter.optimization.subject import Subject
 from dlprof_jupyter.optimization.survey import Survey
+from dlprof_jupyter.optimization.work_shares import Shares
 from dlprof_jupyter.torch_compat.onednn import only_converts_bf16, takes_bf16
 from dlprof_jupyter.torch_compat.trees import tree_leaves, tree_map_only
 
 
 class Bf16(Remedy):
     name = "bf16"
-    summary = "These modules ('' is the model) run under bf16 autocast, and return float32."
+    summary = "Calls run under bf16 autocast, and return float32."
+    saves = Shares(convolutions=0.5, products=0.6)
+    helped_by = ("allocator",)
     excludes = ("winograd", "fold_norm", "onednn_linear", "prepack", "fuse_depthwise", "int8")
     stage = Stage.STEP
     tolerance = LOW_PRECISION
@@ -25,6 +28,8 @@ class Bf16(Remedy):
     def plan(self, subject: Subject, survey: Survey) -> list[str]:
         if not takes_bf16() or only_converts_bf16():
             raise NotApplicable("this processor cannot multiply in bf16")
+        if not any(one.dtype == torch.float32 for one in subject.model.parameters()):
+            raise NotApplicable("the model has no float32 weights")
         return some(survey.entries, "the step calls none of the model's modules")
 
     def everything(self, subject: Subject) -> list[str]:

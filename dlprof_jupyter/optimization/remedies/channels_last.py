@@ -11,6 +11,7 @@ from dlprof_jupyter.optimization.layers.layout import is_standard, relaid
 from dlprof_jupyter.optimization.remedy import NotApplicable, Remedy, some
 from dlprof_jupyter.optimization.subject import Subject
 from dlprof_jupyter.optimization.survey import Survey
+from dlprof_jupyter.optimization.work_shares import Shares
 from dlprof_jupyter.torch_compat.module_calls import own_parameter
 
 _CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -19,6 +20,7 @@ _CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 class ChannelsLast(Remedy):
     name = "channels_last"
     summary = "Activations are stored channels-last from one convolution to the next."
+    saves = Shares(convolutions=0.2, norms_and_pooling=0.4)
 
     def plan(self, subject: Subject, survey: Survey) -> bool:
         paths = some(_paths(subject), "the model has no convolution over images or volumes")

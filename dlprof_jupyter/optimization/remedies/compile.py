@@ -18,13 +18,15 @@ from dlprof_jupyter.torch_compat.call_context import is_watched
 from dlprof_jupyter.torch_compat.compiling import asks_for_another_try, backend_named
 from dlprof_jupyter.torch_compat.trees import tree_leaves
 
-_Settings = list[str] | dict[str, list[str]]
+_Settings = list[str] | dict[str, list[str]] | str
 """The modules to compile; under "no_grad", only for calls that need no gradient."""
+_ALL_CALLS = "with_autograd"
+"""Stands for the whole model, in every call."""
 
 
 class Compile(Remedy):
     name = "compile"
-    summary = "These modules ('' is the model) run under torch.compile."
+    summary = "Calls run under torch.compile."
     stage = Stage.GRAPH
     # A compiler reads the modules' own code.
     excludes = (Stage.LAYERS, Stage.GRAPH)
@@ -41,6 +43,14 @@ class Compile(Remedy):
 
     def everything(self, subject: Subject) -> _Settings:
         return {"no_grad": [""]}
+
+    def in_code(self, subject: Subject, settings: _Settings) -> Any:
+        return _ALL_CALLS if settings == [""] else super().in_code(subject, settings)
+
+    def artifact(self, subject: Subject, settings: _Settings) -> _Settings:
+        if isinstance(settings, str) and settings != _ALL_CALLS:
+            raise ValueError(f"the only word is {_ALL_CALLS!r}")
+        return [""] if settings == _ALL_CALLS else settings
 
     def needs_consent(self, settings: _Settings) -> bool:
         return not isinstance(settings, dict)

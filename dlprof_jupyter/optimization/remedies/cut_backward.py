@@ -48,6 +48,12 @@ class CutBackward(Remedy):
     def everything(self, subject: Subject) -> dict[str, list[str]]:
         return {"freeze": [name for name, _ in subject.model.named_parameters()]}
 
+    def in_code(self, subject: Subject, settings: Any) -> Any:
+        return settings is True or {k: paths == [""] or paths for k, paths in settings.items()}
+
+    def artifact(self, subject: Subject, settings: dict[str, Any]) -> dict[str, list[str]]:
+        return {part: [""] if paths is True else paths for part, paths in settings.items()}
+
     def apply(self, subject: Subject, artifact: dict[str, list[str]], changes: Changes) -> None:
         _optimizers()
         idle = set(map(subject.model.get_parameter, artifact.get("freeze", ())))

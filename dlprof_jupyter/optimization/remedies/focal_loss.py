@@ -19,6 +19,7 @@ from dlprof_jupyter.optimization.reaching import reachable
 from dlprof_jupyter.optimization.remedy import Remedy, Stage, some
 from dlprof_jupyter.optimization.subject import Subject
 from dlprof_jupyter.optimization.survey import Survey
+from dlprof_jupyter.optimization.work_shares import Shares
 from dlprof_jupyter.torch_compat.call_context import is_watched
 from dlprof_jupyter.torch_compat.module_calls import is_bare
 
@@ -32,6 +33,8 @@ _MOST_REMEMBERED = 64
 class FasterFocalLoss(Remedy):
     name = "focal_loss"
     summary = "This loss gives way to dlprof_jupyter.nn.sigmoid_focal_loss where they agree."
+    saves = Shares(other=0.6)
+    looks_into_step = True
     stage = Stage.STEP
     needs_model = False
 

@@ -15,6 +15,7 @@ from dlprof_jupyter.optimization.remedies.channels_last import ConvertsInput
 from dlprof_jupyter.optimization.remedy import Remedy, some
 from dlprof_jupyter.optimization.subject import Subject
 from dlprof_jupyter.optimization.survey import Survey
+from dlprof_jupyter.optimization.work_shares import Shares
 from dlprof_jupyter.torch_compat.call_context import without_subclasses_or_modes
 from dlprof_jupyter.torch_compat.module_calls import is_bare
 
@@ -25,6 +26,7 @@ _IN_SEQUENCE = nn.Sequential.forward
 class FoldNorm(Remedy):
     name = "fold_norm"
     summary = "Each convolution does the work of the fixed norm after it."
+    saves = Shares(convolutions=0.1, norms_and_pooling=0.5)
 
     def plan(self, subject: Subject, survey: Survey) -> list[_Chain]:
         chains = []

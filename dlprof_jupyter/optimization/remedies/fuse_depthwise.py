@@ -22,6 +22,7 @@ from dlprof_jupyter.optimization.layers.region import add_regions
 from dlprof_jupyter.optimization.remedy import Remedy, some
 from dlprof_jupyter.optimization.subject import Subject
 from dlprof_jupyter.optimization.survey import Survey, Use
+from dlprof_jupyter.optimization.work_shares import Shares
 
 _Pair = tuple[str, str, int]
 _POINTWISE = ((1, 1), (1, 1), (0, 0))
@@ -31,6 +32,8 @@ _UNTIMED_ROWS = 56
 class FuseDepthwise(Remedy):
     name = "fuse_depthwise"
     summary = "Depthwise and pointwise convolutions run together, this many rows at a time."
+    saves = Shares(convolutions=0.1)
+    trial_cost = 1.5
 
     def plan(self, subject: Subject, survey: Survey) -> list[_Pair]:
         timed: dict[Any, int] = {}

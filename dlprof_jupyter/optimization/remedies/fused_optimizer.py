@@ -1,11 +1,14 @@
 """Updates all parameters in one call. The optimizer's settings and state stay as they are."""
 
+import weakref
 from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import SGD, Adagrad, Adam, Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from dlprof_jupyter.base.errors import ArgumentError
 from dlprof_jupyter.optimization.changes import Changes
@@ -13,6 +16,7 @@ from dlprof_jupyter.optimization.layers.guards import PLAIN_TYPES
 from dlprof_jupyter.optimization.remedy import NotApplicable, Remedy, Stage
 from dlprof_jupyter.optimization.subject import Subject
 from dlprof_jupyter.optimization.survey import Survey
+from dlprof_jupyter.optimization.work_shares import Shares
 from dlprof_jupyter.torch_compat import optimizers
 from dlprof_jupyter.torch_compat.call_context import is_watched
 
@@ -24,12 +28,15 @@ _kind_of = attrgetter("dtype", "layout", "is_cpu")
 class FusedOptimizer(Remedy):
     name = "fused_optimizer"
     summary = "The optimizer updates all parameters in one call, with the state that it has."
+    saves = Shares(optimizer=0.65)
     stage = Stage.STEP
     needs_model = False
 
     def plan(self, subject: Subject, survey: Survey) -> str:
         if (optimizer := subject.optimizer) is None:
-            raise NotApplicable("no optimizer was given")
+            raise NotApplicable("there is no optimizer")
+        if optimizers.replaced_gathering(optimizer):
+            raise NotApplicable("it is applied already")
         mode, groups = _mode_of(optimizer), optimizer.param_groups
         if not optimizers.takes_torchs_step(optimizer) or any(mode not in one for one in groups):
             raise NotApplicable(f"this {type(optimizer).__name__} has no fused or foreach form")
@@ -38,11 +45,41 @@ class FusedOptimizer(Remedy):
         return mode
 
     def apply(self, subject: Subject, artifact: Any, changes: Changes) -> None:
-        if (optimizer := subject.optimizer) is None:
-            raise ArgumentError("fused_optimizer needs the optimizer: pass optimizer=.")
-        if optimizers.takes_torchs_step(optimizer):
+        if (optimizer := subject.optimizer) is not None:
             changes.callback(optimizers.replace_gathering, optimizer, None)
-            optimizers.replace_gathering(optimizer, _UpdateFirst(optimizer))
+            _take_over(optimizer)
+        elif next(subject.model.parameters(), None) is not None:
+            changes.callback(_EveryOptimizerOf(subject.model).close)
+        else:
+            raise ArgumentError("fused_optimizer needs the optimizer: pass optimizer= or model=.")
+
+
+class _EveryOptimizerOf:
+    """Frameworks make a new optimizer for each run, so each is taken over at its first step."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = weakref.ref(model)
+        self._is_ours = WeakIdKeyDictionary()
+        self._hook = register_optimizer_step_pre_hook(self._meet)
+        weakref.finalize(model, self._hook.remove)
+
+    def close(self) -> None:
+        self._hook.remove()
+        for optimizer in [one for one, is_ours in self._is_ours.items() if is_ours]:
+            optimizers.replace_gathering(optimizer, None)
+
+    def _meet(self, optimizer: Optimizer, *_: Any) -> None:
+        model = None if is_watched() or optimizer in self._is_ours else self._model()
+        if model is not None:
+            held = {id(one) for group in optimizer.param_groups for one in group["params"]}
+            self._is_ours[optimizer] = any(id(one) in held for one in model.parameters())
+            if self._is_ours[optimizer]:
+                _take_over(optimizer)
+
+
+def _take_over(optimizer: Optimizer) -> None:
+    if optimizers.takes_torchs_step(optimizer):
+        optimizers.replace_gathering(optimizer, _UpdateFirst(optimizer))
 
 
 def _mode_of(optimizer: Optimizer) -> str:

@@ -12,11 +12,13 @@ from dlprof_jupyter.optimization.layers.linear import Linear
 from dlprof_jupyter.optimization.remedy import NotApplicable, Remedy
 from dlprof_jupyter.optimization.subject import Subject
 from dlprof_jupyter.optimization.survey import Survey
+from dlprof_jupyter.optimization.work_shares import Shares
 
 
 class Int8(Remedy):
     name = "int8"
     summary = "These linear layers multiply in int8, from a quantised copy of their weights."
+    saves = Shares(products=0.65)
     tolerance = LOW_PRECISION
     side_effect = "Linear layers would multiply 8-bit integers, which costs precision."
 

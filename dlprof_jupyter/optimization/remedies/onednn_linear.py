@@ -6,11 +6,13 @@ from dlprof_jupyter.optimization.layers.linear import Linear
 from dlprof_jupyter.optimization.remedy import Remedy, some
 from dlprof_jupyter.optimization.subject import Subject
 from dlprof_jupyter.optimization.survey import Survey
+from dlprof_jupyter.optimization.work_shares import Shares
 
 
 class OnednnLinear(Remedy):
     name = "onednn_linear"
     summary = "These linear layers run in oneDNN instead of MKL."
+    saves = Shares(products=0.2)
 
     def plan(self, subject: Subject, survey: Survey) -> list[str]:
         return some(list(large_linears(subject, survey)), "no large linear layer runs in float32")

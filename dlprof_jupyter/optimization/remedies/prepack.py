@@ -15,11 +15,13 @@ from dlprof_jupyter.optimization.layers.region import add_regions
 from dlprof_jupyter.optimization.remedy import Remedy
 from dlprof_jupyter.optimization.subject import Subject
 from dlprof_jupyter.optimization.survey import Survey
+from dlprof_jupyter.optimization.work_shares import Shares
 
 
 class Prepack(Remedy):
     name = "prepack"
     summary = "These layers keep a copy of their weights in oneDNN's own layout."
+    saves = Shares(convolutions=0.08, products=0.25)
 
     def plan(self, subject: Subject, survey: Survey) -> list[str]:
         layers = {**survey.convolutions, **large_linears(subject, survey)}

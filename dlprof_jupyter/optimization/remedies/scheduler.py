@@ -14,7 +14,7 @@ _WIDE_ENOUGH = 1.4
 
 class Scheduler(Compile):
     name = "scheduler"
-    summary = "These modules ('' is the model) run their branches side by side."
+    summary = "Branches run side by side."
     backend = "dlprof"
 
     def plan(self, subject: Subject, survey: Survey) -> Any:

@@ -17,6 +17,7 @@ from dlprof_jupyter.optimization.remedies.channels_last import ConvertsInput
 from dlprof_jupyter.optimization.remedy import Remedy, some
 from dlprof_jupyter.optimization.subject import Subject
 from dlprof_jupyter.optimization.survey import Survey, Use
+from dlprof_jupyter.optimization.work_shares import Shares
 from dlprof_jupyter.torch_compat.call_context import without_subclasses
 
 # Below this, the transforms cost more than the arithmetic that they save.
@@ -26,6 +27,8 @@ _FEWEST_CHANNELS = 32
 class Winograd(Remedy):
     name = "winograd"
     summary = "3 × 3 convolutions use Winograd's algorithm: the tile, by pixels in the batch."
+    saves = Shares(convolutions=0.3)
+    trial_cost = 1.5
     helped_by = ("channels_last",)
 
     def plan(self, subject: Subject, survey: Survey) -> dict[str, dict[int, int]]:

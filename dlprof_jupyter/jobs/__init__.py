@@ -1,0 +1,1 @@
+"""Whole jobs: finds their models and batches, and proves the remedies on the job itself."""

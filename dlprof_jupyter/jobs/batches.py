@@ -1,0 +1,71 @@
+"""Sorts a model's batches into kinds, and chooses a few that stand for all of its time."""
+
+import math
+import statistics
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from dlprof_jupyter.jobs.kept_calls import Round
+from dlprof_jupyter.torch_compat.trees import tensors_in
+
+_SIZES_AN_OCTAVE = 3
+_MOST_CHOSEN, _MOST_REPEATS = 4, 8
+# A backward pass costs about two forward ones.
+_WITH_BACKWARD = 3
+
+
+class Kind(NamedTuple):
+    trains: bool
+    with_grad: bool
+    path: str
+    size: int
+    """The logarithm of the largest input's, rounded."""
+
+    @staticmethod
+    def of(path: str, module: nn.Module, arguments: Any) -> "Kind":
+        largest = max((one.numel() for one in tensors_in(arguments)), default=0)
+        size = round(_SIZES_AN_OCTAVE * math.log2(max(1, largest)))
+        return Kind(module.training, torch.is_grad_enabled(), path, size)
+
+
+@dataclass
+class Batches:
+    """Those of one kind."""
+
+    example: Round = field(default_factory=list)
+    forward_seconds: list[float] = field(default_factory=list)
+
+    @property
+    def each_seconds(self) -> float:
+        trains = any(call.gradients for call in self.example)
+        # The first may have met cold caches.
+        return statistics.median_low(self.forward_seconds) * (_WITH_BACKWARD if trains else 1)
+
+    @property
+    def seconds(self) -> float:
+        return self.each_seconds * len(self.forward_seconds)
+
+
+def representative(kinds: dict[Kind, Batches], most_seconds: float) -> list[Batches]:
+    """Each choice stands for an equal share of the time, so a quick one is repeated."""
+    ordered = [kinds[kind] for kind in sorted(kinds) if kinds[kind].example]
+    ends = list(accumulate(one.seconds for one in ordered))
+
+    def chosen(count: int) -> list[Batches]:
+        middles = ((n + 0.5) / count * ends[-1] for n in range(count))
+        picks = [ordered[sum(end < middle for end in ends)] for middle in middles]
+        longest = max(one.each_seconds for one in picks)
+        if all(one is picks[0] for one in picks):
+            return picks[:1]
+        repeats = (
+            min(_MOST_REPEATS, round(longest / max(one.each_seconds, 1e-9))) for one in picks
+        )
+        return [one for one, times in zip(picks, repeats, strict=True) for _ in range(times)]
+
+    choices = [chosen(count) for count in range(_MOST_CHOSEN, 0, -1)]
+    fitting = (one for one in choices if sum(b.each_seconds for b in one) <= most_seconds)
+    return next(fitting, choices[-1])
