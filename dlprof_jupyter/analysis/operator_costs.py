@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from dlprof_jupyter.analysis.traffic import TensorSpec, dense, traffic
 from dlprof_jupyter.base.dtypes import find_dtype
 
+PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::_addmm_activation")
+
 Shapes = Sequence[Any]
 Values = Sequence[Any]
 # FLOPs, and elements written.

@@ -1,8 +1,11 @@
-"""Percentiles of step time, and what recording did to it."""
+"""Percentiles of step time, throughput, and what recording did to it."""
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
+
+from dlprof_jupyter.profiles.facts import Generation
 
 _ENOUGH = 5
 # In real code an event costs about this many times what it does in a tight loop, and at most that.
@@ -13,9 +16,11 @@ TRUSTED_ESTIMATE = 1.25
 
 
 def main_steps(steps: pd.DataFrame) -> pd.DataFrame:
-    """The steps that a run is about: its training steps, if it has any."""
-    training = steps[steps["kind"] == "train"]
-    return training if len(training) else steps
+    """The steps that a run is about: those that train, or else those that decode, or all."""
+    for kind in ("train", "decode"):
+        if len(some := steps[steps["kind"] == kind]):
+            return some
+    return steps
 
 
 def steady_steps(steps: pd.DataFrame) -> pd.DataFrame:
@@ -32,6 +37,22 @@ def step_stats(steps: pd.DataFrame) -> dict[str, Any]:
         return {}
     times = steady_steps(steps)["total_ms"]
     return {f"step_p{level}_ms": float(times.quantile(level / 100)) for level in (50, 95, 99)}
+
+
+def throughput_stats(
+    steps: pd.DataFrame, slowdown: float | None, generation: Generation | None = None
+) -> dict[str, Any]:
+    """Fields for `Stats`. Steps may differ in size, so all after warm-up count."""
+    main = main_steps(steps)
+    rates: dict[str, Any] = {"first_token_ms": generation and generation.first_token_ms}
+    if generation and not (main["kind"] == "train").any():
+        return {**rates, "tokens_per_s": generation.tokens_per_s}
+    warm = main if main["warmup"].all() else main[~main["warmup"]]
+    ms = (warm["total_ms"] / np.where(warm["recorded"], slowdown or 1, 1)).sum()
+    for name in ("samples", "tokens"):
+        if ms > 0 and warm[name].notna().all():
+            rates[f"{name}_per_s"] = float(1e3 * warm[name].sum() / ms)
+    return rates
 
 
 def slowdown_stats(steps: pd.DataFrame, recorded_ns: int, overhead_ns: float) -> dict[str, Any]:

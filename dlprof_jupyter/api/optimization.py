@@ -94,7 +94,7 @@ class Optimization(Result):
 
     `remedies` are those that `apply` applies. `speedup` is the original's time over the winner's,
     or 1 if nothing was kept, and `interval` is its 95% interval. `difference` is the largest that
-    was seen in any output.
+    was seen in any output. `batch_size` is the best for a job of inference, and otherwise None.
     """
 
     def __init__(
@@ -111,6 +111,7 @@ class Optimization(Result):
         self.interval = (proof.low, proof.high) if proof else (1.0, 1.0)
         self.tolerance = "; ".join(dict.fromkeys(found.tolerance for _, found in searches))
         self.notes = [note for _, found in searches for note in notes_of(found)]
+        self.batch_size = report.batch_sizes.best if report.batch_sizes else None
         _alive.add(self)
         optimizations.publish(report, in_place_of)
 
@@ -179,7 +180,8 @@ def _report(searched: Searched, given: Subject | None) -> OptimizationReport:
         ModelReport(names[id(one.model)], identity_of(one.model), found._replace(artifacts={}))
         for one, found in searched.searches
     ]
-    return OptimizationReport(models, code_for(plans, names), searched.is_job, searched.proof)
+    code = code_for(plans, names)
+    return OptimizationReport(models, code, searched.is_job, searched.proof, searched.batch_sizes)
 
 
 def _names(subjects: list[Subject], given: Subject | None) -> dict[int, str]:

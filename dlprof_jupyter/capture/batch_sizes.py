@@ -18,7 +18,7 @@ class BatchReader:
 
     def __init__(self, model: nn.Module) -> None:
         modules = list(nn.Module.modules(model))
-        self.watches = any(_takes_sequences_first(one) for one in modules)
+        self.watches = any(takes_sequences_first(one) for one in modules)
         """Whether the axis is yet to be learnt from a layer that takes the sequence first."""
         self._axis = None if self.watches else 0
         self._shape: tuple[int, ...] = ()
@@ -57,7 +57,7 @@ class BatchReader:
 
     def learn(self, layer: nn.Module, args: tuple[Any, ...]) -> int:
         """The samples, if this call of a layer shows them."""
-        if not _takes_sequences_first(layer) or not args:
+        if not takes_sequences_first(layer) or not args:
             return 0
         if isinstance(args[0], PackedSequence):
             size = int(args[0].batch_sizes[0])
@@ -71,7 +71,7 @@ class BatchReader:
         return size if axes else 0
 
 
-def _takes_sequences_first(module: nn.Module) -> bool:
+def takes_sequences_first(module: nn.Module) -> bool:
     return isinstance(module, _SEQUENCE_LAYERS) and not module.batch_first
 
 

@@ -17,7 +17,7 @@ from dlprof_jupyter import capture
 from dlprof_jupyter.analysis.breakdowns import NS_PER_MS, creation_totals, phase_table, tables_from
 from dlprof_jupyter.analysis.call_sites import numbered_sites
 from dlprof_jupyter.analysis.events import LABEL
-from dlprof_jupyter.analysis.step_times import slowdown_stats, step_stats
+from dlprof_jupyter.analysis.step_times import slowdown_stats, step_stats, throughput_stats
 from dlprof_jupyter.base.errors import DlprofError
 from dlprof_jupyter.capture.aggregator import Aggregator
 from dlprof_jupyter.capture.clock import Clock
@@ -132,6 +132,7 @@ class Run:
         phases = ledger.close(now)
         phases["other"] += compile_ns
         steps = self._steps.finish(self.tracker.last_pass_ended, failed=failure is not None)
+        steps = self.tracker.tokens.with_tokens(steps)
         tables = tables_from(ledger.tally)
         tables["ops"] = _with_timed_labels(tables["ops"], self.tracker.labels)
         memory_stats, memory_tables = self._aggregator.memory.results()
@@ -140,7 +141,7 @@ class Run:
         sampled = ledger.unrecorded_ns > (_INSTANT_NS if steps["recorded"].all() else 0)
         # On crowded cores, recording's own work waits for one as all else does.
         on_a_core = max(0.1, 1 - (usage["usage"].queued_ms or 0) * NS_PER_MS / max(now, 1))
-        stats = {
+        stats: dict[str, Any] = {
             "sampled": sampled,
             "coverage": min(1.0, ledger.covered_ns / now) if sampled else 1.0,
             "recorded_share": ledger.recorded_ns / max(now, 1),
@@ -157,6 +158,9 @@ class Run:
             **step_stats(steps),
             **slowdown_stats(steps, ledger.recorded_ns, ledger.overhead_ns / on_a_core),
         }
+        generation = self.tracker.tokens.generation(stats.get("slowdown"))
+        stats |= throughput_stats(steps, stats.get("slowdown"), generation)
+        stats |= {"generation": generation, "feeds": self.tracker.tokens.feeds()}
         if self._memory and (sampled or self._missed_other_threads):
             stats["peak_sampled"] = True
         events = self._aggregator.timeline.table()

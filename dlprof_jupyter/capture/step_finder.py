@@ -77,11 +77,18 @@ class StepFinder:
         return ended
 
     def model_begins(
-        self, now: int, model: ModuleNode, training: bool, with_grad: bool, may_end: bool
+        self,
+        now: int,
+        model: ModuleNode,
+        training: bool,
+        with_grad: bool,
+        opens_a_prompt: bool,
+        may_end: bool,
     ) -> bool:
         ended, has_parameters = False, model.has_parameters
         if may_end and self._model is not None:
-            if model in self._models or (has_parameters and self._flags & BACKWARD):
+            is_again = opens_a_prompt or model in self._models
+            if is_again or (has_parameters and self._flags & BACKWARD):
                 ended = self._cut_between_passes(now)
             elif has_parameters and self._model.has_parameters and not self._with_grad:
                 # A teacher's pass must not be joined to the validation before it.

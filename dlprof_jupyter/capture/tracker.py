@@ -18,6 +18,8 @@ from dlprof_jupyter.capture.module_paths import ModulePaths
 from dlprof_jupyter.capture.sampler import Sampler
 from dlprof_jupyter.capture.setup_notes import SetupNotes
 from dlprof_jupyter.capture.step_finder import StepFinder
+from dlprof_jupyter.capture.token_batches import Stage, TokenReader
+from dlprof_jupyter.capture.token_log import TokenLog
 from dlprof_jupyter.torch_compat.call_context import hidden_from_compiler
 
 # Which phases may interrupt which: an optimizer runs closures, and a module may train another.
@@ -77,6 +79,7 @@ class Tracker:
         """Calls and nanoseconds of each label, over the whole run."""
         self.compile_ns = self.last_pass_ended = self._optimizers_noted = 0
         self.saw_other_threads = False
+        self.tokens = TokenLog()
         self.lock = threading.RLock()
         self._clock, self._ledger, self._steps = clock, ledger, steps
         self._collector, self._sampler, self._paths = collector, sampler, paths
@@ -87,6 +90,7 @@ class Tracker:
         self._previous_phase: str | None = None
         self._parts: dict[Hashable, _Part] = {}
         self._readers: dict[ModuleNode, BatchReader] = {}
+        self._token_readers: dict[ModuleNode, TokenReader] = {}
         self._learning: BatchReader | None = None
         self._thread = _ThreadState()
         self._open_labels: dict[int, _Entered] = {}
@@ -124,9 +128,19 @@ class Tracker:
             training, with_grad = module.training, torch.is_grad_enabled()
             self._setup.modes[node, training, with_grad] = None
             phase = "loss" if node.is_loss else "forward"
-            self._enter_span(entered, phase, (node, with_grad), (node, training, with_grad))
-            if entered.phase is not None and self._steps.samples < 0:
-                self._read_batch(node, module, args, kwargs)
+            if (reader := self._token_readers.get(node)) is None:
+                reader = self._token_readers[node] = TokenReader(module)
+            tokens = reader.read(args, kwargs, training and with_grad) if reader.applies else None
+            stage = tokens and tokens.stage
+            opens = stage is Stage.PREFILL and self.tokens.last_stage is not stage
+            identity = node, with_grad, stage is Stage.DECODE
+            self._enter_span(entered, phase, identity, (node, training, with_grad, opens))
+            if entered.phase is not None:
+                if self._steps.samples < 0:
+                    self._read_batch(node, module, args, kwargs)
+                if tokens:
+                    now, recorded = self._clock.now(), self._ledger.recording
+                    self.tokens.add(now, node.path, module, tokens, with_grad, recorded)
         entered.module = node, module
         modules.append(entered)
         self._collector.enter(entered, node)
@@ -273,7 +287,7 @@ class Tracker:
         entered: _Entered,
         phase: str,
         identity: Hashable,
-        call: tuple[ModuleNode, bool, bool] | None = None,
+        call: tuple[ModuleNode, bool, bool, bool] | None = None,
     ) -> None:
         with self.lock:
             if self._finished or not (threading.get_ident() == self._driver_id or self._drives()):
@@ -301,7 +315,8 @@ class Tracker:
                     now = self._step_ended(now)
             elif phase == "data" and steps.fetch_begins(now, not spans):
                 now = self._step_ended(now)
-            key = phase, identity, self._previous_phase
+            # Prompts are few, so the first, which is always recorded, must stand for the others.
+            key = phase, identity, None if call and call[3] else self._previous_phase
             if (part := self._parts.get(key)) is None:
                 part = self._parts[key] = _Part()
             if part.step != ledger.step:

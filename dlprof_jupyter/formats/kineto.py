@@ -23,7 +23,7 @@ from dlprof_jupyter.analysis.events import (
 )
 from dlprof_jupyter.analysis.memory import Allocation, MemoryTracker
 from dlprof_jupyter.analysis.signatures import SignatureTable
-from dlprof_jupyter.analysis.step_times import step_stats
+from dlprof_jupyter.analysis.step_times import step_stats, throughput_stats
 from dlprof_jupyter.analysis.tally import Tally
 from dlprof_jupyter.analysis.timeline import Timeline, busy_time
 from dlprof_jupyter.analysis.trace_phases import infer_phases, time_by_phase
@@ -108,6 +108,7 @@ def read_trace(trace: Trace, name: str) -> tuple[int | None, ProfileData]:
             device_busy_ms=busy_time(on_device) / NS_PER_MS if on_device else None,
             origin_ns=reader.on_clock(origin, trace.base_time_nanoseconds or 0),
             **step_stats(steps),
+            **throughput_stats(steps, None),
             **memory_stats,
         ),
         environment=Environment(

@@ -3,7 +3,7 @@
 import inspect
 import io
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
@@ -25,6 +25,7 @@ class KeptArguments:
     def __init__(self, arguments: Any) -> None:
         self._parts: list[Any] = []
         places: dict[int, int] = {}
+        # Kept alive, so that no id is used twice.
         originals = []
 
         class Splitter(pickle.Pickler):
@@ -44,9 +45,11 @@ class KeptArguments:
     def bytes(self) -> int:
         return sum(one.numel() * one.element_size() for one in self._parts if _is_data(one))
 
-    def fresh(self) -> Any:
+    def fresh(self, change: Callable[[Tensor], Tensor] | None = None) -> Any:
         # The original was no leaf, so the model may have changed it in place.
         parts = [one.clone() if _is_data(one) and one.requires_grad else one for one in self._parts]
+        if change:
+            parts = [change(one) if _is_data(one) else one for one in parts]
 
         class Joiner(pickle.Unpickler):
             def persistent_load(self, place: int) -> Any:
@@ -80,13 +83,13 @@ class KeptCall:
         for module, training in zip(self.module.modules(), self.training, strict=True):
             module.training = training
 
-    def make_again(self, sign: int) -> Any:
+    def make_again(self, sign: int, change: Callable[[Tensor], Tensor] | None = None) -> Any:
         with (
             torch.inference_mode(self._autograd[0]),
             torch.set_grad_enabled(self._autograd[1]),
             torch.autocast("cpu", *self._autocast),
         ):
-            args, kwargs = self.arguments.fresh()
+            args, kwargs = self.arguments.fresh(change)
             outputs = self.module(*args, **kwargs)
         if self.gradients:
             tensors = tensors_in(outputs)

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.optim import Optimizer
 
+from dlprof_jupyter.jobs.batch_sizes import time_batch_sizes
 from dlprof_jupyter.jobs.batches import Batches, Kind, representative
 from dlprof_jupyter.jobs.kept_calls import KeptCall, StandInStep
 from dlprof_jupyter.jobs.progress import share_done
 from dlprof_jupyter.jobs.watching import JobWatch, Place
 from dlprof_jupyter.optimization.changes import Call
+from dlprof_jupyter.optimization.outcomes import BatchSizes
 from dlprof_jupyter.optimization.remedy import NotApplicable, Remedy
 from dlprof_jupyter.optimization.subject import Subject
 from dlprof_jupyter.optimization.survey import Survey
@@ -149,6 +151,17 @@ class Scout(ExitStack):
         optimizer = next(iter(seen.optimizers), None)
         steps = self._seen(position).seconds / max(sum(one.each_seconds for one in chosen), 1e-9)
         return self.enter_context(snapshot_of(step, model, optimizer)), steps
+
+    def batch_sizes(self, position: int, seconds: float) -> BatchSizes | None:
+        """For the kind of batch that takes most of that model's time."""
+        kinds = self._watch.models[position].kinds
+        usual = max(
+            (one for one in kinds.values() if one.example),
+            key=lambda one: one.seconds,
+            default=None,
+        )
+        trains = any(kind.trains for kind in kinds)
+        return None if trains or not usual else time_batch_sizes(usual.example, seconds)
 
     def _seen(self, position: int) -> ModelSeen:
         model = self._watch.models[position]

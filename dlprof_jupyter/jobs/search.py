@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from dlprof_jupyter.jobs.scouting import JobSeen, ModelSeen, Scout
 from dlprof_jupyter.optimization.earlier_searches import EarlierSearch
 from dlprof_jupyter.optimization.equivalence import EXACT
 from dlprof_jupyter.optimization.judge import Judge, judging
-from dlprof_jupyter.optimization.outcomes import JobProof, Outcome, SearchResult, Trial
+from dlprof_jupyter.optimization.outcomes import BatchSizes, JobProof, Outcome, SearchResult, Trial
 from dlprof_jupyter.optimization.remedy import Choice, NotApplicable, Remedy, Stage
 from dlprof_jupyter.optimization.request import Request
 from dlprof_jupyter.optimization.runner import NotOneStep, Runner
@@ -30,6 +30,7 @@ from dlprof_jupyter.trials.scratch import scratch_folder
 
 # Shares of the budget.
 _SCOUTING, _ON_THE_JOB, _MOST_FOR_PROOF, _STAND_IN_STEP = 0.15, 0.1, 0.3, 1 / 250
+_ON_BATCH_SIZES = 0.04
 _LEAST_SHARE_OF_JOB = 0.03
 _SECONDS_TO_START = 15
 
@@ -40,6 +41,7 @@ class Searched:
     proof: JobProof | None = None
     is_job: bool = False
     """Otherwise the function is one step, and its search has its own proof."""
+    batch_sizes: BatchSizes | None = None
 
 
 def search(
@@ -88,9 +90,10 @@ class _JobSearch:
                     for remedy in self.request.remedies
                     if remedy.looks_into_step
                 }
+                sizes = self._batch_sizes(scout, models[0])
             if step:
                 found = search_step(step, self.request, self.deadline, self.show, False)
-                return Searched([(step, found)])
+                return Searched([(step, found)], batch_sizes=sizes)
             race = JobRace(self.snapshot, seen, self.request.quality is not None)
             around = self._search_outside(race, models[0].position, outside)
             winners = self._search_each(seen, models, stand_ins)
@@ -100,7 +103,7 @@ class _JobSearch:
             artifacts=around.artifacts | first.artifacts,
             trials=around.trials + first.trials,
         )
-        return self._proved(race, winners)
+        return replace(self._proved(race, winners), batch_sizes=sizes)
 
     def _looked(self, scout: Hosted[Scout]) -> JobSeen:
         try:
@@ -108,6 +111,17 @@ class _JobSearch:
         except TrialError as error:
             advice = "" if self.deadline.left else " Raise budget."
             raise TrialError(f"The copy of the job did not run. {error}{advice}") from error
+
+    def _batch_sizes(self, scout: Hosted[Scout], model: ModelSeen) -> BatchSizes | None:
+        if len(self.request.remedies) == 1:
+            return None
+        self.show("other batch sizes", ())
+        try:
+            seconds = _ON_BATCH_SIZES * self.request.budget
+            return scout.call(Scout.batch_sizes, model.position, seconds)
+        except TrialError:
+            # A large batch may have run out of memory, which says nothing about the remedies.
+            return None
 
     def _stand_in(
         self, scout: Hosted[Scout], model: ModelSeen, folder: Path

@@ -65,6 +65,18 @@ class Extent(Enum):
     FIRST_STEPS = auto()
 
 
+class BatchSizes(NamedTuple):
+    now: int
+    samples_per_s: dict[int, float]
+
+    @property
+    def best(self) -> int:
+        """The smallest that is about as fast as any, if it is clearly faster than now."""
+        rates = self.samples_per_s
+        near = min(size for size, rate in rates.items() if rate >= 0.95 * max(rates.values()))
+        return near if rates[near] >= 1.1 * rates[self.now] else self.now
+
+
 class JobProof(NamedTuple):
     speedup: Speedup
     extent: Extent

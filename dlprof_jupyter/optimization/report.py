@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from dlprof_jupyter.base.report_store import Reports
-from dlprof_jupyter.optimization.outcomes import JobProof, SearchResult
+from dlprof_jupyter.optimization.outcomes import BatchSizes, JobProof, SearchResult
 from dlprof_jupyter.profiles.profile import ModelIdentity
 from dlprof_jupyter.trials.timing import Speedup
 
@@ -20,6 +20,7 @@ class OptimizationReport(NamedTuple):
     is_job: bool = False
     """Otherwise the figures are for one step."""
     job: JobProof | None = None
+    batch_sizes: BatchSizes | None = None
     is_applied: bool = False
     unfinished: str | None = None
     """What the search is doing, or why it stopped."""

@@ -93,6 +93,48 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     onednn_enabled: bool | None = None
 
 
+class Feed(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The batches of tokens that one outermost module got, with or without autograd."""
+
+    path: str
+    with_grad: bool = False
+    batches: int
+    batch_size: int
+    tokens: int
+    computed: int
+    """With the padding."""
+    when_trimmed: int
+    """What would be computed if each batch were padded only to its longest text."""
+    when_sorted: int
+    framework: str | None = None
+    """`pipeline`, `trainer` or `sentence_transformer`."""
+    caller_type: str | None = None
+    caller: str | None = None
+    """Python that reaches that framework's object from a cell after the run."""
+
+
+class Generation(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Text that was made a token at a time. The cost of recording is taken off its times."""
+
+    path: str
+    calls: int
+    rows: int = 1
+    prompt_tokens: int = 0
+    decoded_tokens: int
+    """Those after each text's first."""
+    recomputed_tokens: int = 0
+    prefill_ms: float
+    decode_ms: float
+    first_token_ms: float | None = None
+    step_ms: float | None = None
+    tokens_per_s: float | None = None
+    weight_type: str | None = None
+    read_bytes_per_s: float | None = None
+    """How fast the model's own weights can be read."""
+    weights_per_s: dict[str, float] = {}
+    """By type, how fast a product of `rows` rows goes through its weights."""
+
+
 class Stats(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Figures about the whole run. The reference page describes each one."""
 
@@ -106,6 +148,9 @@ class Stats(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     step_p50_ms: float | None = None
     step_p95_ms: float | None = None
     step_p99_ms: float | None = None
+    samples_per_s: float | None = None
+    tokens_per_s: float | None = None
+    first_token_ms: float | None = None
     cpu_ms: float | None = None
     page_faults: int | None = None
     compile_ms: float | None = None
@@ -122,6 +167,8 @@ class Stats(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     origin_ns: int | None = None
     usage: Usage | None = None
     setup: Setup | None = None
+    feeds: list[Feed] = []
+    generation: Generation | None = None
 
 
 class Environment(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -125,6 +125,8 @@ SCHEMAS: dict[str, dict[str, str]] = {
         "warmup": FLAG,
         "kind": REPEATED_TEXT,
         "samples": OPTIONAL_COUNT,
+        "tokens": OPTIONAL_COUNT,
+        "padding": OPTIONAL_COUNT,
         "rank": OPTIONAL_COUNT,
     },
     "lines": {

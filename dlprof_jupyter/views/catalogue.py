@@ -13,6 +13,7 @@ from dlprof_jupyter.views import (
     code,
     drilldowns,
     findings,
+    generation,
     memory,
     modules,
     overview,
@@ -42,6 +43,7 @@ def _ranks(profile: ProfileData, options: ViewOptions) -> Iterable[Block]:
 VIEWS = {
     "overview": View("Overview", overview.overview),
     "findings": View("Findings", findings.findings, all_ranks=True),
+    "generation": View("Generation", generation.generation),
     "code": View("Code", code.code, ("lines",)),
     "operators": View("Operators", drilldowns.operators, ("ops",)),
     "primitives": View("Primitives", drilldowns.primitives, ("primitives",)),
@@ -61,6 +63,7 @@ def views_of(profile: ProfileData) -> list[tuple[str, str]]:
         (name, view.title)
         for name, view in VIEWS.items()
         if not view.needs or any(len(getattr(shown, table)) for table in view.needs)
+        if name != "generation" or profile.stats.generation
         if name != "ranks" or _has_several_ranks(profile)
     ]
 

@@ -11,6 +11,7 @@ from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.views import costliest, headlines
 from dlprof_jupyter.views.blocks import Block, Columns, Row, ViewOptions, row_of, table_of
 from dlprof_jupyter.views.call_counts import calls_in, shown
+from dlprof_jupyter.views.generation import stages_by_operator
 
 _MOST_ROWS, _MOST_CHILDREN, _LONGEST_NAME = 300, 40, 300
 
@@ -42,6 +43,7 @@ def operators(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
     ops["shapes"] = ops["shapes"].where(ops["shapes"].notna(), None)
     if len(headlines.operators_of(profile)):
         yield costliest.operators_chart(profile, options)
+    yield from stages_by_operator(profile)
     yield table_of(
         "Operators and labels",
         f"Open a row for its shapes, then the calls beneath; {headlines.basis(profile)}.",

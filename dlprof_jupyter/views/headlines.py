@@ -7,9 +7,19 @@ import pandas as pd
 from dlprof_jupyter.analysis.findings.finding import Finding
 from dlprof_jupyter.analysis.plausibility import cores_busy, recording_slowdown, share_of
 from dlprof_jupyter.analysis.step_times import main_steps
-from dlprof_jupyter.base.units import UNKNOWN, count, counted, duration, is_known, percent, scaled
+from dlprof_jupyter.base.units import (
+    UNKNOWN,
+    count,
+    counted,
+    duration,
+    is_known,
+    percent,
+    rate,
+    scaled,
+)
 from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.views.blocks import Figure, Text
+from dlprof_jupyter.views.generation import generation_figures, stages_in_words
 
 _PHASE_SUBJECTS = {
     "data": "Waiting for data",
@@ -83,6 +93,8 @@ def verdict(profile: ProfileData) -> str:
     inside = operators["self_ms"].sum()
     if phase == "other" and (profile.stats.compile_ms or 0) > phase_ms / 2:
         opening = f"Compiling takes {percent(profile.stats.compile_ms, wall)} of {duration(wall)}"
+    elif (text := profile.stats.generation) and text.decode_ms + text.prefill_ms > wall / 2:
+        opening = stages_in_words(text, wall)
     elif phase == "other" and phase_ms > 0.99 * wall:
         opening = f"Operators take {_part(inside, wall)} of {duration(wall)}"
     else:
@@ -114,7 +126,9 @@ def key_figures(profile: ProfileData) -> Iterator[Figure]:
         yield Figure("Wall time", duration(wall), counted(steps, "step") if steps else "")
     if stats.waited_ms is not None and stats.waited_ms > 1.01 * wall:
         yield Figure("You waited", duration(stats.waited_ms), "with the profiler's pauses")
-    if stats.step_p50_ms is not None:
+    yield from generation_figures(profile)
+    yield from _throughput(profile)
+    if stats.step_p50_ms is not None and not _is_decoding(profile):
         tail = f"p95 {duration(stats.step_p95_ms)}, p99 {duration(stats.step_p99_ms)}"
         yield Figure("Median step", duration(stats.step_p50_ms), tail)
     if stats.cpu_ms is not None and wall > 0:
@@ -142,6 +156,22 @@ def key_figures(profile: ProfileData) -> Iterator[Figure]:
         bound = "≥ " if stats.peak_sampled or stats.sampled else ""
         peak = bound + scaled(stats.peak_bytes, "B")
         yield Figure("Peak memory", peak, "tensors, above the start")
+
+
+def _is_decoding(profile: ProfileData) -> bool:
+    return bool(profile.stats.generation) and not (profile.steps["kind"] == "train").any()
+
+
+def _throughput(profile: ProfileData) -> Iterator[Figure]:
+    stats, steps = profile.stats, main_steps(profile.steps)
+    if len(steps) < 2 or _is_decoding(profile):
+        return
+    if stats.samples_per_s:
+        yield Figure("Samples a second", rate(stats.samples_per_s), "after warm-up")
+    if stats.tokens_per_s:
+        padding = steps["padding"].sum()
+        hint = f"and {percent(padding, padding + steps['tokens'].sum())} of each batch is padding"
+        yield Figure("Tokens a second", rate(stats.tokens_per_s), hint if padding else "")
 
 
 def _share_figure(label: str, ms: float, whole: float) -> Figure:

@@ -2,8 +2,15 @@
 
 from collections.abc import Iterator
 
-from dlprof_jupyter.base.units import duration, is_known
-from dlprof_jupyter.optimization.outcomes import Extent, Outcome, SearchResult, Trial, notes_of
+from dlprof_jupyter.base.units import duration, is_known, rate
+from dlprof_jupyter.optimization.outcomes import (
+    BatchSizes,
+    Extent,
+    Outcome,
+    SearchResult,
+    Trial,
+    notes_of,
+)
 from dlprof_jupyter.optimization.report import ModelReport, OptimizationReport, optimizations
 from dlprof_jupyter.profiles.profile import ModelIdentity
 from dlprof_jupyter.trials.timing import Speedup
@@ -58,6 +65,8 @@ def optimization(report: OptimizationReport, options: ViewOptions) -> Iterator[B
         yield Chart(title, "Measured in turns, in two processes.", bar_chart(bars, options.dark))
     yield from _trials_tables(report, brief=False)
     yield from _advice(report)
+    if sizes := report.batch_sizes:
+        yield _batch_sizes_chart(sizes, options)
     if report.remedies:
         yield Heading("The same as code")
         yield Code(report.code)
@@ -157,7 +166,26 @@ def _verdict(report: OptimizationReport, proof: Speedup) -> str:
     }[report.job.extent]
 
 
+def _batch_sizes_chart(sizes: BatchSizes, options: ViewOptions) -> Chart:
+    muted = ink(options.dark).muted
+    bars = [
+        Bar(str(size), rate(speed), [(speed, ACCENT if size == sizes.best else muted, rate(speed))])
+        for size, speed in sizes.samples_per_s.items()
+    ]
+    caption = "A usual batch of the job, cut or repeated, without remedies."
+    return Chart("Samples a second, by batch size", caption, bar_chart(bars, options.dark))
+
+
 def _advice(report: OptimizationReport) -> Iterator[Block]:
+    if sizes := report.batch_sizes:
+        rates = sizes.samples_per_s
+        gain = rates[sizes.best] / rates[sizes.now]
+        yield Text(
+            f"No batch size from {min(rates)} to {max(rates)} is clearly better than {sizes.now}."
+            if sizes.best == sizes.now
+            else f"The best batch size is {sizes.best}: the model alone is {gain:.1f}× as fast as "
+            f"with {sizes.now}, if no padding is added. That change is yours to make."
+        )
     withheld = (one for _, one in _ending_in(report, Outcome.NOT_ALLOWED))
     if lines := dict.fromkeys(f"{_name(trial)}: {trial.detail}" for trial in withheld):
         yield Heading("Worth trying, if you allow it")

@@ -21,7 +21,7 @@ from dlprof_jupyter.views.blocks import (
     ViewOptions,
 )
 from dlprof_jupyter.views.charts import Point, point_chart
-from dlprof_jupyter.views.theme import ACCENT, ink
+from dlprof_jupyter.views.theme import ACCENT, HIGHLIGHT, ink
 
 _BARS, _MOST_POINTS = 5, 600
 
@@ -62,9 +62,12 @@ def steps_chart(profile: ProfileData, options: ViewOptions) -> Chart:
     top = min(steps["total_ms"].max(), 2 * warm.max()) if len(warm) else steps["total_ms"].max()
     divisor, unit = (1000, "s") if top >= 5000 else (1, "ms")
     colours = ink(options.dark)
+    prefill = (steps["kind"] == "prefill") & ~steps["warmup"]
+    usual = ~steps["warmup"] & ~prefill
     groups = {
-        "timed only": (~steps["recorded"] & ~steps["warmup"], colours.muted, "circle", 3),
-        "recorded": (steps["recorded"] & ~steps["warmup"], ACCENT, "circle", 6),
+        "timed only": (usual & ~steps["recorded"], colours.muted, "circle", 3),
+        "recorded": (usual & steps["recorded"], ACCENT, "circle", 6),
+        "prefill": (prefill, HIGHLIGHT, "square", 7),
         "warm-up": (steps["warmup"], colours.text, "triangle", 8),
     }
     step: Any
@@ -72,7 +75,7 @@ def steps_chart(profile: ProfileData, options: ViewOptions) -> Chart:
     for role, (chosen, colour, marker, size) in groups.items():
         for step in _extremes(steps[chosen]).itertuples():
             height, title = min(step.total_ms, top) / divisor, f"Step {step.step}"
-            detail = f"{duration(step.total_ms)}, {step.kind}, {role}"
+            detail = ", ".join(dict.fromkeys((duration(step.total_ms), step.kind, role)))
             points.append(Point(step.step, height, colour, marker, size, title, detail))
     plot = point_chart(points, ("Step", f"Time ({unit})"), options.dark)
     caption = "Measured."

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from dlprof_jupyter.analysis.generation import STAGES
 from dlprof_jupyter.analysis.step_times import main_steps
 from dlprof_jupyter.base.units import duration
 from dlprof_jupyter.profiles.profile import ProfileData
@@ -73,7 +74,8 @@ def _chosen(steps: pd.DataFrame, options: ViewOptions) -> int:
 
 
 def _step_label(step: Any) -> str:
-    return f"{step.step}: {duration(step.total_ms)}{' (warm-up)' if step.warmup else ''}"
+    stage = f", {STAGES[step.kind].lower()}" if step.kind in STAGES else ""
+    return f"{step.step}: {duration(step.total_ms)}{stage}{' (warm-up)' if step.warmup else ''}"
 
 
 def _boxes(events: pd.DataFrame, origin: float) -> Iterator[Box]:

@@ -1,6 +1,7 @@
 """What is learnt from a job's first steps, and the step that stands in for them."""
 
 import copy
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from dlprof_jupyter.jobs.batch_sizes import time_batch_sizes
 from dlprof_jupyter.jobs.batches import Batches, Kind, representative
 from dlprof_jupyter.jobs.kept_calls import KeptCall, StandInStep
 from dlprof_jupyter.jobs.scouting import Scout
@@ -108,7 +110,7 @@ def language_model():
     import transformers
 
     ids = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
-    config = transformers.GPT2Config(64, 32, n_embd=16, n_layer=1, n_head=2, **ids)
+    config = transformers.GPT2Config(vocab_size=64, n_embd=16, n_layer=1, n_head=2, **ids)
     return transformers.GPT2LMHeadModel(config)
 
 
@@ -170,3 +172,17 @@ def test_lightning_goes_around_the_models_own_call():
     assert [place.path for place in seen.places] == ["body", "head"] and seen.share_done == 1 / 20
     step()
     assert all(one.grad.any() for one in model.parameters())
+
+
+def test_other_batch_sizes_are_timed_for_inference_only():
+    class Waits(nn.Linear):
+        def forward(self, inputs):
+            time.sleep(0.004 * max(1, len(inputs) / 4) ** 2)
+            return super().forward(inputs)
+
+    model = Waits(4, 4).eval()
+    with torch.no_grad():
+        call = KeptCall(model, (torch.ones(1, 4),), {})
+    sizes = time_batch_sizes([call], 1)
+    assert (sizes.now, sizes.best) == (1, 4) and max(sizes.samples_per_s) < 256
+    assert time_batch_sizes([KeptCall(model.train(), (torch.ones(1, 4),), {})], 1) is None

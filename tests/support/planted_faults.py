@@ -2,7 +2,7 @@
 
 import math
 
-from dlprof_jupyter.profiles.facts import Loader, Setup, Usage
+from dlprof_jupyter.profiles.facts import Feed, Generation, Loader, Setup, Usage
 
 from support.findings import line, op, planted, primitive
 
@@ -43,6 +43,44 @@ def log_of(problems):
 def waiting(ms, machine=(), **setup):
     phases = {"data": ms, "forward": 1000 - ms}
     return planted(machine=machine, phases=phases, stats={"setup": Setup(**setup)})
+
+
+def padded(computed):
+    sizes = {"tokens": 300, "computed": computed, "when_trimmed": computed, "when_sorted": 400}
+    feed = Feed(path="net", batches=10, batch_size=4, **sizes)
+    return planted(stats={"feeds": [feed]}, modules=[{"path": "net", "forward_ms": 1000}])
+
+
+def inferring(rows):
+    steps = [{"step": n, "total_ms": 50, "kind": "inference", "samples": 1} for n in range(20)]
+    return planted([op("aten::mm", 900, shapes=f"[[{rows}, 512], [512, 512]]")], steps=steps)
+
+
+def decoding(recomputed=0, **rates):
+    found = Generation(
+        path="net",
+        calls=1,
+        decoded_tokens=10,
+        recomputed_tokens=recomputed,
+        prefill_ms=10,
+        decode_ms=1000,
+        step_ms=100,
+        weight_type="float16",
+        weights_per_s=rates,
+    )
+    steps = [{"step": 0, "start_ms": 0, "total_ms": 100, "kind": "decode", "recorded": True}]
+    events = [
+        {
+            "name": "aten::mm",
+            "kind": "op",
+            "detail": "[]",
+            "thread": "1",
+            "depth": 0,
+            "start_ms": 0,
+            "total_ms": 50,
+        }
+    ]
+    return planted(stats={"generation": found}, steps=steps, events=events)
 
 
 def with_workers(threads):
@@ -87,6 +125,10 @@ CASES = {
         used(step_page_faults=30, step_system_ms=160),
         150,
     ),
+    "padding": (padded(1000), padded(440), 540),
+    "batch_size": (inferring(8), inferring(512), 500),
+    "cache_off": (decoding(recomputed=160), decoding(), 250),
+    "slow_weights": (decoding(float16=1, float32=4), decoding(float16=1, float32=1.1), 300),
     "hot_line": (applying(400), applying(50), 200),
     "data_wait": (waiting(600), waiting(50), 300),
     "competing_workers": (with_workers(8), with_workers(6), 100),

@@ -146,7 +146,7 @@ def frozen_backward(run: PreparedProfile) -> Finding | None:
 def autograd_in_inference(run: PreparedProfile) -> Finding | None:
     setup, steps = run.setup, run.profile.steps
     modes = {(mode.path, mode.training, mode.with_grad) for mode in setup.modes}
-    evaluations = int((steps["kind"] == "inference").sum())
+    evaluations = int(steps["kind"].isin(["inference", "prefill", "decode"]).sum())
     recording = [layer for layer in setup.layers if layer.trainable and layer.with_grad]
     for mode in setup.modes:
         path = mode.path

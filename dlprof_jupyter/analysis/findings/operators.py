@@ -5,7 +5,6 @@ import pandas as pd
 from dlprof_jupyter.analysis.findings.finding import Finding
 from dlprof_jupyter.analysis.findings.prepared_profile import (
     HEAVY,
-    PRODUCTS,
     PreparedProfile,
     costliest,
     matches,
@@ -23,6 +22,7 @@ from dlprof_jupyter.analysis.findings.snippets import (
     optimizers_of,
     remedy_call,
 )
+from dlprof_jupyter.analysis.operator_costs import PRODUCTS
 
 # The share of its time that a fused update saves at least, going by its passes over memory.
 _FUSED_GAINS = {"Adam": 0.5, "AdamW": 0.5, "Adagrad": 1 / 3, "SGD": 0.25}

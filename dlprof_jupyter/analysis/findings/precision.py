@@ -40,10 +40,7 @@ class _Bf16Support(Enum):
 
 def bf16_unused(run: PreparedProfile) -> Finding | None:
     support = _bf16_support(run.machine)
-    if (
-        support not in (_Bf16Support.COMPUTE, _Bf16Support.AMX)
-        or _heavy_ms(run, "c10::BFloat16", "bf16", 0)[0]
-    ):
+    if not computes_bf16(run.machine) or _heavy_ms(run, "c10::BFloat16", "bf16", 0)[0]:
         return None
     ms, module = _heavy_ms(run, "float", "f32", _FLOPS_WORTH_CONVERTING)
     if not run.exceeds(ms, 0.3):
@@ -69,6 +66,10 @@ def bf16_unused(run: PreparedProfile) -> Finding | None:
 def bf16_emulated(run: PreparedProfile) -> Finding | None:
     support = _bf16_support(run.machine)
     if support not in (_Bf16Support.NOTHING, _Bf16Support.CONVERT):
+        return None
+    # Decoding is bound by the weights' size, so there the types were timed instead.
+    decoding = run.stats.generation
+    if decoding and decoding.weight_type == "bfloat16" and decoding.decode_ms > run.whole_ms / 2:
         return None
     ms, module = _heavy_ms(run, "c10::BFloat16", "bf16", 0)
     if not run.exceeds(ms, 0.1):
@@ -117,6 +118,10 @@ def bf16_loss(run: PreparedProfile) -> Finding | None:
         ),
         module=run.module_of(narrow),
     )
+
+
+def computes_bf16(machine: Environment) -> bool:
+    return _bf16_support(machine) in (_Bf16Support.COMPUTE, _Bf16Support.AMX)
 
 
 def _bf16_support(machine: Environment) -> _Bf16Support:

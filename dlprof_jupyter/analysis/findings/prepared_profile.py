@@ -9,13 +9,13 @@ from functools import cached_property
 
 import pandas as pd
 
+from dlprof_jupyter.analysis.operator_costs import PRODUCTS
 from dlprof_jupyter.analysis.plausibility import recording_slowdown
 from dlprof_jupyter.analysis.step_times import main_steps, steady_steps
 from dlprof_jupyter.base.units import duration, percent
 from dlprof_jupyter.profiles.facts import Setup, Usage
 from dlprof_jupyter.profiles.profile import ProfileData
 
-PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::_addmm_activation")
 CONVOLUTIONS = ("aten::mkldnn_convolution", "aten::convolution_backward")
 HEAVY = (*PRODUCTS, *CONVOLUTIONS)
 # Shapes are parsed only for the costliest rows, which hold all the time worth advice.

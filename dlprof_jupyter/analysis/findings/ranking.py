@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable
 
 from dlprof_jupyter.analysis.findings import (
+    batching,
     data,
+    generation,
     layers,
     libraries,
     operators,
@@ -22,8 +24,12 @@ _ON_ANY_DEVICE: tuple[Check, ...] = (
     data.data_wait,
     layers.autograd_in_inference,
     python_lines.hot_line,
+    generation.cache_off,
 )
 _ON_A_CPU: tuple[Check, ...] = (
+    batching.padding,
+    batching.batch_size,
+    generation.slow_weights,
     libraries.reorders,
     libraries.weight_reorders,
     libraries.reference_kernels,
