@@ -32,7 +32,7 @@ from dlprof_jupyter.trials.scratch import scratch_folder
 _SCOUTING, _ON_THE_JOB, _MOST_FOR_PROOF, _STAND_IN_STEP = 0.15, 0.1, 0.3, 1 / 250
 _ON_BATCH_SIZES = 0.04
 _LEAST_SHARE_OF_JOB = 0.03
-_SECONDS_TO_START = 15
+_SECONDS_TO_START, _LONGEST_STAND_IN_SECONDS = 15, 0.7
 
 
 @dataclass
@@ -126,7 +126,7 @@ class _JobSearch:
     def _stand_in(
         self, scout: Hosted[Scout], model: ModelSeen, folder: Path
     ) -> tuple[Snapshot, float]:
-        longest = _STAND_IN_STEP * self.request.budget
+        longest = min(_LONGEST_STAND_IN_SECONDS, _STAND_IN_STEP * self.request.budget)
         copy, steps = scout.call(Scout.stand_in, model.position, longest)
         return copy.moved_to(folder / f"{model.position}.pt"), steps
 

@@ -21,6 +21,7 @@ from dlprof_jupyter.optimization.remedies.int8 import Int8
 from dlprof_jupyter.optimization.remedies.onednn_linear import OnednnLinear
 from dlprof_jupyter.optimization.remedies.prepack import Prepack
 from dlprof_jupyter.optimization.remedies.scheduler import Scheduler
+from dlprof_jupyter.optimization.remedies.split_linear import SplitLinear
 from dlprof_jupyter.optimization.remedies.threads import ThreadCount
 from dlprof_jupyter.optimization.remedies.winograd import Winograd
 from dlprof_jupyter.optimization.remedy import Choice, Remedy
@@ -40,6 +41,7 @@ REMEDIES: dict[str, Remedy] = {
         FoldNorm(),
         OnednnLinear(),
         Prepack(),
+        SplitLinear(),
         FuseDepthwise(),
         Int8(),
         Scheduler(),

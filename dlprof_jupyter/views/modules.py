@@ -21,6 +21,7 @@ from dlprof_jupyter.views.blocks import (
 )
 from dlprof_jupyter.views.call_counts import calls_in, shown
 from dlprof_jupyter.views.charts import Box, box_chart
+from dlprof_jupyter.views.generation import stages_by_layer
 from dlprof_jupyter.views.theme import colour_of
 
 _MOST_MODULES, _DEEPEST = 3000, 40
@@ -42,6 +43,7 @@ def modules(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
     if len(profile.modules) > _MOST_MODULES:
         caption += f" The {_MOST_MODULES:,} costliest are shown."
     yield modules_chart(profile, options)
+    yield from stages_by_layer(profile)
     yield table_of("Module tree", caption, _COLUMNS, rows(None, 0))
     groups = costliest_groups(profile.modules, _MOST_GROUPS)
     if any(len(group.members) > 1 for group in groups):

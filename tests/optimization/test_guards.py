@@ -261,7 +261,7 @@ def test_applying_twice_is_harmless_and_any_undo_undoes_it():
     ("settings", "cause"),
     [
         ({"model": None, "prepack": True}, "pass model="),
-        ({"fused_optimizer": True}, "pass optimizer="),
+        ({"model": None, "fused_optimizer": True}, "pass optimizer="),
         ({"prepack": 3}, "prepack cannot take 3"),
         ({"winograd": {"wide.0": {1: 3}}}, "tile is 0, 2 or 4"),
         ({"fold_norm": [("stem", "relu")]}, "not a batch norm"),

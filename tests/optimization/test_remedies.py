@@ -282,3 +282,16 @@ def test_the_code_applies_the_same_remedies(training):
     assert handler_of(subject.model[7], Convolution).options["winograd"] == {126: 4}
     space["undo"]()
     assert not any(map(replaced_call, subject.model.modules()))
+
+
+@pytest.mark.parametrize("shape", [(1, 70), (1, 1, 70), (3, 5, 70), (256, 70), (257, 70)])
+@pytest.mark.parametrize(("outputs", "bias"), [(64, True), (67, False)])
+def test_split_linear_gives_what_the_layer_gives(shape, outputs, bias):
+    layer, inputs = nn.Linear(70, outputs, bias), torch.randn(shape)
+    with torch.no_grad():
+        expected = layer(inputs)
+        dl.apply_remedies(model=layer, split_linear=True)
+        found, ran = layer(inputs), operators_of(lambda: layer(inputs))
+    torch.testing.assert_close(found, expected, check_stride=True)
+    assert ("aten::bmm" in ran) == (shape[0] <= 256)
+    assert found.mul_(layer.weight[0, 0]).requires_grad

@@ -1,4 +1,4 @@
-"""The handler of a linear layer: through oneDNN instead of MKL, pre-packed, or in int8."""
+"""The handler of a linear layer: through oneDNN, pre-packed, in blocks, or in int8."""
 
 import warnings
 from typing import Any
@@ -10,6 +10,7 @@ from dlprof_jupyter.optimization.changes import Call, Handler
 from dlprof_jupyter.optimization.layers.derived import Derived
 from dlprof_jupyter.optimization.layers.guards import (
     computes_in_float,
+    is_dense_float,
     is_plain_call,
     is_plain_float,
     needs_gradient,
@@ -21,12 +22,16 @@ from dlprof_jupyter.torch_compat.module_calls import own_parameter
 _FORWARD = nn.Linear.forward
 # Below this, the call costs more than the arithmetic that it saves.
 _FEWEST_WEIGHTS = 64 * 64
+FEW_ROWS = 256
+"""Beyond this, transposing the result of `_in_blocks` costs what it gains."""
 
 
 class Linear(Handler):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self._prepared: Derived[Any] = Derived()
+        self._kind, self._forward = type(module), type(module).forward
+        self._is_transposed = _is_transposed(module)
 
     @staticmethod
     def suits(module: nn.Module) -> bool:
@@ -39,40 +44,61 @@ class Linear(Handler):
         return is_plain_float(weight) and weight is not None and weight.numel() >= _FEWEST_WEIGHTS
 
     def run(self, proceed: Call, /, *args: Any, **kwargs: Any) -> Any:
-        module = self.module
-        if not (is_plain_call(module, args, kwargs) and self.suits(module) and computes_in_float()):
+        module, options = self.module, self.options
+        if not (type(module) is self._kind and is_plain_call(module, args, kwargs)):
             return proceed(*args, **kwargs)
-        (inputs,), weight, bias = args, module.weight, module.bias
-        sources = [weight] if bias is None else [weight, bias]
-        if not is_plain_float(inputs) or not all(map(is_plain_float, sources)):
+        (inputs,), weight, bias = args, own_parameter(module, "weight"), module.bias
+        is_float = is_plain_float(inputs) and (bias is None or is_plain_float(bias))
+        is_as_it_was = type(weight) is nn.Parameter and self._kind.forward is self._forward
+        if weight is None or not (is_as_it_was and is_float and is_dense_float(weight)):
             return proceed(inputs)
-        if inputs.dim() < 2 or inputs.shape[-1] != weight.shape[not _is_transposed(module)]:
+        matrix, shape = weight.T if self._is_transposed else weight, inputs.shape
+        if len(shape) < 2 or shape[-1] != matrix.shape[1] or not computes_in_float():
             return proceed(inputs)
-        if not needs_gradient(inputs, *sources):
-            if "int8" in self.options:
-                packed = self._prepared.get(sources, lambda: _quantized(self._matrix, bias), "int8")
+        if not needs_gradient(inputs, weight, bias):
+            rows = inputs.numel() // shape[-1]
+            if "int8" in options:
                 # Seven bits for the inputs: without VNNI, the sums of eight would overflow.
-                return torch.ops.quantized.linear_dynamic(inputs, packed, True).contiguous()
-            if "prepack" in self.options:
-                rows = inputs.numel() // inputs.shape[-1]
-                packed = self._prepared.get(
-                    [weight], lambda: onednn.packed_matrix(self._matrix, rows)
-                )
+                product = torch.ops.quantized.linear_dynamic(inputs, self.quantized(), True)
+                return product.contiguous()
+            if "split_linear" in options and rows <= FEW_ROWS:
+                product = _in_blocks(inputs, matrix, rows).resize_(*shape[:-1], len(matrix))
+                return product if bias is None else product.add_(bias)
+            if "prepack" in options:
+                packed = self._prepared.get([weight], lambda: onednn.packed_matrix(matrix, rows))
                 return onednn.linear(inputs, packed, bias)
-        if "onednn_linear" in self.options:
-            return _InOnednn.apply(inputs, self._matrix, bias)  # type: ignore[no-untyped-call]
+        if "onednn_linear" in options:
+            return _InOnednn.apply(inputs, matrix, bias)  # type: ignore[no-untyped-call]
         return proceed(inputs)
 
-    @property
-    def _matrix(self) -> Tensor:
-        weight: Tensor = self.module.weight
-        return weight.T if _is_transposed(self.module) else weight
+    def quantized(self) -> Any:
+        weight, bias = self.module.weight, self.module.bias
+        sources = [weight] if bias is None else [weight, bias]
+        matrix = weight.T if self._is_transposed else weight
+        return self._prepared.get(sources, lambda: _quantized(matrix, bias), "int8")
 
 
 def _is_transposed(module: nn.Module) -> bool:
     """Hugging Face's GPT-2 family stores the weights of its linear layers the other way round."""
     kind = type(module)
     return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+
+
+def _in_blocks(inputs: Tensor, weight: Tensor, rows: int) -> Tensor:
+    """MKL may run a thin product on one thread, but it shares out a batch of products.
+
+    Decoding comes here hundreds of times for each token, so every operator counts.
+    """
+    (outputs, width), (down, across) = weight.shape, weight.stride()
+    blocks = min(torch.get_num_threads(), outputs)
+    each, left_over = divmod(outputs, blocks)
+    inputs = inputs.contiguous()
+    parts = weight.as_strided((blocks, each, width), (each * down, down, across))
+    columns = inputs.as_strided((blocks, width, rows), (0, 1, width))
+    product = torch.bmm(parts, columns)
+    if left_over:
+        product = torch.cat((product.view(-1, rows), weight[-left_over:] @ columns[0]))
+    return product if rows == 1 else product.view(outputs, rows).T.contiguous()
 
 
 def _quantized(weight: Tensor, bias: Tensor | None) -> Any:

@@ -20,7 +20,15 @@ class Bf16(Remedy):
     summary = "Calls run under bf16 autocast, and return float32."
     saves = Shares(convolutions=0.5, products=0.6)
     helped_by = ("allocator",)
-    excludes = ("winograd", "fold_norm", "onednn_linear", "prepack", "fuse_depthwise", "int8")
+    excludes = (
+        "winograd",
+        "fold_norm",
+        "onednn_linear",
+        "prepack",
+        "split_linear",
+        "fuse_depthwise",
+        "int8",
+    )
     stage = Stage.STEP
     tolerance = LOW_PRECISION
     side_effect = "Products would be computed in bfloat16, which costs precision."

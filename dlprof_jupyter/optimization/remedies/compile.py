@@ -13,6 +13,7 @@ from dlprof_jupyter.optimization.layers.guards import needs_gradient
 from dlprof_jupyter.optimization.remedy import Footprint, Remedy, RemedyGaveUp, Stage, some
 from dlprof_jupyter.optimization.subject import Subject
 from dlprof_jupyter.optimization.survey import Survey
+from dlprof_jupyter.optimization.work_shares import Shares
 from dlprof_jupyter.torch_compat import module_calls
 from dlprof_jupyter.torch_compat.call_context import is_watched
 from dlprof_jupyter.torch_compat.compiling import asks_for_another_try, backend_named
@@ -28,6 +29,7 @@ class Compile(Remedy):
     name = "compile"
     summary = "Calls run under torch.compile."
     stage = Stage.GRAPH
+    saves = Shares(norms_and_pooling=0.5, other=0.5)
     # A compiler reads the modules' own code.
     excludes = (Stage.LAYERS, Stage.GRAPH)
     taints_process = True

@@ -1,6 +1,6 @@
 """Dynamic quantisation of linear layers, for calls that need no gradient."""
 
-from dlprof_jupyter.optimization.changes import Changes
+from dlprof_jupyter.optimization.changes import Changes, handler_of
 from dlprof_jupyter.optimization.choosing import (
     handle_layer,
     large_linears,
@@ -31,4 +31,9 @@ class Int8(Remedy):
         return subject.paths_of(Linear.is_large)
 
     def apply(self, subject: Subject, artifact: list[str], changes: Changes) -> None:
-        make_watchable([handle_layer(subject, p, Linear, self.name, changes) for p in artifact])
+        layers = [handle_layer(subject, path, Linear, self.name, changes) for path in artifact]
+        make_watchable(layers)
+        # Now, so that the first run afterwards is as fast as the later ones.
+        for layer in filter(Linear.is_large, layers):
+            if handler := handler_of(layer, Linear):
+                handler.quantized()

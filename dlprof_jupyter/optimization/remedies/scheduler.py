@@ -8,6 +8,7 @@ from dlprof_jupyter.optimization.remedies.compile import Compile
 from dlprof_jupyter.optimization.remedy import NotApplicable
 from dlprof_jupyter.optimization.subject import Subject
 from dlprof_jupyter.optimization.survey import Survey
+from dlprof_jupyter.optimization.work_shares import Shares
 
 _WIDE_ENOUGH = 1.4
 
@@ -16,6 +17,7 @@ class Scheduler(Compile):
     name = "scheduler"
     summary = "Branches run side by side."
     backend = "dlprof"
+    saves = Shares(other=0.3)
 
     def plan(self, subject: Subject, survey: Survey) -> Any:
         if torch.get_num_threads() < 2:
