@@ -31,6 +31,7 @@ from dlprof_jupyter.base.interrupts import interrupts_deferred
 from dlprof_jupyter.torch_compat.compiling import is_wrapped_by_dynamo
 from dlprof_jupyter.torch_compat.module_calls import replace_call, replaced_call
 from dlprof_jupyter.torch_compat.optimizers import replace_gathering, replaced_gathering
+from dlprof_jupyter.trials import framework_state
 from dlprof_jupyter.trials.kernel_choice import KernelChoice
 from dlprof_jupyter.trials.sandbox.confinement import checked_before_repeats, watch_files_named_in
 from dlprof_jupyter.trials.scratch import scratch_folder
@@ -61,7 +62,7 @@ class Snapshot:
         for put_back, *arguments in left_out:
             put_back(*arguments)
         _apply(settings)
-        _register_transformers()
+        framework_state.register_transformers()
         step, *others = objects
         return step if isinstance(step, torch.nn.Module) else checked_before_repeats(step), *others
 
@@ -136,6 +137,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.left_out.append((replace_call, value, call))
         if isinstance(value, torch.optim.Optimizer) and (gather := replaced_gathering(value)):
             self.left_out.append((replace_gathering, value, gather))
+        if framework_state.shares_its_state(value):
+            put_back = framework_state.put_back_shared_states
+            if not any(entry[0] is put_back for entry in self.left_out):
+                self.left_out.append((put_back, framework_state.shared_states()))
+            return framework_state.sharing_instance, (type(value),)
         if isinstance(value, SharedMemory):
             # It is pickled by name, so the copy would write to the caller's memory.
             return _unshared, (bytes(value.buf or b""),)
@@ -223,17 +229,6 @@ def _apply(settings: dict[str, Any]) -> None:
     settings["kernels"].apply()
     torch.set_autocast_enabled("cpu", settings["autocast"][0])
     torch.set_autocast_dtype("cpu", settings["autocast"][1])
-
-
-def _register_transformers() -> None:
-    """Their constructors fill this table, without which a copy returns no hidden states."""
-    for home in ("transformers.utils.output_capturing", "transformers.utils.generic"):
-        registry = getattr(sys.modules.get(home), "_CAN_RECORD_REGISTRY", None)
-        waiting = [torch.nn.Module] if isinstance(registry, dict) else []
-        while waiting:
-            waiting += (kind := waiting.pop()).__subclasses__()
-            if outputs := getattr(kind, "_can_record_outputs", None):
-                dict.setdefault(registry, str(kind), outputs)  # type: ignore[arg-type]
 
 
 def _why_not(step: Any, others: tuple[Any, ...], error: Exception) -> str:

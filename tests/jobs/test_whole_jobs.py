@@ -109,3 +109,18 @@ def test_quality_decides_in_place_of_the_tolerance():
 def test_a_job_that_makes_its_own_model_is_told_so():
     with pytest.raises(dl.DlprofError, match="If it makes or loads its model"):
         dl.optimize(lambda: nn.Linear(2, 2)(torch.ones(2)))
+
+
+def test_a_trainer_that_was_made_and_run_beforehand(tmp_path):
+    import transformers
+
+    from support import texts
+
+    tokenizer = texts.tokenizer()
+    rows = [{**tokenizer(text), "labels": 0} for text in texts.texts()]
+    settings = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[])
+    pad = transformers.DataCollatorWithPadding(tokenizer)
+    trainer = transformers.Trainer(texts.classifier(), settings, pad, rows)
+    trainer.train()
+    result = dl.optimize(lambda: trainer.train(), only=["prepack"])
+    assert result.trials["outcome"].tolist() == ["not applicable"]

@@ -35,6 +35,7 @@ _NATIVE = {
         ("RecursiveScriptModule.save", 1, "f", True),
     ],
     "safetensors": [("serialize_file", 1, "filename", True), ("safe_open", 0, "filename", False)],
+    "tokenizers": [("Tokenizer.save", 1, "path", True)],
 }
 
 
@@ -146,7 +147,7 @@ def _wrap(owner: Any, name: str, handler: Function, keyword: str, place: int = 0
             able.add(stand_in)
     setattr(owner, name, stand_in)
     # Pickle finds what the user took with `from os import remove` as `posix.remove`.
-    home = sys.modules.get(original.__module__ or "")
+    home = sys.modules.get(getattr(original, "__module__", None) or "")
     if getattr(home, name, None) is original:
         setattr(home, name, stand_in)
 
