@@ -74,10 +74,10 @@ class JobCopy(ExitStack):
         super().__init__()
         self._snapshot, self._places, self._found = snapshot, places, found
 
-    def warm_up(self, calls: int) -> None:
+    def warm_up(self, calls: int, seconds: float = 0) -> None:
         """The user's kernel has made the job's imports, and the remedies are new to it."""
         self._restore()
-        _Noting(0, calls).run(self._job, self._modules)
+        _Noting(seconds, calls).run(self._job, self._modules)
 
     def prepare(self, seconds: float, fewest_calls: int) -> None:
         self._watch = _Noting(seconds, fewest_calls)

@@ -22,6 +22,7 @@ _SLICE_SECONDS, _BUSY_SHARE = 0.1, 0.9
 _PRECISION, _MOST_RUNS = 1.04, 12
 # A side that hangs is given up after this many times the job's time so far, and two minutes.
 _PATIENCE = 10
+_SHORT_JOB_SECONDS = 5
 _SAME_INPUTS = 0.1
 _SAME_ORDER_OF_SETS = {"PYTHONHASHSEED": "0"}
 
@@ -34,6 +35,10 @@ def prove(
         copies = (partial(JobCopy, snapshot, seen.places, one) for one in ({}, found))
         sides = [pool.host(copy, _SAME_ORDER_OF_SETS) for copy in copies]
         _on_both(sides, JobCopy.warm_up, seen.warm_from)
+        if seen.has_ended and sum(seen.spans[seen.warm_from :]) < _SHORT_JOB_SECONDS:
+            # A new process's first run grows its heap, which weighs on a short job.
+            for side in sides:
+                side.call(JobCopy.warm_up, seen.warm_from, _SHORT_JOB_SECONDS)
         runs: list[Spans] = []
         while True:
             began = deadline.used
