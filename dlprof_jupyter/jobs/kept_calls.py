@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from dlprof_jupyter.optimization.changes import Call
 from dlprof_jupyter.optimization.equivalence import STEPS
-from dlprof_jupyter.torch_compat.trees import tensors_in, tree_map_only
+from dlprof_jupyter.torch_compat.trees import map_tensors, tensors_in
 
 _SHARED = (Tensor, nn.Module, type, FunctionType, MethodType)
 
@@ -73,7 +73,7 @@ class KeptCall:
         if not any(one.requires_grad for one in tensors_in(outputs)):
             return outputs
         # A copy gets only what comes from outside, and not a loss's gradient to its own logits.
-        outputs = tree_map_only(Tensor, lambda t: t.clone() if t.requires_grad else t, outputs)
+        outputs = map_tensors(lambda t: t.clone() if t.requires_grad else t, outputs)
         for place, output in enumerate(tensors_in(outputs)):
             if output.requires_grad:
                 output.register_hook(partial(self._keep_gradient, place))

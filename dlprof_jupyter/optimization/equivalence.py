@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dlprof_jupyter.optimization.changes import Call, Changes, Depth, Handler
 from dlprof_jupyter.optimization.subject import Subject
-from dlprof_jupyter.torch_compat.trees import keystr, tree_leaves_with_path
+from dlprof_jupyter.torch_compat.trees import leaves_by_path
 from dlprof_jupyter.trials.gap import Gap
 from dlprof_jupyter.trials.sketches import (
     Sketch,
@@ -90,10 +90,10 @@ def record_step(subject: Subject) -> Record:
                 record["gradient", names[one]] = sketch_of(one.grad, _SAMPLE)
 
     def note_outputs(source: str, outputs: Any) -> Any:
-        for path, leaf in tree_leaves_with_path(outputs):
+        for path, leaf in leaves_by_path(outputs):
             if isinstance(leaf, Tensor | float | int | np.ndarray) and is_numeric(leaf):
                 sketch = sketch_of(torch.as_tensor(leaf), _OUTPUT_SAMPLE)
-                record.setdefault(("output", source + keystr(path)), sketch)
+                record.setdefault(("output", source + path), sketch)
         return outputs
 
     before = state()

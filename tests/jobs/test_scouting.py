@@ -2,7 +2,10 @@
 
 import copy
 import time
+from collections import UserDict
 from contextlib import contextmanager
+from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +17,9 @@ from dlprof_jupyter.jobs.batches import Batches, Kind, representative
 from dlprof_jupyter.jobs.kept_calls import KeptCall, StandInStep
 from dlprof_jupyter.jobs.scouting import Scout
 from dlprof_jupyter.jobs.search import outermost_models
+from dlprof_jupyter.optimization.equivalence import record_step
+from dlprof_jupyter.optimization.subject import Subject
+from dlprof_jupyter.torch_compat.trees import tensors_in
 from dlprof_jupyter.trials.copying import snapshot_of
 
 
@@ -186,3 +192,27 @@ def test_other_batch_sizes_are_timed_for_inference_only():
     sizes = time_batch_sizes([call], 1)
     assert (sizes.now, sizes.best) == (1, 4) and max(sizes.samples_per_s) < 256
     assert time_batch_sizes([KeptCall(model.train(), (torch.ones(1, 4),), {})], 1) is None
+
+
+@dataclass(frozen=True)
+class Answer:
+    scores: torch.Tensor
+
+
+@pytest.mark.parametrize(
+    "wrap", [Answer, lambda x: UserDict(scores=x), lambda x: [SimpleNamespace(scores=x)]]
+)
+def test_outputs_are_found_in_containers_that_torch_does_not_know(wrap):
+    class Wraps(nn.Linear):
+        def forward(self, inputs):
+            return wrap(super().forward(inputs))
+
+    model = Wraps(4, 2)
+    call = KeptCall(model, (torch.ones(3, 4),), {})
+    (scores,) = tensors_in(outputs := call.make_first(model, (torch.ones(3, 4),), {}))
+    assert type(outputs) is type(wrap(scores))
+    (2 * scores).sum().backward()
+    expected = model.weight.grad.clone()
+    record = record_step(Subject(StandInStep(model, [[call]], []), model, None))
+    assert torch.equal(model.weight.grad, expected)
+    assert any(kind == "output" and "scores" in name for kind, name in record)

@@ -47,7 +47,8 @@ class Linear(Handler):
         module, options = self.module, self.options
         if not (type(module) is self._kind and is_plain_call(module, args, kwargs)):
             return proceed(*args, **kwargs)
-        (inputs,), weight, bias = args, own_parameter(module, "weight"), module.bias
+        (inputs,), weight = args, own_parameter(module, "weight")
+        bias: Any = module.bias
         is_float = is_plain_float(inputs) and (bias is None or is_plain_float(bias))
         is_as_it_was = type(weight) is nn.Parameter and self._kind.forward is self._forward
         if weight is None or not (is_as_it_was and is_float and is_dense_float(weight)):

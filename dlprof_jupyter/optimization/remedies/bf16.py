@@ -12,7 +12,7 @@ from dlprof_jupyter.optimization.subject import Subject
 from dlprof_jupyter.optimization.survey import Survey
 from dlprof_jupyter.optimization.work_shares import Shares
 from dlprof_jupyter.torch_compat.onednn import only_converts_bf16, takes_bf16
-from dlprof_jupyter.torch_compat.trees import tree_leaves, tree_map_only
+from dlprof_jupyter.torch_compat.trees import map_tensors, tree_leaves
 
 
 class Bf16(Remedy):
@@ -64,7 +64,7 @@ class _Autocast(Handler):
             return proceed(*args, **kwargs)
         with torch.autocast("cpu", torch.bfloat16):
             outputs = proceed(*args, **kwargs)
-        return tree_map_only(Tensor, _widened, outputs)
+        return map_tensors(_widened, outputs)
 
 
 def _widened(tensor: Tensor) -> Tensor:
