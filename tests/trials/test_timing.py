@@ -8,7 +8,7 @@ import pytest
 
 from dlprof_jupyter.base.errors import ArgumentError, TrialError
 from dlprof_jupyter.base.progress import Deadline, checked_budget
-from dlprof_jupyter.trials.slicing import SlicedPair, _own_ms
+from dlprof_jupyter.trials.slicing import SlicedPair, _own_seconds
 from dlprof_jupyter.trials.timing import in_turns, race, sample, speedup_between, speedup_of
 from dlprof_jupyter.trials.worker import Worker
 
@@ -76,7 +76,7 @@ def test_bad_budgets(budget):
 
 
 def test_a_step_in_slices_is_charged_only_for_its_own_turns():
-    assert _own_ms([(0, 1), (2, 3), (4, 5), (6, 7)], start=0.5, end=4.25) == 1750
+    assert list(_own_seconds([(0, 1), (2, 3), (4, 5), (6, 7)], [0.5, 4.25])) == [0.5, 2.25]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="slices need Linux")
