@@ -9,7 +9,8 @@ import functools
 import os
 import sys
 import tempfile
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 _LINE_BUFFERED = 1
@@ -23,10 +24,38 @@ def scratch_file() -> IO[bytes]:
     return tempfile.TemporaryFile()
 
 
-def wait_for_stderr() -> None:
-    """Returns once a thread that is writing to C's `stderr` has finished."""
+@contextmanager
+def held_back(descriptor: int, edit: Callable[[bytes], bytes] = bytes) -> Iterator[None]:
+    """Inside, no thread waits for descriptor 1 or 2. What they wrote is passed on afterwards."""
+    try:
+        real = os.dup(descriptor)
+    except OSError:
+        yield
+        return
+    with scratch_file() as held:
+        os.dup2(held.fileno(), descriptor)
+        try:
+            _wait_for_writers(descriptor)
+            yield
+        finally:
+            os.dup2(real, descriptor)
+            os.close(real)
+            _wait_for_writers(descriptor)
+            held.seek(0)
+            with open(descriptor, "wb", closefd=False) as stream:
+                stream.write(edit(held.read()))
+
+
+def _wait_for_writers(descriptor: int) -> None:
     with suppress(OSError, TypeError, ValueError):
-        _libc().fflush(_stream("stderr"))
+        _libc().fflush(_original_streams()[descriptor])
+
+
+@functools.cache
+def _original_streams() -> dict[int, ctypes.c_void_p]:
+    """C++ goes on using these, whatever C's variables are set to."""
+    names = {1: "stdout", 2: "stderr"}
+    return {number: ctypes.c_void_p(_stream(name).value) for number, name in names.items()}
 
 
 @functools.cache
@@ -49,6 +78,7 @@ class CStdout:
         libc = _libc()
         if sys.platform != "darwin" and not hasattr(libc, "gnu_get_libc_version"):
             raise OSError("stdout can be assigned only under glibc and on macOS")
+        _original_streams()  # Noted before the variable changes.
         self._variable = _stream("stdout")
         self._real: int | None = None
         self._file = os.open(os.devnull, os.O_RDWR)

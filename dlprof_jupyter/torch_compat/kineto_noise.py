@@ -1,37 +1,28 @@
 """Keeps Kineto's own messages out of the user's output."""
 
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from dlprof_jupyter.base.c_streams import scratch_file, wait_for_stderr
+from dlprof_jupyter.base.c_streams import held_back
 
+# Another thread may write just before one of these, and between it and its newline.
+_STAMPED = re.compile(
+    rb"(USDT|STAGE):\d{4}-\d\d-\d\d [^\]\n]*\] "
+    rb"(profiler_st(art|op)|Completed Stage: (Warm Up|Collection|Post Processing))\n?"
+)
 # The last is an "ERROR" from a CUDA build of torch on a machine without a GPU.
 _NOISE = re.compile(rb"^USDT:|^STAGE:|profiler_kineto|gpuGetDeviceCount failed")
-# One of these may follow another thread's unfinished line.
-_STAMPED = re.compile(rb"(USDT|STAGE):\d{4}-\d\d-\d\d [^\n]*\n?")
 
 
 @contextmanager
 def kineto_lines_dropped() -> Iterator[None]:
     """Kineto reports each start and stop on descriptor 2, whatever the log level is by then."""
-    try:
-        real = os.dup(2)
-    except OSError:
+    # It holds the interpreter lock meanwhile, and C++ flushes stdout before it writes to stderr.
+    with held_back(1), held_back(2, _without_noise):
         yield
-        return
-    with scratch_file() as held:
-        os.dup2(held.fileno(), 2)
-        try:
-            # Kineto would wait for it while holding the interpreter lock.
-            wait_for_stderr()
-            yield
-        finally:
-            os.dup2(real, 2)
-            os.close(real)
-            wait_for_stderr()
-            held.seek(0)
-            with open(2, "wb", closefd=False) as stderr:
-                lines = (_STAMPED.sub(b"", line) for line in held)
-                stderr.writelines(line for line in lines if not _NOISE.search(line))
+
+
+def _without_noise(text: bytes) -> bytes:
+    lines = _STAMPED.sub(b"", text).splitlines(keepends=True)
+    return b"".join(line for line in lines if not _NOISE.search(line))

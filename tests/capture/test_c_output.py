@@ -10,7 +10,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses glibc's na
 SCRIPT = """
 import ctypes, faulthandler, os, threading, time, torch, dlprof_jupyter as dl
 libc, report = ctypes.CDLL(None), open(os.dup(1), "w")
-faulthandler.dump_traceback_later(200, exit=True, file=report)
+faulthandler.dump_traceback_later(100, exit=True, file=report)
 arrived = {1: [], 2: []}
 
 def empty(pipe, into):
@@ -20,9 +20,9 @@ def empty(pipe, into):
 def stream(name):
     return ctypes.c_void_p(ctypes.c_void_p.in_dll(libc, name).value)
 
-def chatter(letter, name):
-    for _ in range(100):
-        libc.fputs(letter * 20_000, stream(name))
+def chatter(letter, find_stream):
+    for _ in range(20):
+        libc.fputs(letter * 1_000_000, find_stream())
         time.sleep(0.005)
 
 readers = []
@@ -33,7 +33,9 @@ for descriptor, into in arrived.items():
     readers.append(threading.Thread(target=empty, args=(pipe, into)))
     readers[-1].start()
 
-talks = [(b"@", "stdout"), (b"%", "stdout"), (b"&", "stderr")]
+as_in_cpp = stream("stdout")
+talks = [(b"@", lambda: stream("stdout")), (b"%", lambda: as_in_cpp)]
+talks.append((b"&", lambda: stream("stderr")))
 talkers = [threading.Thread(target=chatter, args=talk) for talk in talks]
 with dl.record() as r:
     kept = stream("stdout")
@@ -58,4 +60,4 @@ os._exit(0)
 
 def test_any_amount_arrives_from_any_thread():
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
-    assert done.stdout == "3000000 2000000 2000000 1 7000002 2000000\n"
+    assert done.stdout == "3000000 20000000 20000000 1 43000002 20000000\n"
