@@ -94,6 +94,8 @@ def notebook(holder, optimizer):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "__main__", module)
         patch.setattr(allocator, "keep_memory", lambda: None)
+        # It lies beside FrozenNorm, and would keep its remedy for later tests.
+        patch.delattr("benchmarks.workloads.focal_loss")
         # More threads than cores would only make this slow.
         patch.setattr(
             torch, "set_num_threads", lambda n, real=torch.set_num_threads: real(min(n, 2))
@@ -208,7 +210,7 @@ def test_the_twin_shows_code_that_changes_training():
 
 def test_no_finding_is_left_out():
     sources = "".join(path.read_text() for path in Path(findings.__file__).parent.glob("*.py"))
-    assert {id for id, _ in advice("variables")} == {*re.findall(r'\bid="(\w+)"', sources), "trial"}
+    assert {id for id, _ in advice("variables")} == set(re.findall(r'\bid="(\w+)"', sources))
 
 
 @pytest.mark.parametrize("holder", HOLDERS)
