@@ -177,7 +177,8 @@ class _JobSearch:
         self, seen: JobSeen, models: list[ModelSeen], stand_ins: list[tuple[Snapshot, float]]
     ) -> dict[int, SearchResult]:
         results: dict[int, SearchResult] = {}
-        whole = self.deadline.within(max(0.0, self.deadline.left - self._proof_seconds(seen)))
+        for_proof = min(self.deadline.left, self._proof_seconds(seen))
+        whole = self.deadline.within(self.deadline.left - for_proof)
         done = 1 if seen.has_ended else seen.share_done
         with ExitStack() as stack:
             pool = stack.enter_context(pool_like_the_caller(self.deadline))
@@ -191,7 +192,16 @@ class _JobSearch:
                 in_force = [
                     c for one in results.values() for c in choices_of(one) if _is_for_all(c)
                 ]
-                found = self._search(model, copy, ahead, deadline, judge, in_force, not results)
+                is_free = model is models[-1] and not any(one.plan for one in results.values())
+                searcher = partial(
+                    RemedySearch,
+                    deadline=deadline,
+                    allowed=self.request.allowed,
+                    show=self.show,
+                    steps_ahead=ahead,
+                    callers_proof=for_proof if is_free else 0,
+                )
+                found = self._search(model, copy, searcher, judge, in_force, not results)
                 results[model.position] = found
                 if judge:
                     judge.go_on_to_next_model(choices_of(found))
@@ -201,8 +211,7 @@ class _JobSearch:
         self,
         model: ModelSeen,
         stand_in: Snapshot,
-        steps_ahead: float,
-        deadline: Deadline,
+        searcher: Callable[[Runner], RemedySearch],
         judge: Judge | None,
         in_force: list[Choice],
         is_first: bool,
@@ -213,8 +222,7 @@ class _JobSearch:
         earlier = EarlierSearch(self.parts[model.position], model.first_kind, request)
         with pool_like_the_caller(self.deadline) as pool:
             runner = Runner(pool, stand_in, judge, in_force=in_force)
-            searcher = RemedySearch(runner, deadline, request.allowed, self.show, steps_ahead)
-            earlier.replace(found := searcher.run(remedies, earlier.found))
+            earlier.replace(found := searcher(runner).run(remedies, earlier.found))
         return found
 
     def _proved(self, race: JobRace, winners: Plans) -> Searched:

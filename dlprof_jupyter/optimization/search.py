@@ -21,7 +21,10 @@ _SETTLED = (Outcome.KEPT, Outcome.FASTER, Outcome.SLOWER, Outcome.DIFFERENT, Out
 
 
 class RemedySearch:
-    """With `steps_ahead` the steps stand for a job that long, and the caller proves the winner."""
+    """With `steps_ahead` the steps stand for a job that long, and the caller proves the winner.
+
+    It keeps `callers_proof` seconds for that, beyond the deadline.
+    """
 
     def __init__(
         self,
@@ -30,6 +33,7 @@ class RemedySearch:
         allowed: Collection[str],
         show: Callable[[str, Sequence[Trial]], None],
         steps_ahead: float | None = None,
+        callers_proof: float = 0,
     ) -> None:
         self._runner, self._allowed, self._steps_ahead = runner, allowed, steps_ahead
         self._trials: list[Trial] = []
@@ -40,6 +44,7 @@ class RemedySearch:
         wanted = max(2 * _SHORTEST_RACE, _PROOF_STEPS * self._step_seconds)
         self._proof_seconds = min(deadline.left / 4, wanted) if steps_ahead is None else 0
         self._deadline = deadline.within(deadline.left - self._proof_seconds)
+        self._proof_seconds += callers_proof
 
     def run(self, remedies: Iterable[Remedy], earlier: SearchResult | None = None) -> SearchResult:
         """Goes on from an `earlier` search on the same step, if its winners may be used now."""
@@ -56,6 +61,8 @@ class RemedySearch:
         self._deadline = whole
         for remedy in graphs:
             self._try_adding(remedy)
+        if not self._best.choices:
+            self._borrow_from_the_proof(untried)
         self._race_the_undecided_again()
         self._try_alone()
         return self._result()
@@ -135,6 +142,16 @@ class RemedySearch:
     def _try_adding(self, remedy: Remedy) -> None:
         if choice := self._planned(remedy):
             self._trial([choice])
+
+    def _borrow_from_the_proof(self, remedies: Iterable[Remedy]) -> None:
+        """Its time would go unused unless one of those that were left out wins."""
+        late = {t.remedies[-1] for t in self._trials if t.outcome is Outcome.OUT_OF_TIME}
+        if late:
+            self._proof_seconds /= 2
+            self._deadline = self._deadline.within(self._deadline.left + self._proof_seconds)
+            self._trials[:] = [t for t in self._trials if t.outcome is not Outcome.OUT_OF_TIME]
+        for remedy in (one for one in remedies if one.name in late):
+            self._try_adding(remedy)
 
     def _undecided(self) -> list[tuple[Choice, Speedup]]:
         """Those that led in their latest race, but not clearly, and would displace nothing."""
