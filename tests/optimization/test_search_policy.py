@@ -149,8 +149,8 @@ def test_the_proof_keeps_its_share_of_a_short_budget():
 
 def test_with_nothing_to_prove_the_trials_get_some_of_that_time():
     losers = [remedy(name, by(0.5)) for name in "abcd"]
-    result, trials, runner = searched(*losers, remedy("last", by(2)), budget=10.5)
-    assert trials[-2:] == [("last", "kept"), ("last", "confirmed")] and runner.now <= 10.5
+    _, trials, runner = searched(*losers, remedy("last", by(2)), budget=9)
+    assert trials[-2:] == [("last", "kept"), ("last", "confirmed")] and runner.now <= 9
 
 
 def test_what_was_named_comes_first_and_then_the_most_gain_for_each_second():
