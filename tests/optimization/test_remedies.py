@@ -295,3 +295,17 @@ def test_split_linear_gives_what_the_layer_gives(shape, outputs, bias):
     torch.testing.assert_close(found, expected, check_stride=True)
     assert ("aten::bmm" in ran) == (shape[0] <= 256)
     assert found.mul_(layer.weight[0, 0]).requires_grad
+
+
+@pytest.mark.parametrize("outlier", [1e4, 0.0, float("inf")])
+@torch.no_grad()
+def test_in_int8_one_row_does_not_blur_the_others(outlier):
+    torch.manual_seed(0)
+    model, rows = nn.Sequential(nn.Linear(256, 256)), torch.randn(4, 256)
+    rows[0] *= outlier
+    expected = model(rows)
+    dl.apply_remedies(model=model, int8=True)
+    got = model(rows)
+    assert (got[1:] - expected[1:]).norm() < 0.03 * expected[1:].norm()
+    assert torch.equal(got.isfinite(), expected.isfinite())
+    assert torch.equal(got[1:], expected[1:]) == (outlier == float("inf"))

@@ -1,5 +1,6 @@
 """The handler of a linear layer: through oneDNN, pre-packed, in blocks, or in int8."""
 
+import math
 import warnings
 from typing import Any
 
@@ -58,10 +59,8 @@ class Linear(Handler):
             return proceed(inputs)
         if not needs_gradient(inputs, weight, bias):
             rows = inputs.numel() // shape[-1]
-            if "int8" in options:
-                # Seven bits for the inputs: without VNNI, the sums of eight would overflow.
-                product = torch.ops.quantized.linear_dynamic(inputs, self.quantized(), True)
-                return product.contiguous()
+            if "int8" in options and (product := _in_int8(inputs, self.quantized())) is not None:
+                return product if bias is None else product.add_(bias)
             if "split_linear" in options and rows <= FEW_ROWS:
                 product = _in_blocks(inputs, matrix, rows).resize_(*shape[:-1], len(matrix))
                 return product if bias is None else product.add_(bias)
@@ -73,10 +72,9 @@ class Linear(Handler):
         return proceed(inputs)
 
     def quantized(self) -> Any:
-        weight, bias = self.module.weight, self.module.bias
-        sources = [weight] if bias is None else [weight, bias]
+        weight: Any = self.module.weight
         matrix = weight.T if self._is_transposed else weight
-        return self._prepared.get(sources, lambda: _quantized(matrix, bias), "int8")
+        return self._prepared.get([weight], lambda: _quantized(matrix), "int8")
 
 
 def _is_transposed(module: nn.Module) -> bool:
@@ -102,13 +100,26 @@ def _in_blocks(inputs: Tensor, weight: Tensor, rows: int) -> Tensor:
     return product if rows == 1 else product.view(outputs, rows).T.contiguous()
 
 
-def _quantized(weight: Tensor, bias: Tensor | None) -> Any:
+def _in_int8(inputs: Tensor, packed: Any) -> Tensor | None:
+    """None for inputs that are not finite.
+
+    torch gives all rows one scale, so a token with large values would blur all the others.
+    """
+    scales = inputs.abs().amax(-1, keepdim=True).clamp_min_(1e-30)
+    if not math.isfinite(scales.sum()):
+        return None
+    # Seven bits for the inputs: without VNNI, the sums of eight would overflow.
+    product: Tensor = torch.ops.quantized.linear_dynamic(inputs / scales, packed, True)
+    return product.contiguous().mul_(scales)
+
+
+def _quantized(weight: Tensor) -> Any:
     scales = (weight.abs().amax(1) / 127).clamp_min(1e-12).double()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         zeros = torch.zeros(len(weight), dtype=torch.int64)
         narrow = torch.quantize_per_channel(weight.contiguous(), scales, zeros, 0, torch.qint8)
-        return torch.ops.quantized.linear_prepack(narrow, None if bias is None else bias.clone())
+        return torch.ops.quantized.linear_prepack(narrow, None)
 
 
 class _InOnednn(torch.autograd.Function):
