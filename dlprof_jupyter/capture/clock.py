@@ -3,14 +3,22 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import pairwise
-from statistics import median
 from time import perf_counter_ns
+
+import numpy as np
 
 from dlprof_jupyter.machine.meters import process_cpu_ns, process_usage
 
 # The first step makes the optimizer's state, and the second is the first to hold it throughout.
 _UNSETTLED_STEPS = 2
+
+
+def _median_rate(totals: dict[int, float]) -> float:
+    """From running totals by step. Each stretch between two counts for as many steps as it has."""
+    lengths = np.diff(list(totals))
+    rates = np.diff(list(totals.values())) / lengths
+    order = rates.argsort()
+    return float(rates[order][lengths[order].cumsum().searchsorted(lengths.sum() / 2)])
 
 
 class Clock:
@@ -35,21 +43,17 @@ class Clock:
         return self._since_start(self._read_meters())
 
     def step_ended(self, steps: int) -> None:
-        """Looks at the first few steps, and then only when their number has doubled."""
-        if steps >= _UNSETTLED_STEPS and (steps < 8 or not steps & (steps - 1)):
+        """Looks at the first steps, and then eight times while their number doubles."""
+        if steps >= _UNSETTLED_STEPS and not steps % (1 << (steps >> 4).bit_length()):
             self._after_step[steps] = self._since_start(process_usage())
 
     def typical_step(self, steps: int) -> dict[str, float]:
-        """Medians over the stretches between looks, so that a one-off burst does not count."""
+        """Medians over the steps, so that neither a one-off burst nor a slow start counts."""
         looks = sorted(number for number in self._after_step if number <= steps)
-        after = self._after_step
         return {
-            f"step_{name}": median(
-                (after[last][name] - after[first][name]) / (last - first)
-                for first, last in pairwise(looks)
-            )
+            f"step_{name}": _median_rate({look: self._after_step[look][name] for look in looks})
             for name in ("page_faults", "system_ms")
-            if len(looks) > 1 and name in after[looks[0]]
+            if len(looks) > 1 and name in self._after_step[looks[0]]
         }
 
     def skip(self, ns: int) -> None:

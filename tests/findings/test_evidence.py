@@ -74,6 +74,20 @@ def test_page_faults_of_a_typical_step_leave_out_bursts(every_step):
     assert (recording.profile.stats.usage.step_page_faults >= 3000) == every_step
 
 
+@on_linux
+@pytest.mark.parametrize(
+    ("faulting", "is_typical"), [(range(12), False), (range(12, 64), True), (range(40, 44), False)]
+)
+def test_the_typical_step_speaks_for_the_whole_run(faulting, is_typical):
+    with dl.record() as recording:
+        for step in range(64):
+            if step in faulting:
+                touch_new_pages(3000)
+            recording.step()
+    faults = recording.profile.stats.usage.step_page_faults
+    assert faults >= 2900 if is_typical else faults < 300
+
+
 def fetch_at(frame):
     return data_stacks.inside_fetch(StackReader().read(frame))
 
