@@ -187,6 +187,9 @@ class RemedySearch:
             if timing.high > _WORTH_ANOTHER_RACE and self._deadline.left > seconds / 2:
                 self._show(f"{choice.remedy.name} again")
                 self._trial([choice], seconds)
+                if self._trials[-1].outcome is Outcome.OUT_OF_TIME:
+                    # It had its trial, and that one stands.
+                    self._trials.pop()
 
     def _try_alone(self) -> None:
         """With time to spare: what each remedy does by itself, which the findings quote."""

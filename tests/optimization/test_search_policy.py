@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from itertools import cycle
 
 import pytest
 
@@ -151,6 +152,20 @@ def test_with_nothing_to_prove_the_trials_get_some_of_that_time():
     losers = [remedy(name, by(0.5)) for name in "abcd"]
     _, trials, runner = searched(*losers, remedy("last", by(2)), budget=9)
     assert trials[-2:] == [("last", "kept"), ("last", "confirmed")] and runner.now <= 9
+
+
+def test_a_remedy_that_had_its_race_is_not_out_of_time_for_want_of_another(monkeypatch):
+    prepare, gains = PlantedRunner.prepare, cycle([1.5, 1.05, 0.7])
+
+    def only_once(runner, choices, deadline):
+        if runner.rounds_run:
+            runner.now += deadline.left
+            raise TrialError("it timed out")
+        return prepare(runner, choices, deadline)
+
+    monkeypatch.setattr(PlantedRunner, "prepare", only_once)
+    _, trials, runner = searched(remedy("noisy", lambda _: next(gains)))
+    assert trials == [("noisy", "no clear difference")] and runner.now > 250
 
 
 def test_what_was_named_comes_first_and_then_the_most_gain_for_each_second():
