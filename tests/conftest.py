@@ -16,6 +16,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_configure():
+    # A shell's background job starts with interrupts ignored, and many tests send one.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 def process_state():
     label = torch.autograd.profiler.record_function
     return {
