@@ -18,6 +18,17 @@ PAINTED = """chart => [...chart.querySelectorAll('div')].flatMap(function canvas
 }).join()"""
 
 
+def point_at_a_box(page, chart):
+    """Boxes lie where real timings put them, so any one pixel may be in a gap."""
+    for x in range(60, 200, 7):
+        position = {"x": x, "y": 68}
+        chart.hover(position=position)
+        page.wait_for_timeout(100)
+        if page.locator(".bk-tooltip-content:visible").count():
+            return position
+    raise AssertionError("no box shows a tooltip")
+
+
 @pytest.mark.own_page
 def test_every_view_draws_and_fits_a_narrow_panel(lab):
     lab.open([SETUP, PROFILE])
@@ -49,10 +60,11 @@ def test_every_view_draws_and_fits_a_narrow_panel(lab):
     for title in ("Modules", "Timeline"):
         lab.tab(title)
         lab.page.wait_for_timeout(300)
+        position = point_at_a_box(lab.page, charts.first)
         whole = charts.first.evaluate(PAINTED)
-        charts.first.click(position={"x": 60, "y": 68})
-        lab.page.wait_for_timeout(300)
-        assert charts.first.evaluate(PAINTED) != whole
+        charts.first.click(position=position)
+        repainted = f"([chart, before]) => ({PAINTED})(chart) !== before"
+        lab.page.wait_for_function(repainted, arg=[charts.first.element_handle(), whole])
     lab.panel.get_by_role("combobox", name="Step").select_option(index=0)
     expect(lab.panel.get_by_role("heading", name="Step 0")).to_be_visible()
 
