@@ -35,7 +35,7 @@ def reachable(subject: Subject) -> Iterator[tuple[str, Any]]:
             elif inspect.ismethod(value):
                 reached += [value.__func__, *getattr(value.__self__, "__dict__", {}).values()]
             elif _is_users_function(value):
-                variables = _variables_of(original_of(value))
+                variables = variables_of(original_of(value))
                 reached += variables.values()
                 yield from _functions_among(variables)
 
@@ -54,15 +54,15 @@ def _is_module(value: Any) -> bool:
     return issubclass(type(value), nn.Module)
 
 
-def _variables_of(function: Any) -> dict[str, Any]:
+def variables_of(function: Any) -> dict[str, Any]:
     space = function.__globals__
-    variables = {name: space[name] for name in _names_in(function.__code__) if name in space}
+    variables = {name: space[name] for name in names_in(function.__code__) if name in space}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):
             variables[name] = cell.cell_contents
     return variables
 
 
-def _names_in(code: Any) -> set[str]:
-    inner = (_names_in(constant) for constant in code.co_consts if inspect.iscode(constant))
+def names_in(code: Any) -> set[str]:
+    inner = (names_in(constant) for constant in code.co_consts if inspect.iscode(constant))
     return set(code.co_names).union(*inner)

@@ -36,6 +36,12 @@ def hook_ids(module: nn.Module) -> tuple[int, ...]:
     )
 
 
+def forward_hook_tables(model: nn.Module) -> list[dict[int, Any]]:
+    """Live, for all its modules. Global hooks are included."""
+    own = (t for one in model.modules() for t in (one._forward_pre_hooks, one._forward_hooks))
+    return [_globals._global_forward_pre_hooks, _globals._global_forward_hooks, *own]
+
+
 def has_global_hooks() -> bool:
     return bool(_globals._has_any_global_hook())
 

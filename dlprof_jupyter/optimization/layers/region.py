@@ -7,7 +7,7 @@ none is made. So a layer that is called by itself gives what it always gave.
 import threading
 import weakref
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Protocol
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dlprof_jupyter.optimization.changes import Call, Changes, Depth, Handler
+from dlprof_jupyter.optimization.layers.raw_access import RawAccess
 from dlprof_jupyter.optimization.subject import Subject
 from dlprof_jupyter.torch_compat.call_context import (
     before_torchscript,
@@ -52,10 +53,17 @@ class Special(Tensor):
 class Region(Handler):
     depth = Depth.REGION
 
+    @cached_property
+    def _raw_access(self) -> RawAccess:
+        return RawAccess(self.module)
+
     def run(self, proceed: Call, /, *args: Any, **kwargs: Any) -> Any:
         if _thread.is_inside:
             if isinstance(self.module, _MIND_MODES):
                 settle()
+            return proceed(*args, **kwargs)
+        if self._raw_access.is_possible():
+            # The modules that it holds may still be regions of their own.
             return proceed(*args, **kwargs)
         _cover_torchscript()
         _thread.is_inside = True
