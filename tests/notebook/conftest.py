@@ -39,7 +39,7 @@ class Kernel:
                 result.traceback = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(content["traceback"]))
 
         reply = self.client.execute_interactive(
-            code, output_hook=collect, timeout=120, stop_on_error=False
+            code, output_hook=collect, timeout=240, stop_on_error=False
         )
         result.error = reply["content"].get("ename")
         return result

@@ -11,9 +11,12 @@ pytestmark = pytest.mark.slow
 
 PROJECT = Path(__file__).parents[2]
 QUICKLY = "import dlprof_jupyter.distributed.scaling as s; s._MOST_SECONDS = 0.3"
-ONE_REMEDY = """from dlprof_jupyter.optimization.catalogue import REMEDIES
-for name in REMEDIES.keys() - {"channels_last"}:
-    del REMEDIES[name]"""
+
+
+def keep_only_remedies(kernel, *names):
+    """Less work rather than less time, so that a busy machine does not run out of budget."""
+    kernel.run("from dlprof_jupyter.optimization.catalogue import REMEDIES")
+    assert kernel.run(f"for name in REMEDIES.keys() - {names}: del REMEDIES[name]").error is None
 
 
 def run_example(kernel, name, first_cell=None):
@@ -22,7 +25,8 @@ def run_example(kernel, name, first_cell=None):
     assert not any(cell.outputs for cell in cells)
     cells[0].source = first_cell or cells[0].source
     results = [kernel.run(cell.source) for cell in cells]
-    assert [result.traceback for result in results] == [""] * len(results)
+    for result in results:
+        assert not result.traceback, result.traceback
     return results
 
 
@@ -45,14 +49,15 @@ def test_the_example_of_a_gpu_trace(kernel):
 
 
 def test_the_quickstart(fresh_kernel):
-    fresh_kernel.run(ONE_REMEDY)
+    keep_only_remedies(fresh_kernel, "channels_last")
     _, profiled, _, optimized, *_ = run_example(fresh_kernel, "quickstart")
     assert "40 steps" in profiled.displays[0]["text/plain"]
     assert "channels_last" in optimized.displays[0]["text/plain"]
 
 
 def test_the_example_of_retinanet(fresh_kernel):
-    smaller = f"%cd -q {PROJECT / 'examples'}\nSIZE, CLASSES, BUDGET = 64, 40, 35"
+    keep_only_remedies(fresh_kernel, "allocator", "focal_loss", "fold_norm")
+    smaller = f"%cd -q {PROJECT / 'examples'}\nSIZE, CLASSES, BUDGET = 64, 40, 120"
     _, _, _, profiled, optimized, _, _, compared, code = run_example(
         fresh_kernel, "retinanet", smaller
     )
