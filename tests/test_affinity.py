@@ -40,6 +40,7 @@ print(json.dumps([sorted(cpus) for cpus in seen]))
         ({"GOMP_CPU_AFFINITY": " ".join(map(str, CPUS))}, CPUS[:1]),
     ],
 )
+@pytest.mark.slow
 def test_binding_hides_no_cpu_and_adds_none(variables, mask):
     command = [sys.executable, "-c", SCRIPT, json.dumps(mask)]
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)

@@ -46,6 +46,7 @@ MAIN_ONLY = {name: text for name, text in KEEP_MEMORY.items() if name != "MALLOC
         ("", {"MALLOC_MMAP_MAX_": "0"}, [False, False, False]),
     ],
 )
+@pytest.mark.slow
 def test_memory_is_kept_on_the_main_thread_an_older_and_a_newer_one(code, variables, kept):
     plain = {name: text for name, text in os.environ.items() if not name.startswith("MALLOC_")}
     command = [sys.executable, "-c", SCRIPT, code]

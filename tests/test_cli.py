@@ -21,6 +21,7 @@ torch.ones(4).exp()
     ("ending", "status", "message"),
     [("", 0, ""), ("sys.exit(7)", 7, ""), ("1 / 0", 1, 'train.py", line 6')],
 )
+@pytest.mark.slow
 def test_run_keeps_the_scripts_behaviour(tmp_path, ending, status, message):
     (tmp_path / "code").mkdir()
     (tmp_path / "code/helper.py").write_text("VALUE = 3")

@@ -147,6 +147,7 @@ def test_no_modules_import_each_other_in_a_circle():
     TopologicalSorter(imports).prepare()
 
 
+@pytest.mark.slow
 def test_reading_printing_and_listing_a_profile_import_nothing_slow():
     code = f"""
 import sys

@@ -22,6 +22,7 @@ INPUTS = {
 
 @pytest.mark.parametrize("gradient", GRADIENTS)
 @pytest.mark.parametrize("sizes", [(64, 100, 30), (64, 32, 32), (32, 32, 32)])
+@pytest.mark.slow
 def test_the_product_for_the_weights(sizes, gradient, subtests):
     rows, width, outputs = sizes
     for layout, make in INPUTS.items():

@@ -58,6 +58,7 @@ os._exit(0)
 """
 
 
+@pytest.mark.slow
 def test_any_amount_arrives_from_any_thread():
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     assert done.stdout == "3000000 20000000 20000000 1 43000002 20000000\n"

@@ -88,6 +88,7 @@ def test_nothing_of_ours_is_printed_and_all_else_is(capfd):
     assert capfd.readouterr() == ("descriptor\nsubprocess\nfrom C, with no newline", "error\n")
 
 
+@pytest.mark.slow
 def test_a_process_that_was_already_verbose_stays_so_and_is_still_tied():
     script = """
 import ctypes, torch, dlprof_jupyter as dl
@@ -124,6 +125,7 @@ model(images)
     assert done.stderr.endswith("start\n")
 
 
+@pytest.mark.slow
 def test_a_torch_without_the_libraries_says_so(monkeypatch):
     monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mkldnn.m, "is_available", lambda: False)

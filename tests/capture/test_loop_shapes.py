@@ -217,6 +217,7 @@ def check(loop, profile):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.slow
 def test_steps_have_their_planted_times(fake_clock, shape):
     loop = Loop(fake_clock, shape.__name__)
     validations = [None, "no_grad", "eval", "loader", "loader with autograd"]
@@ -296,6 +297,7 @@ def test_samples_of_an_input(model, batch, samples):
     assert r.profile.steps["samples"].tolist() == [samples] * 2
 
 
+@pytest.mark.slow
 def test_marked_steps_add_up_their_samples(fake_clock):
     loop = Loop(fake_clock, 0)
     with dl.record() as r:

@@ -74,6 +74,7 @@ def in_custom_operator(loop, value):
     "place",
     [in_forward, in_backward, in_checkpoint, in_gradient_hook, in_pack_hook, in_custom_operator],
 )
+@pytest.mark.slow
 def test_the_loop_is_cut_short_and_recording_goes_on_after_it(monkeypatch, place):
     monkeypatch.setattr(sampler, "WHOLE_EVENTS", 10 * MOST_CALLS)
     model, loop = nn.Linear(4, 4), Loop()

@@ -54,6 +54,7 @@ def test_a_refused_profiler_harms_neither_the_recording_nor_itself(make, memory)
 
 @pytest.mark.parametrize("steps_before", [0, 1, 2, 5, 6])
 @pytest.mark.parametrize("ends", ["inside", "after", "later"])
+@pytest.mark.slow
 def test_a_profiler_that_was_waiting_or_warming_up(steps_before, ends):
     traces = []
     other = scheduled(on_trace_ready=lambda done: traces.append(done.key_averages()))

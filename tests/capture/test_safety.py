@@ -28,6 +28,7 @@ def test_an_error_leaves_the_partial_profile(error):
     assert error.__name__ in r.profile.notes[0]
 
 
+@pytest.mark.slow
 def test_interrupts_at_random_moments(monkeypatch):
     monkeypatch.setattr(sampler, "WHOLE_EVENTS", 1500)
     trainer, delays = Trainer(), random.Random(0)

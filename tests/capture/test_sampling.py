@@ -193,6 +193,7 @@ def test_memory_of_other_threads_is_in_the_peak(capfd):
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.slow
 def test_full_records_everything(small_budget):
     model = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
     with dl.record(full=True) as r:
@@ -216,6 +217,7 @@ def test_an_evaluation_after_the_budget_gets_its_own_sample(small_budget, spend)
     assert calls(r.profile, "aten::sum") >= 499
 
 
+@pytest.mark.slow
 def test_a_stall_does_not_multiply_what_follows_it(small_budget):
     model = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
     with dl.record() as r:
@@ -228,6 +230,7 @@ def test_a_stall_does_not_multiply_what_follows_it(small_budget):
     assert r.profile.ops["self_ms"].sum() <= r.profile.wall_ms - 1900
 
 
+@pytest.mark.slow
 def test_code_without_steps_is_bounded(small_budget):
     with dl.record() as r:
         for _ in range(1_000_000):
@@ -301,6 +304,7 @@ class TestLedger:
 
 
 @pytest.mark.parametrize(("owner", "method"), [(Meters, "read"), (SafePoints, "busy_threads")])
+@pytest.mark.slow
 def test_a_pause_inside_a_module_is_not_charged_to_it(monkeypatch, owner, method):
     class Waits(nn.Module):
         def forward(self):

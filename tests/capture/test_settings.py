@@ -55,6 +55,7 @@ def test_a_pool_of_threads_that_already_existed():
     assert r.profile.modules.set_index("path").loc["model.head", "calls"] == 12
 
 
+@pytest.mark.slow
 def test_windows_survive_a_thread_that_is_always_inside_an_operator(monkeypatch):
     monkeypatch.setattr(sampler, "WHOLE_EVENTS", 1000)
     monkeypatch.setattr(sampler, "_LIMITS_BESIDE_THREADS", (100_000_000, -1 << 40))
@@ -133,6 +134,7 @@ class TestCompiled:
         assert r.profile.modules[["type", "calls"]].values.tolist() == [["compiled", 1]]
         assert r.profile.modules["backward_ms"][0] > 0
 
+    @pytest.mark.slow
     def test_a_whole_step_with_graph_breaks(self):
         def run():
             trainer = Trainer()
@@ -172,6 +174,7 @@ def test_autocast_counts_each_product_once():
     assert (flops["aten::addmm"], flops["aten::bmm"]) == (2 * 8 * 32 * 16, 2 * 2 * 8**3)
 
 
+@pytest.mark.slow
 def test_a_hugging_face_model_trains_and_generates():
     config = transformers.GPT2Config(
         n_layer=1, n_embd=32, n_head=2, vocab_size=50, bos_token_id=None, eos_token_id=None

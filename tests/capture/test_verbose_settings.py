@@ -60,6 +60,7 @@ def shapes_of(text):
         ({"ONEDNN_VERBOSE": "filter=matmul"}, ""),
     ],
 )
+@pytest.mark.slow
 def test_every_call_is_recorded_and_the_setting_holds_afterwards(tmp_path, variables, sign):
     before, times, kinds, _ = run("whole", tmp_path, variables)
     assert sign in before
@@ -68,6 +69,7 @@ def test_every_call_is_recorded_and_the_setting_holds_afterwards(tmp_path, varia
 
 
 @pytest.mark.parametrize("build", ["whole", "stripped"])
+@pytest.mark.slow
 def test_mkls_own_file_goes_on(tmp_path, build):
     variables = {"MKL_VERBOSE": "1", "MKL_VERBOSE_OUTPUT_FILE": "mkl.log"}
     _, (_, mkl_ms), _, notes = run(build, tmp_path, variables)
@@ -81,6 +83,7 @@ def test_mkls_own_file_goes_on(tmp_path, build):
         assert sizes[-2:] == ["22", "23"]
 
 
+@pytest.mark.slow
 def test_a_filter_that_cannot_be_lifted_makes_the_time_unknown(tmp_path):
     variables = {"ONEDNN_VERBOSE": "1,filter=eltwise"}
     _, (onednn_ms, _), kinds, notes = run("stripped", tmp_path, variables)

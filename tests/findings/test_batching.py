@@ -50,6 +50,7 @@ def test_a_pipeline_sorts_and_gives_the_same_answers():
     )
 
 
+@pytest.mark.slow
 def test_trainer_groups_by_length(tmp_path):
     tokenizer = texts.tokenizer()
     rows = [{**tokenizer(text), "labels": 0} for text in texts.texts() * 8]
@@ -115,6 +116,7 @@ def test_single_samples(rows, trains, fires):
 
 
 @pytest.mark.parametrize("use_cache", [True, False])
+@pytest.mark.slow
 def test_a_cache_that_is_off(use_cache):
     model = texts.llama()
     with dl.record() as recording:

@@ -46,6 +46,7 @@ def test_the_setup_is_described_and_saved(tmp_path):
     assert repr(loaded.findings) == repr(recording.profile.findings)
 
 
+@pytest.mark.slow
 def test_nothing_is_kept_alive_and_nothing_left_changed():
     switching = sys.getswitchinterval()
     with dl.record():

@@ -208,12 +208,14 @@ def test_the_twin_shows_code_that_changes_training():
             check_pasted([harm])
 
 
+@pytest.mark.slow
 def test_no_finding_is_left_out():
     sources = "".join(path.read_text() for path in Path(findings.__file__).parent.glob("*.py"))
     assert {id for id, _ in advice("variables")} == set(re.findall(r'\bid="(\w+)"', sources))
 
 
 @pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.slow
 def test_the_code_runs_wherever_the_objects_can_be_reached(holder):
     code = "\n".join(ast.unparse(ast.parse(one)) for one in running(holder))
     for part in ("channels_last", "prepack", "fold_norm", "onednn_linear", "fused_", ".__class__"):
@@ -232,6 +234,7 @@ def test_pasted_twice(optimizer):
         check_pasted([code, code], optimizer=optimizer)
 
 
+@pytest.mark.slow
 def test_pasted_in_pairs():
     for pair in itertools.permutations(running("variables"), 2):
         check_pasted(pair)

@@ -67,6 +67,7 @@ def test_reorders():
 
 
 @needs_onednn
+@pytest.mark.slow
 def test_weight_reorders():
     model = convolutions().eval()
     found = finding(inferred(model, images()), "weight_reorders")
@@ -78,6 +79,7 @@ def test_weight_reorders():
 
 
 @needs_onednn
+@pytest.mark.slow
 def test_convolutions_outside_onednn(monkeypatch):
     model, inputs = convolutions().double(), images().double()
     found = finding(inferred(model, inputs), "onednn_coverage")
@@ -138,6 +140,7 @@ def test_backward_through_layers_that_no_optimizer_holds():
     assert not finding(trained(net, inputs, sgd), "frozen_backward")
 
 
+@pytest.mark.slow
 def test_backward_through_frozen_layers_to_the_input():
     model, inputs = linears(), torch.randn(4, 16, requires_grad=True)
     model[0].requires_grad_(False)
@@ -219,6 +222,7 @@ def test_autocast_is_judged_by_the_processor_that_the_profile_names():
         assert bool(finding(profile, "bf16_emulated")) == is_emulated
 
 
+@pytest.mark.slow
 def test_expensive_loss():
     model, inputs, targets = nn.Linear(8, 100), torch.randn(3000, 8), torch.zeros(3000, 100)
 

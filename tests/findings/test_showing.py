@@ -107,6 +107,7 @@ def test_the_suggested_call_allows_a_cut_backward_pass():
     assert call.endswith("--allow cut_backward")
 
 
+@pytest.mark.slow
 def test_only_a_trial_of_the_profiled_model_is_quoted(monkeypatch, tmp_path):
     def is_quoted(profile, tried, module):
         found = Finding(id="x", title="x", evidence="x", code="x", module=module, remedy="bf16")
@@ -164,6 +165,7 @@ def test_an_empty_run():
     assert recording.profile.findings == []
 
 
+@pytest.mark.slow
 def test_real_logs(corpus):
     profiles = {path.stem: dl.load(path) for path in corpus.glob("verbose/*.log")}
     for profile in profiles.values():

@@ -92,6 +92,7 @@ def test_size_limits(tmp_path, monkeypatch):
     stamped=st.booleans(),
     block_bytes=st.sampled_from([300, 5000]),
 )
+@pytest.mark.slow
 def test_totals_do_not_depend_on_noise_or_blocks(
     tmp_path, monkeypatch, calls, noise, stamped, block_bytes
 ):
@@ -116,6 +117,7 @@ def test_totals_do_not_depend_on_noise_or_blocks(
         st.tuples(st.floats(0, 1), st.integers(0, 9), st.binary(max_size=4)), max_size=4
     ),
 )
+@pytest.mark.slow
 def test_any_damage_gives_a_profile_or_our_error(tmp_path, kind, edits):
     path = tmp_path / "file"
     path.write_text(LOG if kind == "log" else trace())

@@ -103,6 +103,7 @@ def test_a_trace_from_this_torch_agrees_with_a_recording(tmp_path, profile):
         )
 
 
+@pytest.mark.slow
 def test_importing_and_reading_load_neither_torch_nor_bokeh(tmp_path):
     (tmp_path / "trace.json").write_text(trace())
     script = """

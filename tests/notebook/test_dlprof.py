@@ -4,6 +4,7 @@ import sys
 import pytest
 
 
+@pytest.mark.slow
 def test_the_cell_behaves_like_any_cell(kernel):
     kernel.run("runs = 0")
     result = kernel.run(
@@ -20,6 +21,7 @@ def test_the_cell_behaves_like_any_cell(kernel):
 @pytest.mark.parametrize(
     "code", ["%%dlprof -q\n6 * 7;", "%%dlprof -q\n6 * 7;  # hush", "%dlprof -q 7;"]
 )
+@pytest.mark.slow
 def test_a_semicolon_hides_the_value(kernel, code):
     result = kernel.run(code)
     assert (result.value, result.displays, result.error) == (None, [], None)
@@ -100,6 +102,7 @@ def test_dldiff_takes_variables_names_and_files(kernel):
     assert kernel.run("d = %dldiff first second\n'appeared' in set(d.table.change)").value == "True"
 
 
+@pytest.mark.slow
 def test_project_shows_a_projection_and_keeps_the_value(kernel):
     result = kernel.run("%%dlprof --project -o p\nint(model(x).numel())")
     assert result.value == "576" and "Efficiency" in result.displays[1]["text/plain"]
@@ -107,6 +110,7 @@ def test_project_shows_a_projection_and_keeps_the_value(kernel):
     assert empty.value == "42" and "no operators" in empty.printed
 
 
+@pytest.mark.slow
 def test_terminal_ipython(tmp_path):
     code = "%load_ext dlprof_jupyter\nimport torch\n%dltune\n%dlprof torch.ones(3).exp()"
     command = [sys.executable, "-m", "IPython", f"--ipython-dir={tmp_path}", "-c", code]

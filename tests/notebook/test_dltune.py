@@ -9,6 +9,7 @@ READ = """from threadpoolctl import threadpool_info
 {torch.get_num_threads(), *(pool["num_threads"] for pool in threadpool_info())}"""
 
 
+@pytest.mark.slow
 def test_setting_warning_and_resetting(kernel):
     before = kernel.run(READ).value
     assert "intra=1 " in kernel.run("%dltune intra=1").printed
@@ -40,6 +41,7 @@ def test_bad_arguments_change_nothing(kernel, arguments):
     assert kernel.run(READ).value == before
 
 
+@pytest.mark.slow
 def test_the_inter_op_pool_is_fixed_once(fresh_kernel):
     run = fresh_kernel.run
     default = int(run("torch.get_num_interop_threads()").value)
@@ -71,6 +73,7 @@ def state(kernel):
     kernel.run("%dltune reset")
 
 
+@pytest.mark.slow
 def test_a_clear_winner_is_applied_and_training_is_untouched(kernel, state):
     # The copy's clock is planted: a step costs a millisecond for each thread.
     kernel.run("""%dltune intra=3
@@ -86,6 +89,7 @@ process_options.options_here = lambda *_, **__: []""")
     assert kernel.run(STATE).value == state
 
 
+@pytest.mark.slow
 def test_an_interrupted_search_leaves_nothing(kernel, state):
     def interrupt(text):
         if "Running a copy" in text:

@@ -240,6 +240,7 @@ HARMLESS = [name for name in IN_PROCESS if name not in COMPILERS and not REMEDIE
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", [name for name in IN_PROCESS if name not in COMPILERS])
+@pytest.mark.slow
 def test_each_remedy(name, seed):
     conforms([name], seed, len(ACTIONS))
 
@@ -251,6 +252,7 @@ def test_remedies_together(seed):
 
 
 @pytest.mark.parametrize("name", COMPILERS)
+@pytest.mark.slow
 def test_each_compiler(name, monkeypatch):
     monkeypatch.setattr(Compile, "backend", "aot_eager")
     conforms([name], 0, len(ACTIONS))

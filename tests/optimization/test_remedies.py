@@ -194,6 +194,7 @@ def test_winograd_is_a_convolution(tile, size):
 
 @torch._dynamo.config.patch(fail_on_recompile_limit_hit=True)
 @pytest.mark.parametrize("part", ["model", "optimizer", "layer"])
+@pytest.mark.slow
 def test_the_user_may_compile_afterwards(training, part):
     torch.compiler.reset()
 

@@ -101,6 +101,7 @@ def small_bert():
     return model, torch.randint(50, (4, 16))
 
 
+@pytest.mark.slow
 def test_a_copied_transformer_still_gives_its_hidden_states():
     model, tokens = small_bert()
 

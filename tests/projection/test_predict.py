@@ -96,6 +96,7 @@ def test_shapes_that_depend_on_values_are_reported():
     assert steady_trace(DryRun(), lambda: model(data).nonzero()).guessed == {"nonzero"}
 
 
+@pytest.mark.slow
 def test_a_batch_that_was_never_run_is_predicted_and_nothing_is_touched():
     model = nn.Sequential(nn.Linear(256, 512), nn.Dropout(), nn.Linear(512, 8))
     step, optimizer = trained(model, lambda batch: model(batch).square().mean())
@@ -120,6 +121,7 @@ def test_a_batch_that_was_never_run_is_predicted_and_nothing_is_touched():
     assert "Predicted" in repr(result) and not result.depends_on_data
 
 
+@pytest.mark.slow
 def test_a_step_that_fails_says_why():
     with pytest.raises(dl.DlprofError, match=r"could not be traced.*shapes|reduction dim"):
         dl.predict(lambda x: x @ x, torch.ones(2, 3))

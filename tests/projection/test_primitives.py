@@ -203,6 +203,7 @@ def test_a_log_cannot_give_benchdnn_an_option(tmp_path):
     assert not (tmp_path / "argv").exists()
 
 
+@pytest.mark.slow
 def test_nearly_all_of_a_real_log_is_replayed(corpus):
     table = dl.load(corpus / "verbose" / "v3.7-pytorch-yolo-avx2.log").primitives
     assert call_of(table.iloc[0]) == call_of(next(table.itertuples()))

@@ -24,6 +24,8 @@ from dlprof_jupyter.views.blocks import ViewOptions
 from dlprof_jupyter.views.catalogue import build, encoded
 from dlprof_jupyter.views.projection import previews
 
+pytestmark = pytest.mark.slow
+
 
 class Mixed(nn.Module):
     def __init__(self):

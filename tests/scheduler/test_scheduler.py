@@ -126,6 +126,7 @@ def test_random_graphs_with_writes_views_and_randomness(force_plan, seed, traini
 
 
 @pytest.mark.parametrize("plan", [ON_THE_TEAM, ON_WORKERS], ids=str)
+@pytest.mark.slow
 def test_training_co_runs_forward_and_backward(force_plan, plan):
     force_plan(plan)
     assert_same_as_eager(Branches(), torch.randn(4, 4, 12, 12))
@@ -315,6 +316,7 @@ def test_a_forked_child_does_not_wait_for_threads_it_lacks():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.slow
 def test_checkpointing_around_a_scheduled_model(reentrant):
     def wrap(call):
         return lambda x: checkpoint(call, x.requires_grad_(), use_reentrant=reentrant)
@@ -348,6 +350,7 @@ def test_graph_breaks_changing_shapes_and_a_kept_graph():
     assert "sizes" in latest().name and latest().chosen == ON_THE_TEAM
 
 
+@pytest.mark.slow
 def test_recording_sets_the_scheduler_aside_and_says_so():
     model, images = Branches(), torch.randn(4, 4, 12, 12)
     scheduled = assert_same_as_eager(model, images)
@@ -357,6 +360,7 @@ def test_recording_sets_the_scheduler_aside_and_says_so():
     assert ops[ops.name == "aten::convolution_backward"].calls.sum() == 3
 
 
+@pytest.mark.slow
 def test_a_real_race_ends_and_inter_takes_effect_without_compiling(monkeypatch):
     monkeypatch.undo()
     monkeypatch.setattr(threads.requested, "pools", None)

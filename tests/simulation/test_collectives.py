@@ -22,6 +22,7 @@ def test_the_fit_holds_between_and_beyond_its_sizes():
 
 
 @given(st.lists(st.tuples(st.integers(1, 1 << 32), st.floats(1e-3, 1e4)), min_size=1, max_size=12))
+@pytest.mark.slow
 def test_any_samples_give_a_continuous_curve_that_never_falls(samples):
     curve = fit_curve(samples)
     times = np.array([curve.ms(size) for size in np.geomspace(0.5, 1e11, 30)])

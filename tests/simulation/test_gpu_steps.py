@@ -194,6 +194,7 @@ def test_names_from_a_trace_stay_text(traced):
     assert "Critical path" in str(encoded(build_report("simulation", ViewOptions())))
 
 
+@pytest.mark.slow
 def test_the_simulator_needs_no_torch(tmp_path):
     code = "import sys, dlprof_jupyter as dl; sys.modules['torch'] = None\n"
     code += "print(dl.simulate(sys.argv[1]))"

@@ -47,6 +47,7 @@ def test_hugging_face_models():
     assert width_of(lambda: bert(input_ids=tokens)) == 3
 
 
+@pytest.mark.slow
 def test_graph_width_runs_a_copy_and_prints_the_guideline(capsys):
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
     assert (

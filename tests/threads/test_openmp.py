@@ -11,6 +11,7 @@ from dlprof_jupyter.threads import openmp
 print(openmp.runtime().is_torchs(), openmp.OpenMp(sys.argv[1]).is_torchs())"""
 
 
+@pytest.mark.slow
 def test_a_runtime_that_torch_does_not_call_is_told_apart(tmp_path):
     """Torch's own becomes such a one when Intel's or LLVM's is preloaded."""
     loaded = [one["filepath"] for one in threadpoolctl.threadpool_info()]

@@ -81,6 +81,7 @@ def test_the_pasted_line_installs_a_kernel_with_the_settings(tmp_path):
     assert spec["env"] == option.environment and spec["argv"][0] == sys.executable
 
 
+@pytest.mark.slow
 def test_a_step_too_long_for_the_budget_is_refused():
     with pytest.raises(dl.DlprofError, match=r"One run takes .* raise the budget to about \d+ s"):
         dl.tune(lambda: time.sleep(0.3), budget=1)
@@ -96,6 +97,7 @@ def test_installed_libraries_are_offered(tmp_path, monkeypatch):
     assert {option.group for option in rest} <= {"binding", "waiting"}
 
 
+@pytest.mark.slow
 def test_serving_fills_the_cores_with_replicas(monkeypatch):
     from dlprof_jupyter.threads import tuning
 

@@ -207,12 +207,14 @@ def makes_mistakes(folder):
         makes_mistakes,
     ],
 )
+@pytest.mark.slow
 def test_a_step_that_writes_sees_what_it_would_have_seen(worker, folder, writer, tmp_path_factory):
     expected = writer(filled(tmp_path_factory.mktemp("twin")))
     assert run(worker, lambda: writer(folder)) == expected
 
 
 @pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="no /dev/shm")
+@pytest.mark.slow
 def test_files_in_shared_memory_are_the_users_too():
     with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
         before = state_of(folder := filled(Path(name)))
@@ -272,6 +274,7 @@ def test_without_the_kernel_a_native_write_is_not_repeated(unenforced, tmp_path)
     assert log.read_text() == "x"
 
 
+@pytest.mark.slow
 def test_a_module_that_opens_its_log_when_imported_is_confined(tmp_path, monkeypatch):
     log = tmp_path / "train.log"
     source = f"log = open({str(log)!r}, 'w')\nclass Model: pass\n"
@@ -314,6 +317,7 @@ def test_a_connection_is_named_even_if_its_failure_is_swallowed(worker, server):
 
 
 @pytest.mark.parametrize("server", ["tcp"], indirect=True)
+@pytest.mark.slow
 def test_a_client_that_tries_for_ever_is_stopped(server):
     def step():
         while True:
@@ -333,6 +337,7 @@ def test_native_code_cannot_connect(enforced, server):
 
 @needs_landlock
 @pytest.mark.parametrize("server", ["tcp", "udp"], indirect=True)
+@pytest.mark.slow
 def test_the_first_landlock_is_enough(server, folder):
     def step():
         reports_to(*server, socket.SocketType)
@@ -343,6 +348,7 @@ def test_the_first_landlock_is_enough(server, folder):
 
 
 @pytest.mark.parametrize("server", ["tcp"], indirect=True)
+@pytest.mark.slow
 def test_ranks_reach_each_other_and_nothing_else(server, folder):
     def on_rank():
         reports_to(*server, socket.SocketType)
@@ -386,6 +392,7 @@ def test_shared_and_mapped_memory_is_copied(worker, folder):
         resource_tracker._resource_tracker._stop()
 
 
+@pytest.mark.slow
 def test_scratch_space_is_bounded_and_removed(folder):
     def step():
         for number in range(30):

@@ -80,6 +80,7 @@ def test_a_step_in_slices_is_charged_only_for_its_own_turns():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="slices need Linux")
+@pytest.mark.slow
 def test_two_workers_take_turns_and_survive_an_error():
     with Worker() as first, Worker() as second:
         work = partial(sum, range(10**7))

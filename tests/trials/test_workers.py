@@ -131,6 +131,7 @@ def test_the_copy_keeps_what_a_remedy_put_on_the_optimizer():
     assert vars(copied)["_init_group"].args[0] is copied
 
 
+@pytest.mark.slow
 def test_a_worker_restores_a_model_without_importing_dynamo():
     with snapshot_of(torch.nn.Linear(1, 1)) as snapshot, Worker() as worker:
         worker.call(snapshot.restore)

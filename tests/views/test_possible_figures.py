@@ -75,6 +75,7 @@ def test_generated_traces_of_several_ranks(tmp_path, seed):
     assert_possible(shown(profile))
 
 
+@pytest.mark.slow
 def test_real_files(corpus, subtests):
     paths = [*corpus.glob("verbose/*.log"), *corpus.glob("traces/*.gz")]
     for path in sorted(path for path in paths if path.stat().st_size < 500_000):
@@ -82,6 +83,7 @@ def test_real_files(corpus, subtests):
             assert_possible(shown(dl.load(path)))
 
 
+@pytest.mark.slow
 def test_short_runs_beside_spinning_threads():
     square = torch.ones(200, 200)
     for _ in range(10):
