@@ -36,9 +36,13 @@ def hook_ids(module: nn.Module) -> tuple[int, ...]:
     )
 
 
-def forward_hook_tables(model: nn.Module) -> list[dict[int, Any]]:
-    """Live, for all its modules. Global hooks are included."""
-    own = (t for one in model.modules() for t in (one._forward_pre_hooks, one._forward_hooks))
+def call_tables(model: nn.Module) -> list[dict[Any, Any]]:
+    """Live: the children and forward hooks of all its modules, and the global hooks."""
+    own = (
+        t
+        for one in model.modules()
+        for t in (one._modules, one._forward_pre_hooks, one._forward_hooks)
+    )
     return [_globals._global_forward_pre_hooks, _globals._global_forward_hooks, *own]
 
 

@@ -114,6 +114,44 @@ def test_a_hook_that_is_added_later_meets_an_ordinary_tensor():
     assert norms_run(model) == 0
 
 
+def flattened(raw):
+    return raw.flatten()
+
+
+class Flattens(nn.Module):
+    def forward(self, raw):
+        return flattened(raw)
+
+
+class ReadsRaw(nn.Module):
+    def forward(self, raw):
+        return through_dlpack(raw)
+
+
+def reads_raw(_, raw):
+    return through_dlpack(raw)
+
+
+LATER_CHANGES = {
+    "module": lambda patch, net: patch.setattr(net, "norm", ReadsRaw()),
+    "attribute": lambda patch, net: patch.setattr(net, "use", through_dlpack),
+    "forward": lambda patch, net: patch.setitem(vars(net.norm), "forward", through_dlpack),
+    "method": lambda patch, net: patch.setattr(Flattens, "forward", reads_raw),
+    "global": lambda patch, net: patch.setitem(globals(), "flattened", through_dlpack),
+}
+
+
+@pytest.mark.parametrize("change", LATER_CHANGES)
+def test_code_that_is_put_in_later_meets_ordinary_tensors(change, monkeypatch):
+    net = Net()
+    net.norm, net.conv = Flattens(), nn.Sequential(nn.Conv2d(4, 4, 3), batch_norm(4))
+    model, twin = pair(net)
+    compare(model, twin)
+    for one in (model, twin):
+        LATER_CHANGES[change](monkeypatch, one)
+    compare(model, twin)
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not all(map(shutil.which, ("c++", "ninja"))), reason="needs c++ and ninja")
 def test_an_extension_that_reads_memory_finds_it_in_order(tmp_path):

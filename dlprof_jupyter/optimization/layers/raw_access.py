@@ -8,40 +8,62 @@ import sys
 from collections.abc import Iterable, Mapping
 from functools import cache, partial
 from importlib.machinery import EXTENSION_SUFFIXES
-from types import BuiltinFunctionType, FunctionType, MethodType
+from itertools import chain
+from operator import call, is_not
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn, to_dlpack  # type: ignore[attr-defined]
 from torch.autograd import Variable
 
 from dlprof_jupyter.optimization.reaching import names_in, variables_of
-from dlprof_jupyter.torch_compat.module_calls import forward_hook_tables
+from dlprof_jupyter.torch_compat.module_calls import call_tables
 
 _TRUSTED = {*sys.stdlib_module_names, "torch", "dlprof_jupyter"}
 _CALLED_UNNAMED = ("forward", "__call__")
+_Space = Mapping[str, Any]
 
 
 class RawAccess:
-    """Of one module and all that it holds. Hooks are looked at again whenever they change."""
+    """Of one module and all that it holds. It looks again when code on its way is replaced."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._in_code = _is_reached(module.modules())
-        self._tables = forward_hook_tables(module)
-        self._hooks_seen: tuple[list[int], bool] = ([], False)
+        self._module = module
+        self._look()
 
     def is_possible(self) -> bool:
-        if self._in_code or not any(self._tables):
-            return self._in_code
-        hooks = {number: hook for table in self._tables for number, hook in table.copy().items()}
-        if list(hooks) != self._hooks_seen[0]:
-            self._hooks_seen = list(hooks), _is_reached(hooks.values())
-        return self._hooks_seen[1]
+        now = self._code_in_place()
+        if len(now) != len(self._code) or any(map(is_not, now, self._code)):
+            self._look()
+        return self._is_possible
+
+    def _look(self) -> None:
+        tables, spaces, names = call_tables(self._module), list[_Space](), {*_CALLED_UNNAMED}
+        self._is_possible = _is_reached([self._module, *_values_of(tables)], names, spaces)
+        self._tables = tables
+        # A `forward` may be set on an instance that has none of its own yet.
+        self._lookups = [
+            partial(space.get, name)
+            for space in spaces
+            for name in space.keys() & names | {"forward"}
+        ]
+        self._code = self._code_in_place()
+
+    def _code_in_place(self) -> list[Any]:
+        values = chain(_values_of(self._tables), map(call, self._lookups))
+        return [one for one in values if callable(one) or type(one) is ModuleType]
 
 
-def _is_reached(roots: Iterable[Any]) -> bool:
-    """Any attribute of anything reached counts, once some code that is reached has its name."""
-    names: set[str] = set(_CALLED_UNNAMED)
-    spaces: list[Mapping[str, Any]] = [sys.modules]
+def _values_of(tables: Iterable[dict[Any, Any]]) -> list[Any]:
+    return list(chain.from_iterable(map(dict.values, filter(None, tables))))
+
+
+def _is_reached(roots: Iterable[Any], names: set[str], spaces: list[_Space]) -> bool:
+    """Any attribute of anything reached counts, once some code that is reached has its name.
+
+    The names and the namespaces that it meets are added to those given.
+    """
+    spaces.append(sys.modules)
     seen: dict[int, Any] = {}
     values = list(roots)
     while values := [one for one in values if id(one) not in seen]:
@@ -52,11 +74,12 @@ def _is_reached(roots: Iterable[Any]) -> bool:
                 return True
             seen[id(value)] = value
             values += _parts_of(value, names, spaces)
+        spaces[:] = {id(one): one for one in spaces}.values()
         values = [space[name] for space in spaces for name in space.keys() & names]
     return False
 
 
-def _parts_of(value: Any, names: set[str], spaces: list[Mapping[str, Any]]) -> list[Any]:
+def _parts_of(value: Any, names: set[str], spaces: list[_Space]) -> list[Any]:
     # By type alone: isinstance and getattr would run the code of lazy modules and proxies.
     kind = type(value)
     if kind is FunctionType:
@@ -65,6 +88,7 @@ def _parts_of(value: Any, names: set[str], spaces: list[Mapping[str, Any]]) -> l
             # A decorator's wrapper holds the user's function.
             return [variables.get(name) for name in value.__code__.co_freevars]
         names |= names_in(value.__code__)
+        spaces.append(value.__globals__)
         return [*variables.values(), *(value.__defaults__ or ())]
     if kind is partial:
         return [value.func, *value.args, *value.keywords.values()]
