@@ -17,6 +17,7 @@ from dlprof_jupyter.analysis.events import (
     Signature,
 )
 from dlprof_jupyter.analysis.memory import Allocation
+from dlprof_jupyter.capture.engine_calls import EngineCalls
 from dlprof_jupyter.capture.ledger import RecordedSpan
 from dlprof_jupyter.capture.library_log import LibraryLog
 from dlprof_jupyter.capture.memory_watch import MemoryWatch
@@ -73,7 +74,7 @@ class Collector:
         self.running = False
         self.tracks_memory = memory
         self._session: ProfilerSession | None = None
-        self._compiled = False
+        self._compiled, self._engines = False, EngineCalls()
         self._marks: list[Mark] = []
         self._open: dict[OpenRange, None] = {}
         self._mark = Signature(_MARK)
@@ -88,6 +89,7 @@ class Collector:
     def start(self) -> None:
         self._session = ProfilerSession(self.tracks_memory)
         self.log.start()
+        self._engines.start()
         self.running = True
 
     @property
@@ -144,6 +146,7 @@ class Collector:
                 # Let a thread that is writing an event finish before the storage goes.
                 session.stop_collecting()
                 time.sleep(0.002)
+            self._engines.stop()
             log = self.log.stop()
             result = session.stop()
         events, device = self._reader.read(result, session.on_gpu)
@@ -162,6 +165,7 @@ class Collector:
             _end_at_pause(events, stop, late_ns)
         if self._compiled:
             events, self._compiled = _outside_compilation(events), False
+        events += self._engines.operators_beneath(events)
         uses_of = partial(tensor_uses, result)
         return Chunk(events, device, allocations, log, marks, mark_times, uses_of)
 

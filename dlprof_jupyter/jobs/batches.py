@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from dlprof_jupyter.jobs.kept_calls import Round
+from dlprof_jupyter.jobs.kept_calls import KeptCall, Round
+from dlprof_jupyter.optimization.one_step import is_decoding
 from dlprof_jupyter.torch_compat.trees import tensors_in
 
 _SIZES_AN_OCTAVE = 3
 _MOST_CHOSEN, _MOST_REPEATS = 4, 8
+_MOST_SPREAD, _MOST_SPREAD_BYTES = 48, 1 << 27
 # A backward pass costs about two forward ones.
 _WITH_BACKWARD = 3
 
@@ -22,6 +24,7 @@ class Kind(NamedTuple):
     trains: bool
     with_grad: bool
     path: str
+    decodes: bool
     size: int
     """The logarithm of the largest input's, rounded."""
 
@@ -29,7 +32,7 @@ class Kind(NamedTuple):
     def of(path: str, module: nn.Module, arguments: Any) -> "Kind":
         largest = max((one.numel() for one in tensors_in(arguments)), default=0)
         size = round(_SIZES_AN_OCTAVE * math.log2(max(1, largest)))
-        return Kind(module.training, torch.is_grad_enabled(), path, size)
+        return Kind(module.training, torch.is_grad_enabled(), path, is_decoding(arguments), size)
 
 
 @dataclass
@@ -48,6 +51,22 @@ class Batches:
     @property
     def seconds(self) -> float:
         return self.each_seconds * len(self.forward_seconds)
+
+
+class Spread:
+    """Evenly spaced calls of one module, however many more will come."""
+
+    def __init__(self) -> None:
+        self.calls: list[KeptCall] = []
+        self._seen, self._every = 0, 1
+
+    def note(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if not self._seen % self._every:
+            self.calls.append(KeptCall(module, args, kwargs))
+            is_large = sum(one.arguments.bytes for one in self.calls) > _MOST_SPREAD_BYTES
+            if len(self.calls) > _MOST_SPREAD or (is_large and len(self.calls) > 2):
+                self.calls, self._every = self.calls[::2], 2 * self._every
+        self._seen += 1
 
 
 def representative(kinds: dict[Kind, Batches], most_seconds: float) -> list[Batches]:

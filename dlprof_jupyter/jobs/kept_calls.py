@@ -109,10 +109,17 @@ Round = list[KeptCall]
 class StandInStep:
     """Makes the rounds again, each with its backward pass and update if it had them."""
 
-    def __init__(self, model: nn.Module, rounds: list[Round], optimizers: Sequence[Optimizer]):
+    def __init__(
+        self,
+        model: nn.Module,
+        rounds: list[Round],
+        optimizers: Sequence[Optimizer],
+        spread: Sequence[KeptCall] = (),
+    ) -> None:
         self._model, self._rounds, self._count = model, rounds, 0
+        self._spread = spread
         self._optimizers = [one for one in optimizers if not _needs_closure(one)]
-        calls = [call for one in rounds for call in one]
+        calls = [call for one in (spread, *rounds) for call in one]
         modes = {(call.module, tuple(call.training)) for call in calls}
         self._switches_modes = len(modes) > len({call.module for call in calls})
         for call in calls:
@@ -123,6 +130,11 @@ class StandInStep:
         sign = -1 if self._count // STEPS % 2 else 1
         self._count += 1
         return [self._run(calls, sign) for calls in self._rounds]
+
+    def run_widely(self) -> None:
+        """Calls from all over the job, to calibrate on and to judge quality by."""
+        for calls in [[one] for one in self._spread] or self._rounds:
+            self._run(calls, 1)
 
     def _run(self, calls: Round, sign: int) -> list[Any]:
         trains = any(call.gradients for call in calls)

@@ -7,15 +7,17 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from dlprof_jupyter.jobs.batch_sizes import time_batch_sizes
-from dlprof_jupyter.jobs.batches import Batches, Kind, representative
+from dlprof_jupyter.jobs.batches import Batches, Kind, Spread, representative
 from dlprof_jupyter.jobs.kept_calls import KeptCall, StandInStep
 from dlprof_jupyter.jobs.progress import share_done
 from dlprof_jupyter.jobs.watching import JobWatch, Place
 from dlprof_jupyter.optimization.changes import Call
+from dlprof_jupyter.optimization.one_step import is_decoding
 from dlprof_jupyter.optimization.outcomes import BatchSizes
 from dlprof_jupyter.optimization.remedy import NotApplicable, Remedy
 from dlprof_jupyter.optimization.subject import Subject
@@ -56,8 +58,10 @@ class _Model:
     optimizers: list[Optimizer] = field(default_factory=list)
     current: Batches | None = None
     paths: set[str] = field(default_factory=set)
-    """Called for the current batch. A second call of one begins the next."""
+    """Called for the current batch. A second call of one, or any of the first, begins the next."""
     is_keeping: bool = False
+    first_path: str | None = None
+    spreads: dict[tuple[str, bool], Spread] = field(default_factory=dict)
 
 
 class _Scouting(JobWatch):
@@ -75,7 +79,11 @@ class _Scouting(JobWatch):
         if place in self.places and self.warm_from is None:
             self.warm_from = len(self.marks)
         self.places[place] = None
-        if model.current is None or place.path in model.paths:
+        model.first_path = place.path if model.first_path is None else model.first_path
+        if not (module.training or torch.is_grad_enabled()):
+            spread = model.spreads.setdefault((place.path, is_decoding((args, kwargs))), Spread())
+            spread.note(module, args, kwargs)
+        if model.current is None or place.path in {*model.paths, model.first_path}:
             kind = Kind.of(place.path, module, (args, kwargs))
             model.current, model.paths = model.kinds.setdefault(kind, Batches()), set()
             model.current.forward_seconds.append(0.0)
@@ -147,7 +155,11 @@ class Scout(ExitStack):
         """A step for that model, and how many of them its part of the job so far would fill."""
         model, seen = self._parts[position], self._watch.models[position]
         chosen = representative(seen.kinds, most_seconds)
-        step = StandInStep(model, [one.example for one in chosen], seen.optimizers)
+        spread = [call for one in seen.spreads.values() for call in one.calls]
+        trains = any(kind.trains for kind in seen.kinds)
+        step = StandInStep(
+            model, [one.example for one in chosen], seen.optimizers, [] if trains else spread
+        )
         optimizer = next(iter(seen.optimizers), None)
         steps = self._seen(position).seconds / max(sum(one.each_seconds for one in chosen), 1e-9)
         return self.enter_context(snapshot_of(step, model, optimizer)), steps

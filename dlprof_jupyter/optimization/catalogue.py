@@ -13,6 +13,7 @@ from dlprof_jupyter.optimization.remedies.bf16 import Bf16
 from dlprof_jupyter.optimization.remedies.channels_last import ChannelsLast
 from dlprof_jupyter.optimization.remedies.compile import Compile
 from dlprof_jupyter.optimization.remedies.cut_backward import CutBackward
+from dlprof_jupyter.optimization.remedies.engines import ENGINES
 from dlprof_jupyter.optimization.remedies.focal_loss import FasterFocalLoss
 from dlprof_jupyter.optimization.remedies.fold_norm import FoldNorm
 from dlprof_jupyter.optimization.remedies.fuse_depthwise import FuseDepthwise
@@ -44,6 +45,7 @@ REMEDIES: dict[str, Remedy] = {
         SplitLinear(),
         FuseDepthwise(),
         Int8(),
+        *ENGINES,
         Scheduler(),
         Compile(),
     )

@@ -1,7 +1,8 @@
 """How a remedy takes over a module's calls, and gives them back."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from enum import IntEnum, auto
 from functools import partial
 from typing import Any, ClassVar, TypeVar
@@ -13,12 +14,14 @@ from dlprof_jupyter.torch_compat.module_calls import own_call, replace_call, rep
 
 Call = Callable[..., Any]
 _H = TypeVar("_H", bound="Handler")
+_are_off = ContextVar("remedies are off", default=False)
 
 
 class Depth(IntEnum):
     """The order of a module's handlers, outermost first."""
 
     OBSERVER = auto()
+    ENGINE = auto()
     AROUND = auto()
     REGION = auto()
     COMPILED = auto()
@@ -63,6 +66,16 @@ def remedies_on(model: nn.Module) -> set[str]:
     return {remedy for handler in handlers for remedy in handler.options}
 
 
+@contextmanager
+def remedies_off() -> Iterator[None]:
+    """On this thread, every module runs the user's own code. Observers still see its calls."""
+    before = _are_off.set(True)
+    try:
+        yield
+    finally:
+        _are_off.reset(before)
+
+
 class _Handlers:
     """The module's `forward`, hooks and attributes stay, and its pickles and copies are plain."""
 
@@ -79,7 +92,9 @@ class _Handlers:
 
     @passed_over_by_compiler
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return (self._compilable if is_under_compiler() else self._call)(*args, **kwargs)
+        if is_under_compiler():
+            return self._compilable(*args, **kwargs)
+        return (self._observed if _are_off.get() else self._call)(*args, **kwargs)
 
     def add(self, kind: type[_H], remedy: str, option: Any) -> _H:
         handler: _H = self.by_kind.setdefault(kind, kind(self._module))
@@ -100,10 +115,13 @@ class _Handlers:
     def _link(self) -> None:
         self._call: Call = self._original
         self._compilable: Call = self._original
+        self._observed: Call = self._original
         for kind in sorted(self.by_kind, key=lambda kind: kind.depth, reverse=True):
             self._call = partial(self.by_kind[kind].run, self._call)
             if kind.can_be_compiled:
                 self._compilable = partial(self.by_kind[kind].run, self._compilable)
+            if kind.depth is Depth.OBSERVER:
+                self._observed = partial(self.by_kind[kind].run, self._observed)
 
     @passed_over_by_compiler
     def _original(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -53,6 +53,8 @@ class Tolerance(NamedTuple):
 
 
 EXACT = Tolerance(1e-3, 1e-2, 1e-6, is_lossy=False)
+IN_16_BITS = Tolerance(5e-2, 0.1, 2e-3, is_lossy=False)
+"""The rounding of a model whose own weights have 16 bits."""
 LOW_PRECISION = Tolerance(5e-2, 0.15, 2e-3, is_lossy=True)
 
 

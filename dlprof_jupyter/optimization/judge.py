@@ -11,6 +11,7 @@ from dlprof_jupyter.base.errors import TrialError
 from dlprof_jupyter.optimization.outcomes import Scores
 from dlprof_jupyter.optimization.remedy import Choice, Stage
 from dlprof_jupyter.optimization.request import Request
+from dlprof_jupyter.optimization.subject import Subject
 from dlprof_jupyter.trials.copying import Snapshot, snapshot_of
 from dlprof_jupyter.trials.pool import Pool
 from dlprof_jupyter.trials.quality import lowest_kept, score_of
@@ -22,23 +23,26 @@ class Judge:
     def __init__(self, pool: Pool, snapshot: Snapshot, max_loss: float | None) -> None:
         self._pool, self._snapshot = pool, snapshot
         self._settled: list[Sequence[Choice]] = []
-        self._known: dict[tuple[tuple[str, ...], ...], float] = {}
+        self._known: dict[str, float | None] = {}
         try:
-            self._original = self._score([])
+            self._original = self._score([]) or 0.0
         except TrialError as error:
             raise TrialError(f"quality did not run. {error}") from error
         self._lowest = lowest_kept(self._original, max_loss)
 
-    def scores(self, choices: Sequence[Choice]) -> Scores:
-        return Scores(self._original, self._score([*self._settled, choices]), self._lowest)
+    def scores(self, choices: Sequence[Choice]) -> Scores | None:
+        """None if the score's calls went around a remedy, so that it says nothing of that."""
+        score = self._score([*self._settled, choices])
+        return None if score is None else Scores(self._original, score, self._lowest)
 
     def go_on_to_next_model(self, kept: Sequence[Choice]) -> None:
         self._settled.append(kept)
 
-    def _score(self, plans: list[Sequence[Choice]]) -> float:
+    def _score(self, plans: list[Sequence[Choice]]) -> float | None:
         # These change no value, and would only make the worker unfit for other candidates.
         plans = [[one for one in plan if one.remedy.stage is not Stage.PROCESS] for plan in plans]
-        if (key := tuple(tuple(c.remedy.name for c in plan) for plan in plans)) not in self._known:
+        key = repr([[(one.remedy.name, one.settings) for one in plan] for plan in plans])
+        if key not in self._known:
             hosted = self._pool.host(partial(_Scored, self._snapshot, plans))
             try:
                 self._known[key] = hosted.call(_Scored.score)
@@ -63,10 +67,16 @@ class _Scored(ExitStack):
         super().__init__()
         self._snapshot, self._plans = snapshot, plans
 
-    def score(self) -> float:
+    def score(self) -> float | None:
         quality: Callable[..., Any]
         quality, *models = self._snapshot.restore()
+        lossy = []
         for model, choices in zip(models, self._plans, strict=False):
+            subject = Subject(quality, model, None)
+            lossy = [(one.remedy, subject) for one in choices if one.tolerance.is_lossy]
             for choice in choices:
-                self.enter_context(choice.apply_to((quality, model, None)))
-        return score_of(quality, models[0])
+                if choice.tolerance.is_lossy:
+                    choice = choice._replace(artifact=choice.remedy.for_any_call(choice.artifact))
+                self.enter_context(choice.apply_to(subject))
+        score = score_of(quality, models[0])
+        return score if all(remedy.has_acted(subject) for remedy, subject in lossy) else None

@@ -20,7 +20,7 @@ class WholeJob(BaseException):
 
 @contextmanager
 def stopping_a_job(model: nn.Module, seconds: float) -> Iterator[None]:
-    """A job updates again and again, or is still calling the model after that long."""
+    """A job updates again and again, generates, or is still calling the model after that long."""
     deadline, counts = Deadline(seconds), Counter[int]()
 
     def updated(optimizer: object, *_: Any) -> None:
@@ -28,15 +28,22 @@ def stopping_a_job(model: nn.Module, seconds: float) -> Iterator[None]:
         if counts[id(optimizer)] > _MOST_UPDATES:
             raise WholeJob
 
-    def called(module: nn.Module) -> None:
+    def called(module: nn.Module, arguments: Any) -> None:
         counts[id(module)] += 1
-        if counts[id(module)] > _MOST_SLOW_CALLS and not deadline.left:
+        if counts[id(module)] > _MOST_SLOW_CALLS and (not deadline.left or is_decoding(arguments)):
             raise WholeJob
 
     with Changes() as watching, register_optimizer_step_post_hook(updated):
         for module in _outer_modules(model):
             watching.handle(module, _Counted, "one step", called)
         yield
+
+
+def is_decoding(arguments: Any) -> bool:
+    """Whether a call goes on from a cache, as in `generate`."""
+    args, kwargs = arguments
+    caches = (one for one in (*args, *kwargs.values()) if hasattr(type(one), "get_seq_length"))
+    return any(one.get_seq_length() > 0 for one in caches)
 
 
 def _outer_modules(model: nn.Module) -> list[nn.Module]:
@@ -48,5 +55,5 @@ class _Counted(Handler):
     depth = Depth.OBSERVER
 
     def run(self, proceed: Call, /, *args: Any, **kwargs: Any) -> Any:
-        self.options["one step"](self.module)
+        self.options["one step"](self.module, (args, kwargs))
         return proceed(*args, **kwargs)

@@ -1,5 +1,6 @@
 """What a search for remedies found, as plain data."""
 
+import math
 from enum import Enum, StrEnum, auto
 from typing import Any, NamedTuple
 
@@ -27,12 +28,28 @@ class Outcome(StrEnum):
     NOT_CONFIRMED = "not confirmed"
 
 
+class Loss(NamedTuple):
+    """Of quality, as a share."""
+
+    measure: str
+    lost: float
+    limit: float
+
+    @property
+    def excess(self) -> float:
+        return self.lost / self.limit if self.limit else math.inf if self.lost > 0 else 0
+
+
 class Trial(NamedTuple):
     remedies: tuple[str, ...]
     against: tuple[str, ...]
     outcome: Outcome
     timing: Speedup | None = None
     detail: str = ""
+    loss: Loss | None = None
+    """For one with lower precision."""
+    overall: float = math.nan
+    """Its speed-up over the original, as the product of the races that led to it."""
 
 
 class Scores(NamedTuple):
@@ -54,6 +71,7 @@ class SearchResult(NamedTuple):
     tolerance: str
     gap: Gap = Gap()
     scores: Scores | None = None
+    trains: bool = False
 
 
 class Extent(Enum):

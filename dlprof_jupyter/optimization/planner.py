@@ -2,11 +2,13 @@
 
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 
 from dlprof_jupyter.optimization.changes import remedies_on
 from dlprof_jupyter.optimization.equivalence import Record, nudge, record_steps
+from dlprof_jupyter.optimization.fidelity import Answers, answers_of
 from dlprof_jupyter.optimization.one_step import WholeJob, stopping_a_job
 from dlprof_jupyter.optimization.remedy import Choice, NotApplicable, Remedy, RemedyGaveUp, Stage
 from dlprof_jupyter.optimization.subject import Subject
@@ -35,20 +37,28 @@ class Planner:
         """For one more remedy on top of those; or a NotApplicable."""
         if remedy.name in self._in_force:
             return NotApplicable("it is applied already")
-        subject, found = self._survey([one for one in kept if one.remedy.stage is Stage.GRADIENTS])
-        try:
-            # A remedy that times its layers should meet them as they would be.
-            with _applied([one for one in kept if one.remedy.stage is not Stage.GRAPH], subject):
-                return remedy.plan(subject, found)
-        except NotApplicable as reason:
-            return reason
+        return self._beside(kept, remedy.plan)
 
-    def choice_of(self, remedy: Remedy, settings: object) -> Choice:
-        return Choice.of(remedy, self._surveyed[1] if self._surveyed else self._copy(), settings)
+    def choice_of(self, remedy: Remedy, settings: object, kept: Sequence[Choice]) -> object:
+        """Or a NotApplicable."""
+        return self._beside(kept, partial(remedy.prepared, settings=settings))
+
+    def more_careful(self, choice: Choice, excess: float) -> object:
+        care = partial(choice.remedy.more_careful, settings=choice.settings, excess=excess)
+        return self._beside([], care)
 
     def nudged_steps(self, by: float) -> list[Record]:
         nudge(subject := self._copy(), by)
         return record_steps(subject)
+
+    def _beside(self, kept: Sequence[Choice], ask: Callable[[Subject, Survey], object]) -> object:
+        subject, found = self._survey([one for one in kept if one.remedy.stage is Stage.GRADIENTS])
+        try:
+            # A remedy that times its layers should meet them as they would be.
+            with _applied([one for one in kept if not one.remedy.taints_process], subject):
+                return ask(subject, found)
+        except NotApplicable as reason:
+            return reason
 
     def _survey(self, first: list[Choice]) -> tuple[Subject, Survey]:
         names = [one.remedy.name for one in first]
@@ -79,6 +89,10 @@ def first_steps(copy: StepCopy, longest: float | None = None) -> tuple[list[Reco
         warnings.simplefilter("error", RemedyGaveUp)
         records = record_steps(Subject(step, *copy.objects[1:]))
     return records, time.perf_counter() - started
+
+
+def answers(copy: StepCopy, entries: Sequence[str]) -> Answers:
+    return answers_of(Subject(*copy.objects), entries)
 
 
 @contextmanager

@@ -50,6 +50,8 @@ class Remedy:
     """
 
     name: ClassVar[str]
+    family: ClassVar[str | None] = None
+    """Another name that selects it in `only` and `skip`."""
     summary: ClassVar[str]
     """A sentence for the comment in `.code`."""
     stage: ClassVar[Stage] = Stage.LAYERS
@@ -64,9 +66,13 @@ class Remedy:
     """Remedies, or whole stages, that cannot act on a call together with this one."""
     helped_by: ClassVar[Collection[str]] = ()
     """If it lost and one of these is kept later, it is tried again."""
+    outdone_by: ClassVar[str | None] = None
+    """A remedy that does the same and more. Once that has been timed, this one is left out."""
     tolerance: ClassVar[Tolerance] = EXACT
     side_effect: ClassVar[str | None] = None
     """What else it changes. The search then takes it only if the user allows it."""
+    consent: ClassVar[str | None] = None
+    """The name that allows it, if that is not its own."""
     lasting_effect: ClassVar[str | None] = None
     """What stays after undoing. Its worker then serves only candidates that have this remedy."""
     taints_process: ClassVar[bool] = False
@@ -91,11 +97,39 @@ class Remedy:
         """
         return settings
 
+    def prepared(self, subject: Subject, survey: Survey, settings: Any) -> "Choice":
+        """In a worker, where making the artifact may run the step. May raise NotApplicable."""
+        return Choice.of(self, subject, settings)
+
     def apply(self, subject: Subject, artifact: Any, changes: Changes) -> None:
         raise NotImplementedError
 
     def needs_consent(self, settings: Any) -> bool:
         return self.side_effect is not None
+
+    def tolerance_with(self, artifact: Any) -> Tolerance:
+        return self.tolerance
+
+    def leaves_of(self, other: "Choice", artifact: Any) -> "Choice | None":
+        """What is left to do for a remedy that was kept earlier, once this one is added."""
+        return (
+            None if other.remedy.name == self.name or self.conflicts_with(other.remedy) else other
+        )
+
+    def more_careful(self, subject: Subject, survey: Survey, settings: Any, excess: float) -> Any:
+        """Settings that lose less, after these lost `excess` times too much quality; or None."""
+        return None
+
+    def for_any_call(self, artifact: Any) -> Any:
+        """The artifact for the user's score, which may call the model in other ways."""
+        return artifact
+
+    def has_acted(self, subject: Subject) -> bool:
+        """False if it is known to have left every call so far to the user's code."""
+        return True
+
+    def describe(self, artifact: Any) -> str:
+        return ""
 
     def cost(self, before: Footprint, after: Footprint) -> str:
         """What the user should know beside its speed."""
@@ -103,7 +137,7 @@ class Remedy:
 
     def conflicts_with(self, other: "Remedy") -> bool:
         pairs = ((self, other), (other, self))
-        return other is not self and any({b.name, b.stage} & {*a.excludes} for a, b in pairs)
+        return other.name != self.name and any({b.name, b.stage} & {*a.excludes} for a, b in pairs)
 
 
 class Choice(NamedTuple):
@@ -117,6 +151,10 @@ class Choice(NamedTuple):
     def of(remedy: Remedy, subject: Subject, settings: Any) -> "Choice":
         in_full = remedy.everything(subject) if settings is True else settings
         return Choice(remedy, settings, remedy.artifact(subject, in_full))
+
+    @property
+    def tolerance(self) -> Tolerance:
+        return self.remedy.tolerance_with(self.artifact)
 
     def apply_to(self, objects: tuple[Any, ...]) -> Changes:
         with Changes() as changes:

@@ -23,15 +23,20 @@ class Request:
 def checked_request(
     budget: Any, allow: Any, only: Any, skip: Any, quality: Any, max_loss: Any
 ) -> Request:
-    with_effects = [name for name, remedy in REMEDIES.items() if remedy.side_effect]
-    allowed = _names("allow", allow, with_effects)
-    chosen = set(REMEDIES) if only is None else _names("only", only, list(REMEDIES))
-    chosen -= _names("skip", skip, list(REMEDIES))
+    with_effects = {one.consent or one.name: None for one in REMEDIES.values() if one.side_effect}
+    allowed = _names("allow", allow, list(with_effects))
+    chosen = set(REMEDIES) if only is None else _remedies("only", only)
+    chosen -= _remedies("skip", skip)
     if not chosen:
         raise ArgumentError("only and skip leave no remedy to try.")
     check_quality(quality, max_loss)
     remedies = tuple(remedy for name, remedy in REMEDIES.items() if name in chosen)
     return Request(checked_budget(budget), remedies, frozenset(allowed), quality, max_loss)
+
+
+def _remedies(option: str, given: Any) -> set[str]:
+    names = _names(option, given, list(REMEDIES))
+    return {name for name, remedy in REMEDIES.items() if {name, remedy.family} & names}
 
 
 def _names(option: str, given: Any, known: list[str]) -> set[str]:

@@ -16,9 +16,10 @@ from dlprof_jupyter.optimization.equivalence import (
     is_finite,
     output_gap,
 )
+from dlprof_jupyter.optimization.fidelity import Answers, fidelity_of
 from dlprof_jupyter.optimization.judge import Judge
-from dlprof_jupyter.optimization.outcomes import Scores
-from dlprof_jupyter.optimization.planner import Planner, first_steps
+from dlprof_jupyter.optimization.outcomes import Loss, Scores
+from dlprof_jupyter.optimization.planner import Planner, answers, first_steps
 from dlprof_jupyter.optimization.remedy import Choice, Footprint, NotApplicable, Remedy
 from dlprof_jupyter.optimization.work_shares import Shares
 from dlprof_jupyter.threads.step_copy import StepCopy, host_copy
@@ -48,6 +49,8 @@ class ReadyCopy:
     setup_seconds: float = 0
     gap: Gap = field(default_factory=Gap)
     scores: Scores | None = None
+    records: list[Record] = field(default_factory=list)
+    loss: Loss | None = None
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -55,7 +58,7 @@ class ReadyCopy:
 
 
 def tolerance_of(choices: Sequence[Choice]) -> Tolerance:
-    return max([EXACT, *(one.remedy.tolerance for one in choices)])
+    return max([EXACT, *(one.tolerance for one in choices)])
 
 
 class Runner:
@@ -77,6 +80,7 @@ class Runner:
         self._planner = pool.host(partial(Planner, snapshot))
         self._reference: list[Record] = []
         self._nudged: dict[float, list[Record]] = {}
+        self._answers: Answers | None = None
         self._in_slices = False
         self.step_seconds = 0.0
 
@@ -101,8 +105,13 @@ class Runner:
             advice = "" if self._pool.timeout else " Raise budget."
             raise TrialError(f"The copy of the step did not run. {error}{advice}") from error
         _check_comparable(self._reference[0])
+        self._original = copy
         self._in_slices = suits_slices(self.step_seconds, computing)
         return copy
+
+    @property
+    def trains(self) -> bool:
+        return self._survey.runs_backward
 
     def work_shares(self) -> Shares:
         return self._shares
@@ -119,8 +128,15 @@ class Runner:
             raise found
         return found
 
-    def choice_of(self, remedy: Remedy, settings: Any) -> Choice:
-        return self._planner.call(Planner.choice_of, remedy, settings)
+    def choice_of(self, remedy: Remedy, settings: Any, kept: Sequence[Choice] = ()) -> Choice:
+        """Raises NotApplicable."""
+        found: Any = self._planner.call(Planner.choice_of, remedy, settings, kept)
+        if isinstance(found, NotApplicable):
+            raise found
+        return found  # type: ignore[no-any-return]
+
+    def more_careful(self, choice: Choice, excess: float) -> Any:
+        return self._planner.call(Planner.more_careful, choice, excess)
 
     def prepare(self, choices: Sequence[Choice], deadline: Deadline) -> ReadyCopy:
         """Builds a candidate, checks its results and warms it up."""
@@ -128,12 +144,12 @@ class Runner:
         try:
             records, seconds = hosted.call(first_steps, timeout=deadline.left)
             tolerance = tolerance_of(choices)
-            # A score says nothing of what the model would learn.
-            if not (tolerance.is_lossy and self._judge) or self._survey.runs_backward:
+            # Quality says nothing of what the model would learn. In inference it decides, later.
+            if not tolerance.is_lossy or self.trains:
                 self._compare(records, tolerance, deadline)
             elif not is_finite(records[0]):
                 raise DifferentResults("an output is NaN")
-            copy.gap = output_gap(self._reference, records)
+            copy.records, copy.gap = records, output_gap(self._reference, records)
             started = time.perf_counter()
             hosted.call(StepCopy.warm_up, timeout=deadline.left)
         except (TrialError, DifferentResults):
@@ -142,14 +158,37 @@ class Runner:
         copy.setup_seconds = seconds + time.perf_counter() - started
         return copy
 
-    def lost_quality(self, copy: ReadyCopy) -> str | None:
-        """In words. Scoring may take long, so this is asked only of a copy that has won."""
-        if self._judge is None or not tolerance_of(copy.choices).is_lossy:
+    def lost_quality(self, copy: ReadyCopy, deadline: Deadline) -> str | None:
+        """In words. Scoring may take long, so this is asked only of a copy that is of use."""
+        if not (tolerance := tolerance_of(copy.choices)).is_lossy:
             return None
-        before, after, lowest = copy.scores = self._judge.scores(copy.choices)
-        if after >= lowest:
+        if self._judge and (scores := self._judge.scores(copy.choices)):
+            before, after, lowest = copy.scores = scores
+            size = abs(before) or 1
+            copy.loss = Loss(
+                "fall in your score", (before - after) / size, (before - lowest) / size
+            )
+            if after >= lowest:
+                return None
+            return (
+                f"quality falls from {before:.4g} to {after:.4g}, where {lowest:.4g} is the least"
+            )
+        if self.trains:
             return None
-        return f"quality falls from {before:.4g} to {after:.4g}, where {lowest:.4g} is the least"
+        entries = self._survey.entries
+        self._answers = self._answers or self._original.hosted.call(answers, entries)
+        if found := fidelity_of(self._answers, copy.hosted.call(answers, entries)):
+            measure, lost, limit = copy.loss = found.loss
+            if found.is_conclusive:
+                return (
+                    f"{measure}: {lost:.1%}, where {limit:.0%} is allowed" if lost > limit else None
+                )
+        try:
+            self._compare(copy.records, tolerance, deadline)
+        except DifferentResults as words:
+            copy.loss = Loss("difference", copy.gap.relative, tolerance.outputs)
+            return str(words)
+        return None
 
     def rounds(self, *pair: ReadyCopy) -> Round:
         patience = 60 + _PATIENCE * self.step_seconds

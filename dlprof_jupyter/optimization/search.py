@@ -17,6 +17,7 @@ _PROOF_PRECISION = 0.02
 # About 4% at each look. The last race is what guards the claim.
 _SEARCH_RISK = 0.3
 _WORTH_ANOTHER_RACE, _LONGER = 1.05, 3
+_BEFORE_ENGINES, _MOST_CAREFUL_TRIES = 0.3, 3
 _SETTLED = (Outcome.KEPT, Outcome.FASTER, Outcome.SLOWER, Outcome.DIFFERENT, Outcome.TOO_COSTLY)
 
 
@@ -40,7 +41,7 @@ class RemedySearch:
         self._show: Callable[[str], None] = lambda doing: show(doing, self._trials)
         self._choices: dict[str, Choice] = {}
         self._original = self._best = runner.original()
-        self._step_seconds = runner.step_seconds
+        self._step_seconds, self._overall = runner.step_seconds, 1.0
         wanted = max(2 * _SHORTEST_RACE, _PROOF_STEPS * self._step_seconds)
         self._proof_seconds = min(deadline.left / 4, wanted) if steps_ahead is None else 0
         self._deadline = deadline.within(deadline.left - self._proof_seconds)
@@ -55,6 +56,8 @@ class RemedySearch:
         if any(one.name in self._allowed for one in graphs):
             # It has to meet the best of the others, so it cannot go first. It keeps its time.
             self._deadline = whole.share(0.5)
+        if any(one.family for one in graphs) and not self._runner.trains:
+            self._deadline = whole.share(_BEFORE_ENGINES)
         for remedy in (one for one in untried if one not in graphs):
             self._try_adding(remedy)
         self._give_second_chances(in_order)
@@ -87,12 +90,15 @@ class RemedySearch:
         try:
             kept = [self._runner.choice_of(known[name], settings) for name, settings in plan]
             best = self._runner.prepare(kept, self._deadline) if kept else self._best
-            if self._runner.lost_quality(best):
+            if self._runner.lost_quality(best, self._deadline):
                 self._runner.dismiss(best)
                 return remedies
-        except (TrialError, DifferentResults):
+        except (TrialError, DifferentResults, NotApplicable):
             return remedies
         self._best = best
+        self._overall = max(
+            [1.0, *(t.overall for t in earlier.trials if kept and t.outcome is Outcome.KEPT)]
+        )
         self._trials += [
             trial
             for trial in earlier.trials
@@ -117,6 +123,7 @@ class RemedySearch:
             tolerance=str(tolerance_of(best.choices)),
             gap=best.gap,
             scores=best.scores,
+            trains=self._runner.trains,
         )
 
     def _proof(self) -> Speedup | None:
@@ -140,8 +147,21 @@ class RemedySearch:
         return proof
 
     def _try_adding(self, remedy: Remedy) -> None:
-        if choice := self._planned(remedy):
+        """One that is faster but loses too much quality is tried again more carefully."""
+        settings = None
+        for _ in range(1 + _MOST_CAREFUL_TRIES):
+            if not (choice := self._planned(remedy, settings)):
+                return
             self._trial([choice])
+            _, _, outcome, timing, _, loss, _ = self._trials[-1]
+            if not (outcome is Outcome.DIFFERENT and timing and timing.wins and loss):
+                return
+            try:
+                settings = self._runner.more_careful(choice, min(max(1, loss.excess), 50))
+            except TrialError:
+                return
+            if not settings:
+                return
 
     def _borrow_from_the_proof(self, remedies: Iterable[Remedy]) -> None:
         """Its time would go unused unless one of those that were left out wins."""
@@ -160,7 +180,7 @@ class RemedySearch:
             (self._choices[name], trial.timing)
             for name, trial in latest.items()
             if trial.outcome is Outcome.UNCLEAR and trial.timing and trial.timing.ratio > 1
-            if len(self._beside(self._choices[name].remedy)) == len(self._best.choices)
+            if self._left_by(self._choices[name]) == list(self._best.choices)
             if name not in self._best.names
         ]
 
@@ -216,18 +236,26 @@ class RemedySearch:
             self._trials.append(Trial(alone.names, base.names, outcome, timing))
 
     def _permits(self, remedy: Remedy, settings: object) -> bool:
-        return not remedy.needs_consent(settings) or remedy.name in self._allowed
+        return (
+            not remedy.needs_consent(settings) or (remedy.consent or remedy.name) in self._allowed
+        )
 
-    def _planned(self, remedy: Remedy) -> Choice | None:
+    def _planned(self, remedy: Remedy, settings: object = None) -> Choice | None:
         self._show(remedy.name)
         try:
             # Finding that a remedy does not apply takes no time, so it is asked even at the end.
-            settings = self._runner.settings_for(remedy, self._beside(remedy))
-            if self._permits(remedy, settings):
-                self._choices[remedy.name] = self._runner.choice_of(remedy, settings)
+            if any(t.timing and t.remedies[-1] == remedy.outdone_by for t in self._trials):
+                raise NotApplicable(f"{remedy.outdone_by} does the same and more, and was timed")
+            beside, name = self._beside(remedy), remedy.consent or remedy.name
+            settings = settings or self._runner.settings_for(remedy, beside)
+            if not self._permits(remedy, settings):
+                advice = f'{remedy.side_effect} To try it, pass allow=("{name}",).'
+                trial = Trial((name,), (), Outcome.NOT_ALLOWED, None, advice)
+            elif self._has_time():
+                self._choices[remedy.name] = self._runner.choice_of(remedy, settings, beside)
                 return self._choices[remedy.name]
-            advice = f'{remedy.side_effect} To try it, pass allow=("{remedy.name}",).'
-            trial = Trial((remedy.name,), (), Outcome.NOT_ALLOWED, None, advice)
+            else:
+                trial = Trial((remedy.name,), self._best.names, Outcome.OUT_OF_TIME)
         except NotApplicable as reason:
             trial = Trial((remedy.name,), (), Outcome.NOT_APPLICABLE, None, str(reason))
         except TrialError as error:
@@ -236,12 +264,18 @@ class RemedySearch:
             self._trials.append(trial)
         return None
 
-    def _beside(self, *remedies: Remedy) -> list[Choice]:
-        """Those kept so far that can act together with these."""
-        return [c for c in self._best.choices if not any(map(c.remedy.conflicts_with, remedies))]
+    def _beside(self, remedy: Remedy) -> list[Choice]:
+        """Those kept so far that can act together with it."""
+        return [one for one in self._best.choices if not one.remedy.conflicts_with(remedy)]
+
+    def _left_by(self, *added: Choice) -> list[Choice]:
+        kept = list(self._best.choices)
+        for new in added:
+            kept = [left for one in kept if (left := new.remedy.leaves_of(one, new.artifact))]
+        return kept
 
     def _trial(self, added: Sequence[Choice], seconds: float | None = None) -> None:
-        choices = [*self._beside(*(one.remedy for one in added)), *added]
+        choices = [*self._left_by(*added), *added]
         names, against = tuple(one.remedy.name for one in choices), self._best.names
         if not self._has_time():
             self._trials.append(Trial(names, against, Outcome.OUT_OF_TIME))
@@ -263,6 +297,7 @@ class RemedySearch:
             self._runner.dismiss(self._best if is_kept else rival)
             if is_kept and trial.timing:
                 self._best, self._step_seconds = rival, trial.timing.candidate_ms / 1e3
+                self._overall = trial.overall
 
     def _contest(self, rival: ReadyCopy, seconds: float) -> Trial:
         best, newest = self._best, rival.choices[-1].remedy
@@ -272,15 +307,19 @@ class RemedySearch:
         timing = self._race(best, rival, seconds)
         before = self._runner.footprint(best, timing.baseline_ms)
         after = self._runner.footprint(rival, timing.candidate_ms)
-        outcome, detail = Outcome.KEPT, newest.cost(before, after)
+        outcome, overall = Outcome.KEPT, self._overall * timing.ratio
+        detail = newest.describe(rival.choices[-1].artifact) + newest.cost(before, after)
         saved_seconds = (before.step_ms - after.step_ms) / 1e3 * (self._steps_ahead or math.inf)
         if not timing.wins:
             outcome = _without_gain(timing)
         elif newest.stage is Stage.GRAPH and after.setup_seconds > saved_seconds:
             outcome = Outcome.TOO_COSTLY
-        elif words := self._runner.lost_quality(rival):
-            outcome, detail = Outcome.DIFFERENT, words
-        return Trial(rival.names, best.names, outcome, timing, detail)
+        # One that lost to a bolder one may still be the user's choice, so its quality is shown.
+        is_of_use = outcome is Outcome.KEPT or (newest.tolerance.is_lossy and overall > 1.1)
+        if is_of_use and (words := self._runner.lost_quality(rival, self._deadline)):
+            outcome = Outcome.DIFFERENT if outcome is Outcome.KEPT else outcome
+            detail = f"{words}. {detail}" if detail else words
+        return Trial(rival.names, best.names, outcome, timing, detail, rival.loss, overall)
 
     def _race(self, best: ReadyCopy, rival: ReadyCopy, seconds: float) -> Speedup:
         rounds = self._runner.rounds(best, rival)

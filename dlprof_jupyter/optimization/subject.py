@@ -40,6 +40,10 @@ class Subject(NamedTuple):
         if any(map(is_compiled, self.model.modules())):
             raise ArgumentError("The model is compiled. Pass the plain one, or undo() first.")
 
+    def run_widely(self) -> object:
+        """A step that stands for a job has more of the job's calls than are worth timing."""
+        return getattr(getattr(self.step, "func", self.step), "run_widely", self.step)()
+
     def module(self, path: str) -> nn.Module:
         try:
             return self.model.get_submodule(path)

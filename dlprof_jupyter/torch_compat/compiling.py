@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +18,21 @@ def backend_named(name: str) -> Any:
     from torch._dynamo import lookup_backend
 
     return lookup_backend(name)
+
+
+def compile_frozen(program: Any, file: Path) -> None:
+    """Compiles an exported program to a file, with its weights as constants."""
+    from torch._inductor import aoti_compile_and_package
+
+    options = {"freezing": True, "cpp.dynamic_threads": True}
+    with torch.no_grad():
+        aoti_compile_and_package(program, package_path=str(file), inductor_configs=options)
+
+
+def load_frozen(file: Path) -> Any:
+    """A function from a list of tensors to another. It imports no compiler."""
+    extension: Any = torch._C
+    return extension._aoti.AOTIModelPackageLoader(str(file), "model", False, 1, -1).run
 
 
 def allow_many_recompiles() -> None:

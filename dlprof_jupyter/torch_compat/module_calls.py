@@ -8,6 +8,7 @@ from torch.nn.modules import module as _globals
 from torch.utils.hooks import RemovableHandle
 
 _SLOT = "_compiled_call_impl"
+TORCHS_ATTRIBUTES = frozenset({*vars(nn.Module()), _SLOT} - {"training"})
 
 
 def own_call(module: nn.Module) -> Callable[..., Any]:
@@ -34,6 +35,15 @@ def hook_ids(module: nn.Module) -> tuple[int, ...]:
         *module._backward_hooks,
         *module._backward_pre_hooks,
     )
+
+
+def forward_hooks(module: nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def own_tables(module: nn.Module) -> list[dict[Any, Any]]:
+    """Live: its parameters, buffers and children."""
+    return [module._parameters, module._buffers, module._modules]
 
 
 def call_tables(model: nn.Module) -> list[dict[Any, Any]]:

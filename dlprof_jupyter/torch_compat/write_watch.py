@@ -4,7 +4,7 @@ Making a lazy clone flags a storage as copy-on-write, and whoever asks for a wri
 the flag. The clone is dropped at once, so clearing it copies nothing and the data never moves.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,12 @@ _C: Any = torch._C
 _OWN_USES = 2
 _flaggings: "WeakKeyDictionary[Any, object]" = WeakKeyDictionary()
 """A token for each time that a storage was flagged, so that one watch cannot blind another."""
+_latest_flagging = [object()]
+
+address_of: Callable[[Tensor], int] = Tensor.const_data_ptr
+"""Unlike `data_ptr`, this does not count as a write."""
+version_of_dict: Callable[[dict[Any, Any]], int] = _C._dynamo.guards.dict_version
+"""It changes with any write to the dict."""
 
 
 class WriteWatch:
@@ -42,6 +48,40 @@ class WriteWatch:
             if token := _flagged(tensor):
                 self._token, self._copy = token, None
         return True
+
+
+class WriteWatches:
+    """Of all of a model's tensors, at a fraction of a microsecond each while nothing happens."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors, self._watches = tensors, list(map(WriteWatch, tensors))
+        self._flagged: list[Tensor] = []
+        self._others: Sequence[int] = ()
+        self._glance: tuple[Any, ...] | None = None
+
+    def written(self) -> list[int]:
+        """The places of those that may have changed since they were last renewed."""
+        watches, tensors = self._watches, self._tensors
+        if self._glance == self._at_a_glance():
+            return [place for place in self._others if not watches[place].holds(tensors[place])]
+        found = [place for place, one in enumerate(watches) if not one.holds(tensors[place])]
+        self._others = [place for place, one in enumerate(watches) if one._copy is not None]
+        self._flagged = [one._tensor for one in watches if one._copy is None]
+        self._glance = None if found else self._at_a_glance()
+        return found
+
+    def renew(self, place: int) -> None:
+        self._watches[place], self._glance = WriteWatch(self._tensors[place]), None
+
+    def _at_a_glance(self) -> tuple[Any, ...]:
+        tensors = self._flagged
+        return (
+            all(map(_C._is_cow_tensor, tensors)),
+            _latest_flagging[0],
+            list(map(address_of, tensors)),
+            list(map(Tensor.stride, tensors)),
+            list(map(Tensor.numel, tensors)),
+        )
 
 
 def move_out_of_files(tensors: Iterable[Tensor]) -> None:
@@ -76,7 +116,8 @@ def _flagged(tensor: Tensor) -> object | None:
         # Memory that torch did not allocate is refused.
         with suppress(RuntimeError):
             torch._lazy_clone(tensor.detach())
-            return _flaggings.setdefault(storage, object())
+            _latest_flagging[0] = _flaggings[storage] = token = object()
+            return token
     return None
 
 

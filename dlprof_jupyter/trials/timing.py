@@ -162,6 +162,18 @@ def sample(
     return times
 
 
+def least_ms_in_turns(runs: Sequence[Callable[[], object]], seconds: float = 1) -> list[float]:
+    """A quick look at rivals in one process, after a first call of each. A race has the last word."""
+    for run in runs:
+        run()
+    least, deadline = [math.inf] * len(runs), Deadline(seconds)
+    for turn in count():
+        if turn >= 2 and not deadline.left:
+            break
+        least = [min(ms, *sample(run, seconds / 20)) for ms, run in zip(least, runs, strict=True)]
+    return least
+
+
 def block_ms(step: Callable[[], object], seconds: float = 0.1) -> float:
     """One block for a `Timer`. Short steps drop their first fifth, which finds the caches cold."""
     move_to_first_core()

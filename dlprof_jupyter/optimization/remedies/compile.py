@@ -32,6 +32,7 @@ class Compile(Remedy):
     saves = Shares(norms_and_pooling=0.5, other=0.5)
     # A compiler reads the modules' own code.
     excludes = (Stage.LAYERS, Stage.GRAPH)
+    outdone_by: ClassVar[str | None] = "inductor"
     taints_process = True
     side_effect = (
         "Under autograd a compiled model has no second derivative, and no gradient of one of its "

@@ -1,0 +1,1 @@
+"""Runs a module's calls in ONNX Runtime, OpenVINO or Inductor, from an export of it."""

@@ -1,0 +1,71 @@
+"""What each engine provides."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+from torch import Tensor
+
+from dlprof_jupyter.optimization.engines.program import Interface, Precision
+from dlprof_jupyter.torch_compat.onednn import only_converts_bf16, takes_bf16
+
+Shapes = Sequence[Sequence[int]]
+
+
+class Session:
+    """A loaded program. Several threads may run it at once."""
+
+    def run(self, inputs: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
+        """All are contiguous. It fills `outputs` and returns them, or returns others like them."""
+        raise NotImplementedError
+
+
+class Loading(NamedTuple):
+    folder: Path
+    interface: Interface
+    precision: Precision
+    threads: int
+    shapes: Shapes | None = None
+    """Of the inputs, if no others will come."""
+
+
+class Engine:
+    name: ClassVar[str]
+    title: ClassVar[str]
+    needs: ClassVar[tuple[str, ...]] = ()
+    """The packages that exporting for it takes."""
+    quantiser: ClassVar[str] = "torch"
+    reads_onnx: ClassVar[bool] = True
+    gains_by_fixed_shapes: ClassVar[bool] = True
+
+    def obstacle(self, precision: Precision) -> str | None:
+        """Why it cannot be used on this machine."""
+        if precision is Precision.BF16 and (not takes_bf16() or only_converts_bf16()):
+            return "this processor cannot multiply in bf16"
+        return None
+
+    def load(self, loading: Loading) -> Session:
+        raise NotImplementedError
+
+    def quantise(
+        self,
+        source: Path,
+        target: Path,
+        precision: Precision,
+        in_float: Collection[str],
+        batches: list[dict[str, Tensor]],
+    ) -> None:
+        """From one folder to another. `in_float` are the paths of layers to leave as they are."""
+        raise NotImplementedError
+
+    def is_calibrated(self, precision: Precision, has_convolutions: bool) -> bool:
+        return False
+
+    def operator_times(self, loading: Loading, inputs: list[Tensor]) -> dict[str, float]:
+        """By the engine's own profiler, for each kind of operator, in any unit."""
+        return {}
+
+
+def layer_of(weight: str) -> str:
+    """The path of the layer that an export's weight belongs to."""
+    return weight.removeprefix("model.").removesuffix(".T").rpartition(".")[0]

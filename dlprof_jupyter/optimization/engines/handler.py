@@ -1,0 +1,268 @@
+"""Hands a module's calls to an engine, while that gives what the module's own code would."""
+
+import os
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dlprof_jupyter.base.errors import TrialError
+from dlprof_jupyter.optimization.changes import Call, Changes, Depth, Handler, remedies_off
+from dlprof_jupyter.optimization.engines import elsewhere
+from dlprof_jupyter.optimization.engines.calls import (
+    Form,
+    NotExportable,
+    Outcome,
+    Parts,
+    digest_of,
+    put_together,
+)
+from dlprof_jupyter.optimization.engines.checking import disagreement
+from dlprof_jupyter.optimization.engines.examples import label_of
+from dlprof_jupyter.optimization.engines.model_state import ModelState, hooked_module
+from dlprof_jupyter.optimization.engines.program import Export, Program
+from dlprof_jupyter.optimization.engines.recipe import Recipe
+from dlprof_jupyter.optimization.engines.running import LoadedProgram
+from dlprof_jupyter.optimization.engines.sizes import Fit
+from dlprof_jupyter.optimization.layers.guards import needs_gradient
+from dlprof_jupyter.optimization.remedy import RemedyGaveUp
+from dlprof_jupyter.torch_compat.call_context import has_modes, is_watched
+from dlprof_jupyter.torch_compat.module_calls import has_global_hooks, own_call
+from dlprof_jupyter.torch_compat.write_watch import move_out_of_files
+
+_MOST_EXPORTS, _MOST_FORMS = 4, 64
+
+
+class _Process:
+    has_run_an_engine = has_lost_its_threads = False
+
+
+def _note_fork() -> None:
+    _Process.has_lost_its_threads = _Process.has_run_an_engine
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+@dataclass
+class _Served:
+    loaded: LoadedProgram
+    outcome: Form = ()
+    checked: dict[tuple[bool, ...], list[tuple[int, ...] | None]] = field(default_factory=dict)
+    """By which symbols are 1: for each output, the order of its axes in memory, if unusual."""
+
+
+@dataclass
+class Offer:
+    """What one remedy has for one module."""
+
+    recipe: Recipe
+    programs: dict[str, Program] = field(default_factory=dict)
+    """By the digest of their form of call."""
+    to_export: list[str] | None = field(default_factory=list)
+    """The labels of calls to export when they first come; None for any."""
+    path: str = ""
+    exports: int = 0
+    answers: int = 0
+    parts: Changes = field(default_factory=Changes)
+    """The handlers of inner modules, where the whole did not export."""
+    by_form: dict[Form, _Served | None] = field(default_factory=dict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Offer, (self.recipe, self.programs, self.to_export, self.path, self.exports)
+
+
+def offer_on(module: nn.Module, remedy: str, recipe: Recipe, changes: Changes) -> Offer:
+    move_out_of_files(one for one in (*module.parameters(), *module.buffers()) if _is_dense(one))
+    changes.handle(module, InEngine, remedy, offer := Offer(recipe))
+    changes.enter_context(offer.parts)
+    return offer
+
+
+def put_in_place(root: nn.Module, export: Export, remedy: str, offer: Offer) -> None:
+    """`offer` is the root's."""
+    offers = {"": offer}
+    for program in export.programs:
+        if program.path not in offers:
+            part = root.get_submodule(program.path)
+            offers[program.path] = offer_on(part, remedy, offer.recipe, offer.parts)
+        offers[program.path].programs[program.interface.call] = program
+
+
+class InEngine(Handler):
+    depth = Depth.ENGINE
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self._state: ModelState | None = None
+        self._misses = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_state": None, "_misses": 0}
+
+    def run(self, proceed: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if self.module.training or _is_unusual():
+            return proceed(*args, **kwargs)
+        try:
+            call = Parts(args, kwargs)
+        except NotExportable:
+            self._served(((), ()), args, kwargs)
+            return proceed(*args, **kwargs)
+        if torch.is_grad_enabled() and self._needs_gradient(call.tensors):
+            return proceed(*args, **kwargs)
+        offer, served = self._served(call.form, args, kwargs)
+        if served is None or (fit := served.loaded.fit(call.sizes())) is None:
+            return proceed(*args, **kwargs)
+        state, ones = self._state, tuple([size == 1 for size in fit.symbols])
+        if state is None or (orders := served.checked.get(ones)) is None:
+            if self._is_time_to_check():
+                return self._checked(call, fit, offer, served, ones, args, kwargs)
+        elif state.holds() and (outputs := self._outputs(call, fit, offer, served)) is not None:
+            return put_together(served.outcome, call, _laid_out(outputs, orders), fit.numbers)
+        return proceed(*args, **kwargs)
+
+    def _needs_gradient(self, inputs: list[Tensor]) -> bool:
+        if self._state is None:
+            return needs_gradient(*inputs, *self.module.parameters())
+        return needs_gradient(*inputs) or self._state.needs_gradient()
+
+    def _served(self, form: Form, args: Any, kwargs: Any) -> tuple[Any, _Served | None]:
+        for remedy, offer in list(self.options.items()):
+            try:
+                served = offer.by_form[form]
+            except KeyError:
+                if digest_of(form) not in offer.programs and self._wants(offer, form):
+                    if not self._can_be_exported():
+                        continue
+                    self._export(remedy, offer, args, kwargs)
+                program, name = offer.programs.get(digest_of(form)), type(self.module).__name__
+                served = program and _Served(LoadedProgram(program, offer.recipe, name))
+                if served or len(offer.by_form) < _MOST_FORMS:
+                    offer.by_form[form] = served
+            if served:
+                return offer, served
+        return None, None
+
+    def _wants(self, offer: Offer, form: Form) -> bool:
+        if offer.exports >= _MOST_EXPORTS:
+            return False
+        return offer.to_export is None or label_of(offer.path, self.module, form) in offer.to_export
+
+    def _can_be_exported(self) -> bool:
+        """Not while the user is in the middle of something else."""
+        return not needs_gradient(*self.module.parameters()) and hooked_module(self.module) is None
+
+    def _export(self, remedy: str, offer: Offer, args: Any, kwargs: Any) -> None:
+        offer.exports += 1
+        found = elsewhere.cached_export(self.module, args, kwargs, offer.recipe)
+        if found is None and offer.recipe.is_calibrated(self.module):
+            offer.recipe = offer.recipe.unrounded()
+            _warn(offer, "stays in float32: int8 is calibrated by dl.optimize. Use result.save()")
+        try:
+            found = found or elsewhere.new_export(self.module, args, kwargs, offer.recipe)
+        except TrialError as error:
+            _warn(offer, f"is not used, because exporting failed: {error}")
+            return
+        if not found.programs:
+            _warn(offer, f"is not used, because {found.refusals['']}")
+        put_in_place(self.module, found, remedy, offer)
+
+    def _is_time_to_check(self) -> bool:
+        if self._state is not None:
+            return self._state.holds()
+        if hooked_module(self.module) is not None:
+            return False
+        # Reading all weights of a model that has changed is tried ever more rarely.
+        self._misses += 1
+        return self._misses.bit_count() == 1
+
+    def _checked(
+        self,
+        call: Parts,
+        fit: Fit,
+        offer: Offer,
+        served: _Served,
+        ones: tuple[bool, ...],
+        args: Any,
+        kwargs: Any,
+    ) -> Any:
+        """A first call runs both ways. That also shows which objects the results come in."""
+        results = []
+
+        def original(*args: Any, **kwargs: Any) -> Any:
+            with remedies_off():
+                results.append(own_call(self.module)(*args, **kwargs))
+            return results[0]
+
+        try:
+            expected = Outcome(original, args, kwargs)
+        except NotExportable:
+            return results[0]
+        program = served.loaded.program
+        if not self._is_as_exported(program):
+            if self._misses == 1:
+                _warn(offer, "is not used, because the model has changed since it was exported")
+            return expected.result
+        if (outputs := self._outputs(call, fit, offer, served)) is None:
+            return expected.result
+        if words := disagreement(expected, outputs, fit, program.interface, offer.recipe.precision):
+            offer.by_form[call.form] = None
+            _warn(offer, f"is not used for such calls, because {words}")
+            return expected.result
+        served.outcome, served.checked[ones] = expected.form, list(map(_order, expected.tensors))
+        outputs = _laid_out(outputs, served.checked[ones])
+        return put_together(expected.form, call, outputs, fit.numbers)
+
+    def _is_as_exported(self, program: Program) -> bool:
+        with suppress(NotExportable):
+            state = self._state or ModelState(self.module)
+            if state.digest == program.state:
+                self._state = state
+                return True
+        return False
+
+    def _outputs(self, call: Parts, fit: Fit, offer: Offer, served: _Served) -> list[Tensor] | None:
+        _Process.has_run_an_engine = True
+        try:
+            outputs = served.loaded.run(call, fit)
+        except Exception as error:
+            # Once it has run, an error is about this input, and torch will have its own to raise.
+            if not served.checked:
+                offer.by_form[call.form] = None
+                _warn(offer, f"is not used for such calls, because it failed: {error}")
+            return None
+        offer.answers += outputs is not None
+        return outputs
+
+
+def _is_unusual() -> bool:
+    return (
+        is_watched()
+        or has_modes()
+        or has_global_hooks()
+        or torch.is_autocast_enabled("cpu")
+        or _Process.has_lost_its_threads
+    )
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+
+
+def _order(tensor: Tensor) -> tuple[int, ...] | None:
+    return None if tensor.is_contiguous() else tuple(tensor.dim_order())
+
+
+def _laid_out(outputs: list[Tensor], orders: list[tuple[int, ...] | None]) -> list[Tensor]:
+    return [
+        one if order is None else torch.empty_permuted(one.shape, order, dtype=one.dtype).copy_(one)
+        for one, order in zip(outputs, orders, strict=True)
+    ]
+
+
+def _warn(offer: Offer, words: str) -> None:
+    warnings.warn(f"{offer.recipe.engine.title} {words}.", RemedyGaveUp, stacklevel=1)

@@ -1,0 +1,145 @@
+"""ONNX Runtime."""
+
+import json
+from collections import Counter
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dlprof_jupyter.optimization.engines.engine import Engine, Loading, Session, layer_of
+from dlprof_jupyter.optimization.engines.libraries import library
+from dlprof_jupyter.optimization.engines.program import FAULTS, ONNX_FILE, Precision
+from dlprof_jupyter.torch_compat.write_watch import address_of
+from dlprof_jupyter.trials.scratch import scratch_folder
+
+_ONLY_FATAL_ERRORS, _PRODUCTS_IN_INT8 = 4, 4
+# TensorProto.DataType.
+_TYPES = {
+    torch.float32: 1, torch.uint8: 2, torch.int8: 3, torch.int16: 5, torch.int32: 6,
+    torch.int64: 7, torch.bool: 9, torch.float16: 10, torch.float64: 11, torch.bfloat16: 16,
+}
+
+
+class OnnxRuntime(Engine):
+    name, title = "onnxruntime", "ONNX Runtime"
+    needs = ("onnxruntime", "onnxscript")
+    quantiser = "onnx"
+    # It plans memory for each shape that it has seen, and its kernels do not depend on shapes.
+    gains_by_fixed_shapes = False
+
+    def load(self, loading: Loading) -> Session:
+        return _Session(loading)
+
+    def is_calibrated(self, precision: Precision, has_convolutions: bool) -> bool:
+        """Its dynamic int8 convolution is slower than the float one."""
+        return precision is Precision.INT8 and has_convolutions
+
+    def quantise(
+        self,
+        source: Path,
+        target: Path,
+        precision: Precision,
+        in_float: Collection[str],
+        batches: list[dict[str, Tensor]],
+    ) -> None:
+        tools = library("onnxruntime.quantization")
+        model = library("onnx").load(source / ONNX_FILE)
+        weights = {one.name for one in model.graph.initializer if layer_of(one.name) in in_float}
+        left = [node.name for node in model.graph.node if weights.intersection(node.input)]
+        options = {"per_channel": True, "nodes_to_exclude": left, "use_external_data_format": True}
+        # Without VNNI, sums of products of eight bits overflow.
+        options["reduce_range"] = not _has_wide_sums()
+        if batches:
+            tools.quantize_static(
+                model,
+                target / ONNX_FILE,
+                _Batches(batches),
+                **options,
+                activation_type=tools.QuantType.QUInt8,
+                op_types_to_quantize=["Conv", "MatMul", "Add", "Relu", "Clip", "MaxPool"],
+            )
+        elif precision is Precision.INT8:
+            tools.quantize_dynamic(model, target / ONNX_FILE, ["MatMul"], **options)
+        else:
+            blocks = library("onnxruntime.quantization.matmul_nbits_quantizer")
+            is_int4 = precision is Precision.INT4
+            method = blocks.DefaultWeightOnlyQuantConfig(
+                block_size=32 if is_int4 else 64,
+                is_symmetric=not is_int4,
+                accuracy_level=_PRODUCTS_IN_INT8,
+                bits=4 if is_int4 else 8,
+            )
+            quantiser = blocks.MatMulNBitsQuantizer(
+                model, nodes_to_exclude=left, algo_config=method
+            )
+            quantiser.process()
+            quantiser.model.save_model_to_file(str(target / ONNX_FILE), True)
+
+    def operator_times(self, loading: Loading, inputs: list[Tensor]) -> dict[str, float]:
+        with scratch_folder() as folder:
+            profiled = _Session(loading, folder / "profile")
+            for _ in range(2):
+                profiled.run(inputs, [])
+            events = json.loads(Path(profiled.session.end_profiling()).read_bytes())
+        second = max(one["ts"] for one in events if one["name"] == "model_run")
+        times = Counter[str]()
+        for one in events:
+            if (
+                one["cat"] == "Node"
+                and one["name"].endswith("_kernel_time")
+                and one["ts"] >= second
+            ):
+                times[one["args"]["op_name"]] += one["dur"]
+        return dict(times)
+
+
+class _Session(Session):
+    def __init__(self, loading: Loading, profile: Path | None = None) -> None:
+        runtime = library("onnxruntime")
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads = loading.threads
+        options.log_severity_level = _ONLY_FATAL_ERRORS
+        # Its threads spin between operators, but not between calls, when torch needs the cores.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        if profile:
+            options.enable_profiling, options.profile_file_prefix = True, str(profile)
+        file = str(loading.folder / ONNX_FILE)
+        self.session = runtime.InferenceSession(file, options, ["CPUExecutionProvider"])
+        self._inputs = loading.interface.inputs
+        self._outputs = [*loading.interface.outputs, FAULTS]
+        self._cpu = runtime.OrtDevice.make("cpu", 0)._get_c_device()  # noqa: SLF001
+        self._idle: list[Any] = []
+
+    def run(self, inputs: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
+        try:
+            binding = self._idle.pop()
+        except IndexError:
+            binding = self.session.io_binding()
+        # Its Python wrapper would take several times as long for each tensor.
+        native, cpu = binding._iobinding, self._cpu  # noqa: SLF001
+        for name, one in zip(self._inputs, inputs, strict=True):
+            native.bind_input(name, cpu, _TYPES[one.dtype], one.shape, address_of(one))
+        for name, one in zip(self._outputs, outputs, strict=False):
+            native.bind_output(name, cpu, _TYPES[one.dtype], one.shape, address_of(one))
+        for name in self._outputs[len(outputs) :]:
+            binding.bind_output(name)
+        self.session.run_with_iobinding(binding)
+        self._idle.append(binding)
+        return outputs
+
+
+class _Batches:
+    def __init__(self, batches: list[dict[str, Tensor]]) -> None:
+        self._left = iter(batches)
+
+    def get_next(self) -> dict[str, Any] | None:
+        batch = next(self._left, None)
+        return batch and {name: one.numpy() for name, one in batch.items()}
+
+
+def _has_wide_sums() -> bool:
+    has = torch.cpu.get_capabilities()
+    return bool(has.get("avx512_vnni") or has.get("avx_vnni") or not has.get("avx2"))

@@ -1,0 +1,145 @@
+"""OpenVINO, with NNCF as its quantiser."""
+
+from collections import Counter
+from collections.abc import Collection
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dlprof_jupyter.optimization.engines.engine import Engine, Loading, Session, layer_of
+from dlprof_jupyter.optimization.engines.libraries import library
+from dlprof_jupyter.optimization.engines.memory import array_over
+from dlprof_jupyter.optimization.engines.program import FAULTS, ONNX_FILE, Precision
+
+_OWN_FILE = "model.xml"
+_TYPES = {
+    torch.float32: "<f4", torch.float64: "<f8", torch.float16: "<f2", torch.bool: "|b1",
+    torch.int64: "<i8", torch.int32: "<i4", torch.int16: "<i2", torch.int8: "|i1",
+    torch.uint8: "|u1", torch.bfloat16: "<u2",
+}
+
+
+class OpenVino(Engine):
+    name, title = "openvino", "OpenVINO"
+    needs = ("openvino", "onnxscript")
+    quantiser = "nncf"
+
+    def load(self, loading: Loading) -> Session:
+        return _Session(loading)
+
+    def is_calibrated(self, precision: Precision, has_convolutions: bool) -> bool:
+        return precision is Precision.INT8
+
+    def quantise(
+        self,
+        source: Path,
+        target: Path,
+        precision: Precision,
+        in_float: Collection[str],
+        batches: list[dict[str, Tensor]],
+    ) -> None:
+        nncf, model = library("nncf"), _read(source)
+        operators = model.get_ordered_ops()
+        # Embeddings are only looked up, so quantising them would gain nothing.
+        left = nncf.IgnoredScope(names=_readers(operators, in_float), validate=False)
+        if precision is Precision.INT8:
+            data = nncf.Dataset([{name: one.numpy() for name, one in b.items()} for b in batches])
+            attends = any(one.get_type_name() == "Softmax" for one in operators)
+            kind = nncf.ModelType.TRANSFORMER if attends else None
+            made = nncf.quantize(
+                model, data, subset_size=len(batches), model_type=kind, ignored_scope=left
+            )
+        elif precision is Precision.INT4:
+            made = nncf.compress_weights(
+                model,
+                mode=nncf.CompressWeightsMode.INT4_ASYM,
+                group_size=32,
+                ignored_scope=left,
+                advanced_parameters=nncf.AdvancedCompressionParameters(
+                    group_size_fallback_mode=nncf.GroupSizeFallbackMode.IGNORE
+                ),
+            )
+        else:
+            made = nncf.compress_weights(model, ignored_scope=left)
+        library("openvino").save_model(made, target / _OWN_FILE, compress_to_fp16=False)
+
+    def operator_times(self, loading: Loading, inputs: list[Tensor]) -> dict[str, float]:
+        profiled = _Session(loading, PERF_COUNT=True)
+        profiled.run(inputs, [])
+        # A request's figures are means over all its runs, and the first fills caches.
+        totals = [Counter[str](), Counter[str]()]
+        for runs, total in enumerate(totals, 1):
+            for one in profiled.idle[0].profiling_info:
+                total[one.node_type] += runs * one.real_time.total_seconds()
+            profiled.run(inputs, [])
+        return dict(totals[1] - totals[0])
+
+
+class _Session(Session):
+    def __init__(self, loading: Loading, **options: Any) -> None:
+        interface, model = loading.interface, _read(loading.folder)
+        if loading.shapes:
+            model.reshape(dict(zip(interface.inputs, map(list, loading.shapes), strict=True)))
+        in_bf16 = loading.precision is Precision.BF16 or interface.narrow_type == "bfloat16"
+        options |= {
+            # Left to itself, it takes bf16 wherever the processor has it.
+            "INFERENCE_PRECISION_HINT": "bf16" if in_bf16 and _has_bf16() else "f32",
+            "INFERENCE_NUM_THREADS": loading.threads,
+            "NUM_STREAMS": 1,
+            # It would also pin the caller's thread, and cut down to one thread for each core.
+            "ENABLE_CPU_PINNING": False,
+            "ENABLE_HYPER_THREADING": True,
+        }
+        self._compiled = _core().compile_model(model, "CPU", options)
+        self._inputs = [self._compiled.input(name) for name in interface.inputs]
+        self._outputs = [self._compiled.output(name) for name in (*interface.outputs, FAULTS)]
+        openvino = library("openvino")
+        self._tensor, self._bf16 = openvino.Tensor, openvino.Type.bf16
+        self.idle: list[Any] = []
+
+    def run(self, inputs: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
+        try:
+            request = self.idle.pop()
+        except IndexError:
+            request = self._compiled.create_infer_request()
+        for port, one in zip(self._inputs, inputs, strict=True):
+            request.set_tensor(port, self._shared(one))
+        for port, one in zip(self._outputs, outputs, strict=False):
+            request.set_tensor(port, self._shared(one))
+        request.infer(share_outputs=True)
+        self.idle.append(request)
+        return outputs
+
+    def _shared(self, tensor: Tensor) -> Any:
+        array = array_over(tensor, tensor.shape, _TYPES[tensor.dtype])
+        if tensor.dtype is torch.bfloat16:
+            return self._tensor(array, list(tensor.shape), self._bf16)
+        return self._tensor(array, True)
+
+
+def _has_bf16() -> bool:
+    return "BF16" in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
+@cache
+def _core() -> Any:
+    return library("openvino").Core()
+
+
+def _read(folder: Path) -> Any:
+    file = folder / _OWN_FILE
+    return _core().read_model(file if file.exists() else folder / ONNX_FILE)
+
+
+def _readers(operators: list[Any], layers: Collection[str]) -> list[str]:
+    """The operators that use these layers' weights, and those that look rows up in any."""
+    return [
+        user.get_friendly_name()
+        for one in operators
+        if one.get_type_name() == "Constant"
+        for user in one.get_users()
+        if layer_of(one.get_friendly_name()) in layers or user.get_type_name() == "Gather"
+    ]
