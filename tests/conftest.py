@@ -9,6 +9,7 @@ import torch
 from hypothesis import settings
 
 import dlprof_jupyter as dl
+from dlprof_jupyter.optimization.catalogue import REMEDIES
 
 from support.models import Trainer
 
@@ -54,6 +55,14 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DLPROF_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def engines_only_where_asked_for(request, monkeypatch):
+    """Exporting would add a minute to every search on a step of inference."""
+    if not request.node.get_closest_marker("engines"):
+        others = {name: remedy for name, remedy in REMEDIES.items() if not remedy.family}
+        monkeypatch.setattr("dlprof_jupyter.optimization.request.REMEDIES", others)
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,12 @@
 """`dl.optimize`."""
 
 import math
+import os
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -17,12 +19,13 @@ from dlprof_jupyter.base.progress import Deadline, announce, progress_bar
 from dlprof_jupyter.capture.expressions import Expressions
 from dlprof_jupyter.capture.model_identity import identity_of
 from dlprof_jupyter.jobs.search import Searched, search
-from dlprof_jupyter.optimization.catalogue import applied, lasting_effects
+from dlprof_jupyter.optimization.catalogue import REMEDIES, applied, lasting_effects
 from dlprof_jupyter.optimization.changes import Changes
 from dlprof_jupyter.optimization.code import code_for
 from dlprof_jupyter.optimization.outcomes import SearchResult, Trial, notes_of
 from dlprof_jupyter.optimization.report import ModelReport, OptimizationReport, optimizations
 from dlprof_jupyter.optimization.request import checked_request
+from dlprof_jupyter.optimization.saving import ToSave, identity_for_saving, save
 from dlprof_jupyter.optimization.subject import Subject
 from dlprof_jupyter.trials.copying import names_used_by
 from dlprof_jupyter.views.blocks import Block
@@ -112,6 +115,10 @@ class Optimization(Result):
         self.tolerance = "; ".join(dict.fromkeys(found.tolerance for _, found in searches))
         self.notes = [note for _, found in searches for note in notes_of(found)]
         self.batch_size = report.batch_sizes.best if report.batch_sizes else None
+        self._to_save = [
+            ToSave(model.name, identity_for_saving(subject.model, found.trains), found)
+            for model, (subject, found) in zip(report.models, searches, strict=True)
+        ]
         _alive.add(self)
         optimizations.publish(report, in_place_of)
 
@@ -126,9 +133,11 @@ class Optimization(Result):
     @property
     def trials(self) -> pd.DataFrame:
         """Each row is timed against the remedies in `against`, or the original if that is empty."""
-        columns = "remedies against outcome speedup low high before_ms after_ms detail model"
+        columns = (
+            "remedies against outcome speedup low high before_ms after_ms detail model measure loss"
+        )
         models = self._report.models
-        rows = ((*_row(trial), model.name) for model in models for trial in model.found.trials)
+        rows = (_row(trial, model.name) for model in models for trial in model.found.trials)
         return pd.DataFrame(rows, columns=columns.split())
 
     def apply(self) -> None:
@@ -149,6 +158,10 @@ class Optimization(Result):
             self._tell_panel()
             for message in lasting_effects(self.remedies):
                 warnings.warn(message, DlprofWarning, stacklevel=2)
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Keeps the plan and its exports, for `dl.apply_remedies(model=..., saved=folder)`."""
+        return save(folder, self._to_save, REMEDIES)
 
     def _tell_panel(self) -> None:
         earlier, self._report = self._report, self._report._replace(is_applied=self.is_applied)
@@ -196,7 +209,7 @@ def _names(subjects: list[Subject], given: Subject | None) -> dict[int, str]:
     return names | {int(key): found[0] for key, found in expressions.found().items()}  # type: ignore[call-overload]
 
 
-def _row(trial: Trial) -> tuple[object, ...]:
+def _row(trial: Trial, model: str) -> tuple[object, ...]:
     t = trial.timing
     figures = (t.ratio, t.low, t.high, t.baseline_ms, t.candidate_ms) if t else (math.nan,) * 5
     return (
@@ -205,4 +218,6 @@ def _row(trial: Trial) -> tuple[object, ...]:
         str(trial.outcome),
         *figures,
         trial.detail,
+        model,
+        *(trial.loss[:2] if trial.loss else (None, math.nan)),
     )

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from dlprof_jupyter.torch_compat.trees import tensors_in
 
 _SIZES_AN_OCTAVE = 3
 _MOST_CHOSEN, _MOST_REPEATS = 4, 8
+_LEAST_SHARE, _MOST_DECODED = 0.15, 12
 _MOST_SPREAD, _MOST_SPREAD_BYTES = 48, 1 << 27
 # A backward pass costs about two forward ones.
 _WITH_BACKWARD = 3
@@ -71,6 +73,12 @@ class Spread:
 
 def representative(kinds: dict[Kind, Batches], most_seconds: float) -> list[Batches]:
     """Each choice stands for an equal share of the time, so a quick one is repeated."""
+    roles: dict[tuple[str, bool], dict[Kind, Batches]] = defaultdict(dict)
+    for kind, batches in kinds.items():
+        if batches.example:
+            roles[kind.path, kind.decodes][kind] = batches
+    if any(decodes for _, decodes in roles):
+        return _one_for_each(list(roles.values()))
     ordered = [kinds[kind] for kind in sorted(kinds) if kinds[kind].example]
     ends = list(accumulate(one.seconds for one in ordered))
 
@@ -88,3 +96,16 @@ def representative(kinds: dict[Kind, Batches], most_seconds: float) -> list[Batc
     choices = [chosen(count) for count in range(_MOST_CHOSEN, 0, -1)]
     fitting = (one for one in choices if sum(b.each_seconds for b in one) <= most_seconds)
     return next(fitting, choices[-1])
+
+
+def _one_for_each(roles: list[dict[Kind, Batches]]) -> list[Batches]:
+    """Reading a prompt and decoding gain from different remedies, so the step must have both."""
+    seconds = [sum(one.seconds for one in role.values()) for role in roles]
+    picks = [
+        (max(role.values(), key=lambda one: one.seconds), time)
+        for role, time in zip(roles, seconds, strict=True)
+        if time >= _LEAST_SHARE * sum(seconds)
+    ]
+    calls = [time / max(one.each_seconds, 1e-9) for one, time in picks]
+    repeats = (min(_MOST_DECODED, round(count / min(calls))) for count in calls)
+    return [one for (one, _), times in zip(picks, repeats, strict=True) for _ in range(times)]

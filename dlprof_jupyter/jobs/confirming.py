@@ -67,7 +67,7 @@ def keeping(found: SearchResult, is_kept: Callable[[Choice], bool]) -> SearchRes
     if len(kept) == len(found.plan):
         return found
     plan = {choice.remedy.name: choice.settings for choice in kept}
-    return SearchResult(plan, found.artifacts, None, found.trials, str(EXACT))
+    return SearchResult(plan, found.artifacts, None, found.trials, str(EXACT), trains=found.trains)
 
 
 def _is_plain(choice: Choice) -> bool:

@@ -1,5 +1,6 @@
 """The remedies, and `dl.apply_remedies`."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -26,6 +27,7 @@ from dlprof_jupyter.optimization.remedies.split_linear import SplitLinear
 from dlprof_jupyter.optimization.remedies.threads import ThreadCount
 from dlprof_jupyter.optimization.remedies.winograd import Winograd
 from dlprof_jupyter.optimization.remedy import Choice, Remedy
+from dlprof_jupyter.optimization.saving import restored
 from dlprof_jupyter.optimization.subject import Subject
 
 REMEDIES: dict[str, Remedy] = {
@@ -57,37 +59,43 @@ def apply_remedies(
     step: Callable[[], Any] | None = None,
     model: nn.Module | None = None,
     optimizer: torch.optim.Optimizer | None = None,
+    *,
+    saved: str | os.PathLike[str] | None = None,
     **remedies: Any,
 ) -> Callable[[], None]:
     """Applies remedies, and returns what undoes them. The step is not run, and nothing is timed.
 
-    Each setting is what `dl.optimize` found, or `True` for all that fits. Applying a remedy again
-    is harmless. After an error, nothing has changed.
+    Each setting is what `dl.optimize` found, or `True` for all that fits. `saved` is a folder from
+    `result.save`. Applying a remedy again is harmless. After an error, nothing has changed.
     """
     if unknown := remedies.keys() - REMEDIES.keys():
         raise ArgumentError(
             f"No remedy is called {min(unknown)!r}. Choose from {', '.join(REMEDIES)}."
         )
     remedies = {name: settings for name, settings in remedies.items() if settings}
+    artifacts: Mapping[str, Any] = {}
+    if saved is not None:
+        if not isinstance(model, nn.Module):
+            raise ArgumentError("saved needs the model: pass model=.")
+        plan, artifacts = restored(saved, model, REMEDIES)
+        remedies = plan | remedies | {name: plan[name] for name in artifacts}
     if model is None and (needy := [name for name in remedies if REMEDIES[name].needs_model]):
         raise ArgumentError(f"{needy[0]} needs the model: pass model=.")
     given = (_no_step if step is None else step, nn.Module() if model is None else model, optimizer)
     subject = Subject(*given).unwrapped()
     subject.check()
-    return applied(subject, remedies).close
+    return applied(subject, remedies, artifacts).close
 
 
-def applied(
-    subject: Subject, plan: Mapping[str, Any], artifacts: Mapping[str, Any] | None = None
-) -> Changes:
-    """Without artifacts, they are made here."""
+def applied(subject: Subject, plan: Mapping[str, Any], artifacts: Mapping[str, Any]) -> Changes:
+    """An artifact that is not given is made here."""
     chosen = [remedy for remedy in REMEDIES.values() if remedy.name in plan]
     with Changes() as changes:
         # What lasts goes last, because it cannot be taken back if another remedy fails.
         for remedy in sorted(chosen, key=lambda remedy: remedy.lasting_effect is not None):
             settings = plan[remedy.name]
             try:
-                if artifacts is None:
+                if remedy.name not in artifacts:
                     choice = Choice.of(remedy, subject, settings)
                 else:
                     choice = Choice(remedy, settings, artifacts[remedy.name])

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from enum import Enum, auto
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from dlprof_jupyter.base.errors import DlprofWarning
@@ -64,6 +65,8 @@ class Remedy:
     """Whether it acts on what the step reaches outside the model. It may get an empty survey."""
     excludes: ClassVar[Collection[str | Stage]] = ()
     """Remedies, or whole stages, that cannot act on a call together with this one."""
+    stacks_on: ClassVar[Collection[str]] = ()
+    """Remedies of an excluded stage with which it does act."""
     helped_by: ClassVar[Collection[str]] = ()
     """If it lost and one of these is kept later, it is tried again."""
     outdone_by: ClassVar[str | None] = None
@@ -75,6 +78,8 @@ class Remedy:
     """The name that allows it, if that is not its own."""
     lasting_effect: ClassVar[str | None] = None
     """What stays after undoing. Its worker then serves only candidates that have this remedy."""
+    sets_up_in_calls: ClassVar[bool] = False
+    """Whether its first calls take so long that a short job would not win that back."""
     taints_process: ClassVar[bool] = False
     """Whether it leaves threads or caches behind, so that its worker is not used again."""
 
@@ -131,13 +136,24 @@ class Remedy:
     def describe(self, artifact: Any) -> str:
         return ""
 
+    def saved(self, artifact: Any, folder: Path) -> Any:
+        """Writes its files there, and returns data for JSON. None if the settings are enough."""
+        return None
+
+    def restored(self, data: Any, folder: Path) -> Any:
+        """The artifact, from what `saved` returned."""
+        raise NotImplementedError
+
     def cost(self, before: Footprint, after: Footprint) -> str:
         """What the user should know beside its speed."""
         return ""
 
     def conflicts_with(self, other: "Remedy") -> bool:
         pairs = ((self, other), (other, self))
-        return other.name != self.name and any({b.name, b.stage} & {*a.excludes} for a, b in pairs)
+        excluded = (
+            {b.name, b.stage} & {*a.excludes} for a, b in pairs if b.name not in a.stacks_on
+        )
+        return other.name != self.name and any(excluded)
 
 
 class Choice(NamedTuple):

@@ -312,7 +312,7 @@ class RemedySearch:
         saved_seconds = (before.step_ms - after.step_ms) / 1e3 * (self._steps_ahead or math.inf)
         if not timing.wins:
             outcome = _without_gain(timing)
-        elif newest.stage is Stage.GRAPH and after.setup_seconds > saved_seconds:
+        elif newest.sets_up_in_calls and after.setup_seconds > saved_seconds:
             outcome = Outcome.TOO_COSTLY
         # One that lost to a bolder one may still be the user's choice, so its quality is shown.
         is_of_use = outcome is Outcome.KEPT or (newest.tolerance.is_lossy and overall > 1.1)

@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._sympy.printers import PythonPrinter
 
 aten: Any = torch.ops.aten
-require_equal_sizes = torch._check
+require_equal_sizes: Any = torch._check
 ONLY_CHECKS_TYPES = aten._assert_tensor_metadata.default
 CHECKS_VALUES = (aten._assert_async.default, aten._assert_async.msg)
 CHECKS_SIZES = (aten._assert_scalar.default, aten.sym_constrain_range_for_size.default)

@@ -20,7 +20,7 @@ _flaggings: "WeakKeyDictionary[Any, object]" = WeakKeyDictionary()
 """A token for each time that a storage was flagged, so that one watch cannot blind another."""
 _latest_flagging = [object()]
 
-address_of: Callable[[Tensor], int] = Tensor.const_data_ptr
+address_of: Callable[[Tensor], int] = _C.TensorBase.const_data_ptr
 """Unlike `data_ptr`, this does not count as a write."""
 version_of_dict: Callable[[dict[Any, Any]], int] = _C._dynamo.guards.dict_version
 """It changes with any write to the dict."""

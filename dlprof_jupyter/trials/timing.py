@@ -163,7 +163,7 @@ def sample(
 
 
 def least_ms_in_turns(runs: Sequence[Callable[[], object]], seconds: float = 1) -> list[float]:
-    """A quick look at rivals in one process, after a first call of each. A race has the last word."""
+    """A quick look at rivals in one process, after a first call of each."""
     for run in runs:
         run()
     least, deadline = [math.inf] * len(runs), Deadline(seconds)

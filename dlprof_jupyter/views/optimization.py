@@ -30,8 +30,8 @@ from dlprof_jupyter.views.blocks import (
     first_columns,
     table_of,
 )
-from dlprof_jupyter.views.charts import Bar, bar_chart
-from dlprof_jupyter.views.theme import ACCENT, ink
+from dlprof_jupyter.views.charts import Bar, Point, bar_chart, point_chart
+from dlprof_jupyter.views.theme import ACCENT, PHASE_COLOURS, ink
 
 _COLUMNS: Columns = {
     **dict.fromkeys(("Remedy", "Outcome")),
@@ -64,6 +64,10 @@ def optimization(report: OptimizationReport, options: ViewOptions) -> Iterator[B
         title = _TIME_OF[report.job.extent] if report.job else "Step time"
         yield Chart(title, "Measured in turns, in two processes.", bar_chart(bars, options.dark))
     yield from _trials_tables(report, brief=False)
+    for model in report.models:
+        if any(trial.loss for trial in model.found.trials):
+            yield _quality_chart(report, model, options)
+            yield _quality_table(report, model)
     yield from _advice(report)
     if sizes := report.batch_sizes:
         yield _batch_sizes_chart(sizes, options)
@@ -82,6 +86,9 @@ def summary(report: OptimizationReport) -> Iterator[Block]:
             "The remedies are applied." if report.is_applied else "Nothing changes before .apply()."
         )
     yield from _trials_tables(report, brief=True)
+    for model in report.models:
+        if any(trial.loss for trial in model.found.trials):
+            yield _quality_table(report, model)
     for name, trial in _ending_in(report, *_EXPLAINED):
         yield from [Text(f"{name}: {trial.detail}")] if trial.detail else []
     if idle := dict.fromkeys(_name(one) for _, one in _ending_in(report, Outcome.NOT_APPLICABLE)):
@@ -164,6 +171,49 @@ def _verdict(report: OptimizationReport, proof: Speedup) -> str:
         Extent.EXTRAPOLATED: f"The whole job, going by its first steps: about {figures}.",
         Extent.FIRST_STEPS: f"The job's first steps: {figures}. Its length is not known.",
     }[report.job.extent]
+
+
+def _quality_table(report: OptimizationReport, model: ModelReport) -> Table:
+    columns: Columns = {"Candidate": None, "Speed-up": _ratio, "Lost": _share, "Limit": _share}
+    rows = [
+        (_name(trial), trial.overall, trial.loss.lost, trial.loss.limit, trial.loss.measure)
+        for trial in model.found.trials
+        if trial.loss
+    ]
+    caption = "The speed-up is over the original, multiplied from the races that led to it."
+    title = f"Lower precision{_of(report, model, ' on ')}"
+    return table_of(title, caption, {**columns, "Measure": None}, rows, (0, 1, 2))
+
+
+def _quality_chart(report: OptimizationReport, model: ModelReport, options: ViewOptions) -> Chart:
+    colours = {
+        "full precision": ink(options.dark).muted,
+        "within the limit": PHASE_COLOURS["optimizer"],
+        "loses too much": PHASE_COLOURS["backward"],
+    }
+    exact, within, beyond = colours.values()
+    trials = model.found.trials
+    won = [one for one in trials if one.outcome is Outcome.KEPT]
+    points = [Point(0, 1, exact, "circle", 8, "The original", "1.00×")]
+    for trial in (one for one in trials if one.loss or one in won):
+        lost, colour, detail = 0.0, exact, _ratio(trial.overall)
+        if loss := trial.loss:
+            lost, colour = loss.lost, within if loss.lost <= loss.limit else beyond
+            detail += f", {loss.measure}: {_share(lost)}"
+        is_winner = trial in won[-1:] and bool(model.found.plan)
+        marker, size = ("diamond", 14) if is_winner else ("circle", 8)
+        place = 100 * min(lost, 1)
+        points.append(Point(place, trial.overall, colour, marker, size, _name(trial), detail))
+    return Chart(
+        f"Speed against quality{_of(report, model, ' on ')}",
+        "Each candidate that is faster than the original. The diamond is the one that was kept.",
+        point_chart(points, ("Quality lost (%)", "Speed-up"), options.dark),
+        list(colours.items()),
+    )
+
+
+def _share(share: float) -> str:
+    return f"{share:.2%}"
 
 
 def _batch_sizes_chart(sizes: BatchSizes, options: ViewOptions) -> Chart:

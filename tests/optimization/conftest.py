@@ -1,9 +1,14 @@
+import copy
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
 from dlprof_jupyter.nn import FrozenBatchNorm2d
+from dlprof_jupyter.optimization.engines import elsewhere
+from dlprof_jupyter.optimization.engines.handler import InEngine
 from dlprof_jupyter.optimization.subject import Subject
 
 
@@ -59,3 +64,26 @@ def inference():
         return Subject(torch.no_grad()(lambda: model(images)), model, None)
 
     return build
+
+
+@pytest.fixture
+def engines_export_here(monkeypatch):
+    """On a copy in this process, which saves starting a worker. It counts engines' answers."""
+    seen, outputs_of = SimpleNamespace(answers=0, exports=[]), InEngine._outputs
+
+    def new_export(module, args, kwargs, recipe):
+        copied = copy.deepcopy((module, args, kwargs))
+        with torch.inference_mode(False), torch.random.fork_rng():
+            seen.exports.append(
+                elsewhere._export_copy(SimpleNamespace(restore=lambda: copied), recipe)
+            )
+        return seen.exports[-1]
+
+    def counted(*arguments):
+        outputs = outputs_of(*arguments)
+        seen.answers += outputs is not None
+        return outputs
+
+    monkeypatch.setattr(elsewhere, "new_export", new_export)
+    monkeypatch.setattr(InEngine, "_outputs", counted)
+    return seen

@@ -115,6 +115,10 @@ class User:
     def switches_mode(self, choose):
         choose([self.model, self.model, self.model.norm]).train(choose([True, False, False]))
 
+    def serves(self, choose):
+        with torch.no_grad():
+            return [self.model.eval()(self._images(choose), "logits") for _ in range(3)]
+
     def freezes_or_unfreezes(self, choose):
         choose([self.model.stem, self.model.norm]).requires_grad_(choose([True, True, False]))
 
@@ -211,13 +215,16 @@ def assert_same(got, expected, tolerance, action):
         assert gap <= error * (size + 1e-2 * other.numel() ** 0.5), where
 
 
-def conforms(names, seed, length):
+def conforms(names, seed, length, actions=None):
     user, twin = User(seed), User(seed)
     undo = dl.apply_remedies(None, user.model, user.optimizer, **dict.fromkeys(names, True))
     tolerance = max(REMEDIES[name].tolerance for name in names)
-    actions = random.Random(seed).sample(ACTIONS, len(ACTIONS))[:length]
+    actions = actions or [
+        "switches_mode",
+        *random.Random(seed).sample(ACTIONS, len(ACTIONS))[:length],
+    ]
     try:
-        for turn, action in enumerate(["switches_mode", *actions, "infers", "trains"]):
+        for turn, action in enumerate([*actions, "infers", "trains"]):
             results = []
             for one in (user, twin):
                 torch.manual_seed(turn)
@@ -233,7 +240,7 @@ def conforms(names, seed, length):
 
 
 # What lasts cannot be tried in this process, and touches no model.
-IN_PROCESS = [name for name, remedy in REMEDIES.items() if not remedy.lasting_effect]
+IN_PROCESS = [name for name, one in REMEDIES.items() if not (one.lasting_effect or one.family)]
 COMPILERS = [name for name in IN_PROCESS if REMEDIES[name].stage is Stage.GRAPH]
 HARMLESS = [name for name in IN_PROCESS if name not in COMPILERS and not REMEDIES[name].side_effect]
 
@@ -261,3 +268,19 @@ def test_each_compiler(name, monkeypatch):
 @pytest.mark.slow
 def test_inductor():
     conforms(["compile"], 1, 8)
+
+
+@pytest.mark.parametrize("action", sorted(set(ACTIONS)))
+@pytest.mark.parametrize("name", ["openvino", "onnxruntime"])
+@pytest.mark.slow
+def test_each_engine(name, action, engines_export_here):
+    """After the first change to a weight an engine rests, so each action gets a model of its own."""
+    conforms([name], 1, 0, ["serves", action, "serves"])
+    assert engines_export_here.answers
+
+
+@pytest.mark.parametrize("name", ["inductor", "openvino_int8_weights", "onnxruntime_int8_weights"])
+@pytest.mark.slow
+def test_other_engines_and_precisions(name, engines_export_here):
+    conforms([name], 1, 0, ["serves", "adds_or_removes_hooks", "serves", "edits_weights", "serves"])
+    assert engines_export_here.answers

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import pickle
 import random
 import re
 import warnings
@@ -136,7 +137,11 @@ def _first_that_works(
 @contextmanager
 def _without_side_effects(state: ModelState, call: Parts) -> Iterator[None]:
     def randomness() -> object:
-        return random.getstate(), repr(np.random.get_state()[1:3]), torch.get_rng_state().tolist()
+        return (
+            random.getstate(),
+            pickle.dumps(np.random.get_state()),
+            torch.get_rng_state().tolist(),
+        )
 
     before, given = randomness(), weights_digest(call.tensors)
     yield
@@ -214,10 +219,8 @@ def _difference(
     except Exception as error:
         return f"{recipe.engine.title} cannot run it: {_in_words(error)}"
     return (
-        (outputs
-        and disagreement(expected, outputs, fit, loaded.program.interface, recipe.precision))
-        or None
-    )
+        outputs and disagreement(expected, outputs, fit, loaded.program.interface, recipe.precision)
+    ) or None
 
 
 def _with_much_padding(call: Parts, mask: int) -> Parts | None:

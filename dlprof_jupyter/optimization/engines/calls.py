@@ -67,7 +67,7 @@ class Parts:
         return Parts, self.made_again()
 
     def _form(self, value: Any, counts: bool) -> Form:
-        kind = type(value)
+        kind: Any = type(value)
         if counts and (kind is int or kind is torch.SymInt):
             self.numbers.append(value)
             return _NUMBER
@@ -111,11 +111,11 @@ class Outcome(Parts):
     def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         super().__init__(args, kwargs)
         inputs, self.numbers = len(self.tensors), []
-        before = [_contents(one, _base_of(type(one))) for one in self.containers]
+        before = [_contents(one, _base_of(one.__class__)) for one in self.containers]
         self.result = function(*args, **kwargs)
         result, changes = self._form(self.result, True), []
         for place, (one, then) in enumerate(zip(list(self.containers), before, strict=False)):
-            base = _base_of(type(one))
+            base = _base_of(one.__class__)
             if not all(map(_is_unchanged, _contents(one, base), then)):
                 changes.append((place, self._filling(one, base, True)))
         self.form, self.tensors = (result, tuple(changes)), self.tensors[inputs:]
@@ -221,7 +221,7 @@ class _Assembly:
         return container
 
     def refill(self, container: Any, items: Form, attributes: Form) -> None:
-        base: Any = _base_of(type(container))
+        base: Any = _base_of(container.__class__)
         if base is list:
             list.__setitem__(container, slice(None), [self.value(one) for _, one in items])
         elif base is not object:
@@ -236,7 +236,7 @@ class _Assembly:
 
 
 @cache
-def _base_of(kind: type) -> type | None:
+def _base_of(kind: Any) -> Any:
     """The built-in type that holds its items; None if it has state that we could not copy."""
     if kind.__name__ == "SimpleNamespace":
         return object

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 
 from dlprof_jupyter.optimization.engines.program import Interface, Precision
@@ -64,6 +65,12 @@ class Engine:
     def operator_times(self, loading: Loading, inputs: list[Tensor]) -> dict[str, float]:
         """By the engine's own profiler, for each kind of operator, in any unit."""
         return {}
+
+
+def has_wide_sums() -> bool:
+    """Whether sums of 8-bit products cannot overflow, as they can on x86 without VNNI."""
+    has = torch.cpu.get_capabilities()
+    return bool(has.get("avx512_vnni") or has.get("avx_vnni") or not has.get("avx2"))
 
 
 def layer_of(weight: str) -> str:

@@ -1,6 +1,5 @@
 """Hands a module's calls to an engine, while that gives what the module's own code would."""
 
-import os
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,7 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from dlprof_jupyter.base.errors import TrialError
-from dlprof_jupyter.optimization.changes import Call, Changes, Depth, Handler, remedies_off
+from dlprof_jupyter.optimization.changes import (
+    Call,
+    Changes,
+    Depth,
+    Handler,
+    handler_of,
+    remedies_off,
+)
 from dlprof_jupyter.optimization.engines import elsewhere
 from dlprof_jupyter.optimization.engines.calls import (
     Form,
@@ -25,27 +31,15 @@ from dlprof_jupyter.optimization.engines.examples import label_of
 from dlprof_jupyter.optimization.engines.model_state import ModelState, hooked_module
 from dlprof_jupyter.optimization.engines.program import Export, Program
 from dlprof_jupyter.optimization.engines.recipe import Recipe
-from dlprof_jupyter.optimization.engines.running import LoadedProgram
+from dlprof_jupyter.optimization.engines.running import LoadedProgram, Process
 from dlprof_jupyter.optimization.engines.sizes import Fit
-from dlprof_jupyter.optimization.layers.guards import needs_gradient
+from dlprof_jupyter.optimization.layers.guards import is_dense, needs_gradient
 from dlprof_jupyter.optimization.remedy import RemedyGaveUp
 from dlprof_jupyter.torch_compat.call_context import has_modes, is_watched
 from dlprof_jupyter.torch_compat.module_calls import has_global_hooks, own_call
 from dlprof_jupyter.torch_compat.write_watch import move_out_of_files
 
 _MOST_EXPORTS, _MOST_FORMS = 4, 64
-
-
-class _Process:
-    has_run_an_engine = has_lost_its_threads = False
-
-
-def _note_fork() -> None:
-    _Process.has_lost_its_threads = _Process.has_run_an_engine
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
 
 
 @dataclass
@@ -61,7 +55,7 @@ class Offer:
     """What one remedy has for one module."""
 
     recipe: Recipe
-    programs: dict[str, Program] = field(default_factory=dict)
+    programs: dict[str, LoadedProgram] = field(default_factory=dict)
     """By the digest of their form of call."""
     to_export: list[str] | None = field(default_factory=list)
     """The labels of calls to export when they first come; None for any."""
@@ -77,7 +71,7 @@ class Offer:
 
 
 def offer_on(module: nn.Module, remedy: str, recipe: Recipe, changes: Changes) -> Offer:
-    move_out_of_files(one for one in (*module.parameters(), *module.buffers()) if _is_dense(one))
+    move_out_of_files(one for one in (*module.parameters(), *module.buffers()) if is_dense(one))
     changes.handle(module, InEngine, remedy, offer := Offer(recipe))
     changes.enter_context(offer.parts)
     return offer
@@ -90,7 +84,17 @@ def put_in_place(root: nn.Module, export: Export, remedy: str, offer: Offer) -> 
         if program.path not in offers:
             part = root.get_submodule(program.path)
             offers[program.path] = offer_on(part, remedy, offer.recipe, offer.parts)
-        offers[program.path].programs[program.interface.call] = program
+        name = type(root.get_submodule(program.path)).__name__
+        loaded = LoadedProgram(program, offer.recipe, name)
+        offers[program.path].programs[program.interface.call] = loaded
+        # Now, so that the first call is not held up. That call reports a failure.
+        with suppress(Exception):
+            loaded.session(next(iter(program.fixed), None))
+    for path in offers:
+        handler = handler_of(root.get_submodule(path), InEngine)
+        assert handler is not None
+        for loaded in offers[path].programs.values():
+            handler.is_as_exported(loaded.program)
 
 
 class InEngine(Handler):
@@ -139,8 +143,8 @@ class InEngine(Handler):
                     if not self._can_be_exported():
                         continue
                     self._export(remedy, offer, args, kwargs)
-                program, name = offer.programs.get(digest_of(form)), type(self.module).__name__
-                served = program and _Served(LoadedProgram(program, offer.recipe, name))
+                loaded = offer.programs.get(digest_of(form))
+                served = _Served(loaded) if loaded else None
                 if served or len(offer.by_form) < _MOST_FORMS:
                     offer.by_form[form] = served
             if served:
@@ -203,7 +207,7 @@ class InEngine(Handler):
         except NotExportable:
             return results[0]
         program = served.loaded.program
-        if not self._is_as_exported(program):
+        if not self.is_as_exported(program):
             if self._misses == 1:
                 _warn(offer, "is not used, because the model has changed since it was exported")
             return expected.result
@@ -217,7 +221,7 @@ class InEngine(Handler):
         outputs = _laid_out(outputs, served.checked[ones])
         return put_together(expected.form, call, outputs, fit.numbers)
 
-    def _is_as_exported(self, program: Program) -> bool:
+    def is_as_exported(self, program: Program) -> bool:
         with suppress(NotExportable):
             state = self._state or ModelState(self.module)
             if state.digest == program.state:
@@ -226,7 +230,6 @@ class InEngine(Handler):
         return False
 
     def _outputs(self, call: Parts, fit: Fit, offer: Offer, served: _Served) -> list[Tensor] | None:
-        _Process.has_run_an_engine = True
         try:
             outputs = served.loaded.run(call, fit)
         except Exception as error:
@@ -245,12 +248,8 @@ def _is_unusual() -> bool:
         or has_modes()
         or has_global_hooks()
         or torch.is_autocast_enabled("cpu")
-        or _Process.has_lost_its_threads
+        or Process.has_lost_its_threads
     )
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
 
 
 def _order(tensor: Tensor) -> tuple[int, ...] | None:

@@ -9,7 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dlprof_jupyter.optimization.engines.engine import Engine, Loading, Session, layer_of
+from dlprof_jupyter.optimization.engines.engine import (
+    Engine,
+    Loading,
+    Session,
+    has_wide_sums,
+    layer_of,
+)
 from dlprof_jupyter.optimization.engines.libraries import library
 from dlprof_jupyter.optimization.engines.program import FAULTS, ONNX_FILE, Precision
 from dlprof_jupyter.torch_compat.write_watch import address_of
@@ -18,8 +24,16 @@ from dlprof_jupyter.trials.scratch import scratch_folder
 _ONLY_FATAL_ERRORS, _PRODUCTS_IN_INT8 = 4, 4
 # TensorProto.DataType.
 _TYPES = {
-    torch.float32: 1, torch.uint8: 2, torch.int8: 3, torch.int16: 5, torch.int32: 6,
-    torch.int64: 7, torch.bool: 9, torch.float16: 10, torch.float64: 11, torch.bfloat16: 16,
+    torch.float32: 1,
+    torch.uint8: 2,
+    torch.int8: 3,
+    torch.int16: 5,
+    torch.int32: 6,
+    torch.int64: 7,
+    torch.bool: 9,
+    torch.float16: 10,
+    torch.float64: 11,
+    torch.bfloat16: 16,
 }
 
 
@@ -50,8 +64,7 @@ class OnnxRuntime(Engine):
         weights = {one.name for one in model.graph.initializer if layer_of(one.name) in in_float}
         left = [node.name for node in model.graph.node if weights.intersection(node.input)]
         options = {"per_channel": True, "nodes_to_exclude": left, "use_external_data_format": True}
-        # Without VNNI, sums of products of eight bits overflow.
-        options["reduce_range"] = not _has_wide_sums()
+        options["reduce_range"] = not has_wide_sums()
         if batches:
             tools.quantize_static(
                 model,
@@ -138,8 +151,3 @@ class _Batches:
     def get_next(self) -> dict[str, Any] | None:
         batch = next(self._left, None)
         return batch and {name: one.numpy() for name, one in batch.items()}
-
-
-def _has_wide_sums() -> bool:
-    has = torch.cpu.get_capabilities()
-    return bool(has.get("avx512_vnni") or has.get("avx_vnni") or not has.get("avx2"))

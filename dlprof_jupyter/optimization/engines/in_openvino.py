@@ -16,9 +16,16 @@ from dlprof_jupyter.optimization.engines.program import FAULTS, ONNX_FILE, Preci
 
 _OWN_FILE = "model.xml"
 _TYPES = {
-    torch.float32: "<f4", torch.float64: "<f8", torch.float16: "<f2", torch.bool: "|b1",
-    torch.int64: "<i8", torch.int32: "<i4", torch.int16: "<i2", torch.int8: "|i1",
-    torch.uint8: "|u1", torch.bfloat16: "<u2",
+    torch.float32: "<f4",
+    torch.float64: "<f8",
+    torch.float16: "<f2",
+    torch.bool: "|b1",
+    torch.int64: "<i8",
+    torch.int32: "<i4",
+    torch.int16: "<i2",
+    torch.int8: "|i1",
+    torch.uint8: "|u1",
+    torch.bfloat16: "<u2",
 }
 
 

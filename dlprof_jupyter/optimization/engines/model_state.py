@@ -90,7 +90,7 @@ def hooked_module(model: nn.Module) -> str | None:
     for path, module in model.named_modules():
         homes = (getattr(hook, "__module__", "") for hook in module_calls.forward_hooks(module))
         if any(home != "transformers.utils.output_capturing" for home in homes):
-            return path
+            return str(path)
     return None
 
 

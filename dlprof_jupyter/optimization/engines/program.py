@@ -1,7 +1,6 @@
 """What is known of an export, as plain data."""
 
 from enum import StrEnum
-from pathlib import Path
 
 import msgspec
 
@@ -25,6 +24,7 @@ class Interface(msgspec.Struct, frozen=True):
     """The digest of the form of call that it serves."""
     outcome: str
     inputs: list[str]
+    input_ranks: list[int]
     outputs: list[str]
     output_types: list[str]
     counters: list[int]
@@ -64,10 +64,3 @@ class Export(msgspec.Struct, frozen=True):
     programs: list[Program]
     refusals: dict[str, str]
     """Why a module is not among the programs, by its path."""
-
-    def moved(self, old: Path, new: Path) -> "Export":
-        programs = [
-            msgspec.structs.replace(one, folder=str(new / Path(one.folder).relative_to(old)))
-            for one in self.programs
-        ]
-        return msgspec.structs.replace(self, programs=programs)

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from dlprof_jupyter.optimization.engines.calls import Form, digest_of
-from dlprof_jupyter.optimization.engines.engine import Engine
+from dlprof_jupyter.optimization.engines.engine import Engine, has_wide_sums
 from dlprof_jupyter.optimization.engines.libraries import version_of
 from dlprof_jupyter.optimization.engines.model_state import ModelState
 from dlprof_jupyter.optimization.engines.program import Precision
@@ -42,10 +42,16 @@ class Recipe(NamedTuple):
     def key(self) -> str:
         versions = list(map(version_of, (*self.engine.needs, self.engine.quantiser)))
         # Which kernels are right, and which are fast, depends on the processor.
-        machine = sorted(torch.cpu.get_capabilities().items())
+        machine = sorted(name for name, has in torch.cpu.get_capabilities().items() if has is True)
         return digest_of(
             [self.engine.name, self.precision, sorted(self.in_float), versions, machine]
         )
+
+    def needs_of_machine(self) -> str:
+        """Equal wherever a saved export would give the same results."""
+        if not self.engine.reads_onnx:
+            return self.key()
+        return "wide sums" if self.is_quantised and has_wide_sums() else ""
 
     def key_of_trace(self, state: ModelState, form: Form) -> str:
         packages = sorted({"torch", "onnxscript", "dlprof-jupyter", *state.packages})

@@ -99,13 +99,38 @@ def share_keys_between_heads(graph: fx.Graph) -> None:
 
 def _before_repeating(node: Any) -> Any:
     """Sees through `x[:, :, None].expand(...).reshape(...)`."""
-    if is_call(node, _RESHAPE) and is_call(wide := node.args[0], aten.expand.default):
-        if is_call(single := wide.args[0], aten.unsqueeze.default) and single.args[1] == 2:
-            before, between, after = (value_of(one).shape for one in (single.args[0], wide, node))
-            kept = [(shape[0], *shape[-2:]) for shape in (before, between, after)]
-            if are_equal(before[:2], between[:2]) and all(are_equal(kept[0], k) for k in kept):
-                return single.args[0]
-    return node
+    chain = [node]
+    for operator in (_RESHAPE, aten.expand.default, aten.unsqueeze.default):
+        if not is_call(chain[-1], operator):
+            return node
+        chain.append(chain[-1].args[0])
+    after, between, _, before = (value_of(one).shape for one in chain)
+    kept = [(shape[0], *shape[-2:]) for shape in (before, between, after)]
+    is_repeat = chain[2].args[1] == 2 and are_equal(before[:2], between[:2])
+    return chain[-1] if is_repeat and all(are_equal(kept[0], one) for one in kept) else node
+
+
+def merge_small_operators(graph: fx.Graph) -> None:
+    """In decoding, starting an operator takes longer than most of them compute."""
+    for node in list(graph.nodes):
+        args = list[Any](node.args)
+        if node.target is aten.mul.Tensor and is_call(args[1], aten.rsqrt.default):
+            # The form in which engines recognise an RMS norm.
+            root = insert(node, aten.sqrt.default, args[1].args[0])
+            replace(node, insert(node, aten.div.Tensor, args[0], root))
+        elif _only_reshapes(node) and _only_reshapes(source := args[0]):
+            shape = [size if isinstance(size, int) else -1 for size in value_of(node).shape]
+            if shape.count(-1) < 2 and all(user.op != "output" for user in node.users):
+                replace(node, insert(node, _RESHAPE, source.args[0], shape))
+    graph.eliminate_dead_code()
+
+
+def _only_reshapes(node: Any) -> bool:
+    if is_call(node, aten.transpose.int):
+        shape = value_of(node).shape
+        first, last = sorted(axis % len(shape) for axis in node.args[1:])
+        return sum(not is_known(size == 1) for size in shape[first : last + 1]) < 2
+    return is_call(node, _RESHAPE)
 
 
 def multiply_in_bf16(graph: fx.Graph) -> None:
@@ -129,8 +154,8 @@ def compute_only_rows_in_use(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.select.int):
         source, axis, index = node.args
         if isinstance(index, int) and _sources_of_rows(source, axis) is not None:
-            row = insert(node, _SLICE, source, axis, index, index + 1 or sys.maxsize)
-            node.args = (row, axis, 0)
+            first = insert(node, _SLICE, source, axis, index, index + 1 or sys.maxsize)
+            node.args = (first, axis, 0)
     for node in reversed(graph.nodes):
         slices = list(node.users)
         wanted = {_row_taken(one, node) for one in slices}

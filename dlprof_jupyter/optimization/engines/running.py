@@ -1,9 +1,11 @@
 """Runs one program on the parts of a call."""
 
-import copy
+import os
 from contextlib import suppress
 from functools import lru_cache, partial
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +21,20 @@ from dlprof_jupyter.threads import openmp
 from dlprof_jupyter.torch_compat.call_context import has_profiler
 
 
+class Process:
+    """A forked child has none of the threads that an engine would wait for."""
+
+    has_run_an_engine = has_lost_its_threads = False
+
+
+def _note_fork() -> None:
+    Process.has_lost_its_threads = Process.has_run_an_engine
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
 class LoadedProgram:
     """It loads what it needs when a call first needs it, for torch's number of threads."""
 
@@ -32,37 +48,44 @@ class LoadedProgram:
         runtime = openmp.runtime() if recipe.engine.reads_onnx else None
         self._rest = runtime.rest if runtime else lambda: None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LoadedProgram, (self.program, self._recipe, self._name.partition("::")[2])
+
     def like(self, program: Program) -> "LoadedProgram":
         """For another way to run the same files, without loading them again."""
-        twin = copy.copy(self)
-        twin.program = program
+        twin = LoadedProgram(program, self._recipe)
+        twin._sessions, twin._threads = self._sessions, self._threads
         return twin
+
+    def session(self, fixed: tuple[int, ...] | None) -> Session:
+        if (threads := torch.get_num_threads()) != self._threads:
+            self._sessions, self._threads = {}, threads
+        if (session := self._sessions.get(fixed)) is None:
+            Process.has_run_an_engine = True
+            session = self._sessions[fixed] = self._recipe.engine.load(self._loading(fixed))
+        return session
 
     def run(self, call: Parts, fit: Fit) -> list[Tensor] | None:
         """None if the engine cannot be trusted with these values."""
         inputs = [one.contiguous() for one in call.tensors]
         padding = self.program.padding
-        if padding and len(inputs[0]) > 1 and (groups := groups_of(inputs[padding.mask])):
-            if (outputs := self._in_groups(inputs, groups, padding.sequences)) is not None:
-                return outputs
+        groups = groups_of(inputs[padding.mask]) if padding and len(inputs[0]) > 1 else None
+        if padding and groups and (outputs := self._in_groups(inputs, groups, padding.sequences)):
+            return outputs
         for place in self.program.interface.counters:
             inputs.append(torch.zeros(call.numbers[place], dtype=torch.int32))
         return self._at_once(inputs, fit)
 
     def _at_once(self, inputs: list[Tensor], fit: Fit) -> list[Tensor] | None:
-        if (threads := torch.get_num_threads()) != self._threads:
-            self._sessions, self._threads = {}, threads
         fixed = fit.symbols if fit.symbols in self.program.fixed else None
-        if (session := self._sessions.get(fixed)) is None:
-            loading = self._loading(inputs if fixed else None)
-            session = self._sessions[fixed] = self._recipe.engine.load(loading)
+        session = self.session(fixed)
         shapes = zip(fit.shapes, self._types, strict=True)
         outputs = [torch.empty(shape, dtype=dtype) for shape, dtype in shapes]
         outputs.append(torch.empty(1, dtype=torch.float32))
         # torch's idle threads would spin on the cores that the engine needs.
         self._rest()
         if has_profiler():
-            with engine_call(self._name, partial(self._operator_times, inputs, bool(fixed))):
+            with engine_call(self._name, partial(self._operator_times, inputs, fixed)):
                 *outputs, faults = session.run(inputs, outputs)
         else:
             *outputs, faults = session.run(inputs, outputs)
@@ -86,14 +109,21 @@ class LoadedProgram:
                 target.index_copy_(0, chosen, one)
         return whole
 
-    def _loading(self, inputs: list[Tensor] | None) -> Loading:
-        shapes = inputs and [one.shape for one in inputs]
-        folder, interface = Path(self.program.folder), self.program.interface
+    def _loading(self, fixed: tuple[int, ...] | None) -> Loading:
+        folder, interface, shapes = Path(self.program.folder), self.program.interface, None
+        if fixed:
+            sizes = interface.sizes.input_sizes(fixed)
+            given = len(interface.inputs) - len(interface.counters)
+            left = iter(sizes)
+            shapes = [list(islice(left, rank)) for rank in interface.input_ranks[:given]]
+            numbers = list(left)
+            shapes += [[numbers[place]] for place in interface.counters]
         return Loading(folder, interface, self._recipe.precision, self._threads, shapes)
 
-    def _operator_times(self, inputs: list[Tensor], is_fixed: bool) -> dict[str, float]:
+    def _operator_times(
+        self, inputs: list[Tensor], fixed: tuple[int, ...] | None
+    ) -> dict[str, float]:
         # The profile then has the call without its parts.
         with suppress(Exception):
-            loading = self._loading(inputs if is_fixed else None)
-            return self._recipe.engine.operator_times(loading, inputs)
+            return self._recipe.engine.operator_times(self._loading(fixed), inputs)
         return {}

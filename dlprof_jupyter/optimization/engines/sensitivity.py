@@ -65,7 +65,7 @@ def _probe(
     with torch.no_grad():
         inputs = _rounded(args[0], args[0].abs().max()) if rounds_inputs else args[0]
         largest = layer.weight.abs().amax(tuple(range(1, layer.weight.ndim)), keepdim=True)
-        weights = {name: one for name, one in layer.named_parameters(recurse=False)}
+        weights = dict(layer.named_parameters(recurse=False))
         weights |= {"weight": _rounded(layer.weight, largest)} if "weight" in weights else {}
         error = functional_call(layer, weights, (inputs,)) - output
     is_busy.clear()

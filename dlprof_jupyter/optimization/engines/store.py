@@ -50,6 +50,13 @@ def stored(key: str, make: Callable[[Path], T]) -> T:
     return record
 
 
+def copy_files(source: Path, target: Path) -> None:
+    """Readable as the user's other files are, since a server may run under another name."""
+    target.mkdir(exist_ok=True)
+    for file in (one for one in source.iterdir() if one.name != _RECORD):
+        shutil.copyfile(file, target / file.name)
+
+
 def _make_room(root: Path) -> None:
     with suppress(OSError):
         sizes = {

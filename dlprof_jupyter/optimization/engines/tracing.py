@@ -25,6 +25,7 @@ from dlprof_jupyter.optimization.engines.graph_edits import value_of
 from dlprof_jupyter.optimization.engines.program import FAULTS, Interface, Precision
 from dlprof_jupyter.optimization.engines.recipe import Recipe
 from dlprof_jupyter.optimization.engines.sizes import SizeRules
+from dlprof_jupyter.optimization.engines.surroundings import Surroundings
 from dlprof_jupyter.optimization.engines.value_checks import add_value_checks
 from dlprof_jupyter.torch_compat import exporting
 from dlprof_jupyter.torch_compat.module_calls import own_call
@@ -71,6 +72,7 @@ def traced(
     rewrites.drop_idle_operators(program.graph)
     rewrites.share_keys_between_heads(program.graph)
     rewrites.compute_only_rows_in_use(program.graph)
+    rewrites.merge_small_operators(program.graph)
     if recipe.precision is Precision.BF16 and not for_onnx:
         rewrites.multiply_in_bf16(program.graph)
     add_value_checks(program.graph, names, [names[place] for place in flat.fresh_floats])
@@ -106,7 +108,10 @@ class _Flat(nn.Module):
         )
         # Few of ONNX's operators take 16 bits. Widening changes no weight.
         self._widens = for_onnx and self._narrow is not None
-        self.model, self.training = copy.deepcopy(module).float() if self._widens else module, False
+        # torch.export rewrites the attributes of what it traces. The weights need no copy.
+        shared = {} if self._widens else {id(one): one for one in Surroundings(module).tensors}
+        twin = copy.deepcopy(module, shared)
+        self.model, self.training = twin.float() if self._widens else twin, False
         # In an object of its own, because torch.export undoes assignments to a module.
         self._call, self._found = call, _Found()
         args, kwargs = call.made_again()
@@ -192,9 +197,10 @@ class _Flat(nn.Module):
             call=digest_of(self._call.form),
             outcome=digest_of(self._real.form),
             inputs=inputs,
+            input_ranks=[one.ndim for one in self.inputs],
             outputs=outputs,
             output_types=[_name_of(one.dtype) for one in self._real.tensors],
-            narrow_type=self._narrow and _name_of(self._narrow),
+            narrow_type=_name_of(self._narrow) if self._narrow else None,
             counters=[self._call.numbers.index(one) for one in self._counters],
             sizes=rules,
         )

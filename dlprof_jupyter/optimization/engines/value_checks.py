@@ -64,7 +64,7 @@ def _faults(at: fx.Node, check: str, node: fx.Node, *range_: Any) -> fx.Node:
         fine = insert(at, aten.gt.Scalar, largest, 0.0 if is_flags else -math.inf)
     elif check == "within":
         table, axis, may_be_negative = range_
-        size = value_of(table).shape[axis]
+        size: Any = value_of(table).shape[axis]
         size = size if isinstance(size, int) else insert(at, aten.sym_size.int, table, axis)
         lifted = insert(at, aten.add.Tensor, node, size) if may_be_negative else node
         below = insert(at, aten.lt.Scalar, node, size)

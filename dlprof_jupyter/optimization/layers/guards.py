@@ -21,6 +21,10 @@ def is_plain_float(tensor: Any) -> bool:
     return type(tensor) in PLAIN_TYPES and is_dense_float(tensor)
 
 
+def is_dense(tensor: Any) -> bool:
+    return type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_nested
+
+
 def is_dense_float(tensor: Tensor) -> bool:
     return (
         tensor.dtype is torch.float32

@@ -19,6 +19,7 @@ from dlprof_jupyter.optimization.layers.guards import (
 from dlprof_jupyter.torch_compat import onednn
 from dlprof_jupyter.torch_compat.eager import is_batched_gradient
 from dlprof_jupyter.torch_compat.module_calls import own_parameter
+from dlprof_jupyter.torch_compat.write_watch import address_of
 
 _FORWARD = nn.Linear.forward
 # Below this, the call costs more than the arithmetic that it saves.
@@ -70,6 +71,15 @@ class Linear(Handler):
         if "onednn_linear" in options:
             return _InOnednn.apply(inputs, matrix, bias)  # type: ignore[no-untyped-call]
         return proceed(inputs)
+
+    def computes_with(self, matrix: Tensor, bias: Tensor | None) -> bool:
+        """Whether these are the layer's own, as `functional.linear` would take them."""
+
+        def place(tensor: Any) -> Any:
+            return tensor is not None and (address_of(tensor), tensor.shape, tensor.stride())
+
+        own = self.module.weight.T if self._is_transposed else self.module.weight
+        return bool(place(own) == place(matrix) and place(self.module.bias) == place(bias))
 
     def quantized(self) -> Any:
         weight: Any = self.module.weight
@@ -139,9 +149,16 @@ class _InOnednn(torch.autograd.Function):
             not (torch.is_grad_enabled() or is_batched_gradient(upstream)) and computes_in_float()
         )
         product: Any = onednn.linear if is_ordinary else nn.functional.linear
-        rows, of_weight = upstream.reshape(-1, upstream.shape[-1]), None
-        if wanted[1]:
-            given = inputs.reshape(-1, inputs.shape[-1])
-            of_weight = product(rows.T, given.T) if ctx.is_as_stored else product(given.T, rows.T).T
-        of_inputs = product(upstream, weight.T) if wanted[0] else None
-        return of_inputs, of_weight, rows.sum(0) if wanted[2] else None
+        return linear_gradients(product, upstream, inputs, weight, wanted, ctx.is_as_stored)
+
+
+def linear_gradients(
+    product: Call, upstream: Tensor, inputs: Any, weight: Any, wanted: Any, is_as_stored: bool
+) -> tuple[Tensor | None, ...]:
+    """Of the inputs, the weight and the bias. `product` multiplies as a linear layer does."""
+    rows, of_weight = upstream.reshape(-1, upstream.shape[-1]), None
+    if wanted[1]:
+        given = inputs.reshape(-1, inputs.shape[-1])
+        of_weight = product(rows.T, given.T) if is_as_stored else product(given.T, rows.T).T
+    of_inputs = product(upstream, weight.T) if wanted[0] else None
+    return of_inputs, of_weight, rows.sum(0) if wanted[2] else None

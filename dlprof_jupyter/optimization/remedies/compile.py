@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Collection
 from functools import partial
 from typing import Any, ClassVar
 
@@ -32,8 +33,9 @@ class Compile(Remedy):
     saves = Shares(norms_and_pooling=0.5, other=0.5)
     # A compiler reads the modules' own code.
     excludes = (Stage.LAYERS, Stage.GRAPH)
+    stacks_on: ClassVar[Collection[str]] = ("onednn_linear", "prepack", "split_linear", "int8")
     outdone_by: ClassVar[str | None] = "inductor"
-    taints_process = True
+    taints_process = sets_up_in_calls = True
     side_effect = (
         "Under autograd a compiled model has no second derivative, and no gradient of one of its "
         "outputs with respect to another."
@@ -116,10 +118,15 @@ def _compiled(module: nn.Module, backend: str) -> Call:
 
     # Dynamo gives up on a piece of code after a few variants, so each model gets its own.
     call.__code__ = call.__code__.replace()
-    return torch.compile(call, backend=partial(_compile_graph, backend))
+    return torch.compile(call, backend=partial(_compile_graph, module, backend))
 
 
-def _compile_graph(backend: str, graph: Any, inputs: Any) -> Any:
+def _compile_graph(module: nn.Module, backend: str, graph: Any, inputs: Any) -> Any:
+    if backend != "dlprof":
+        # Registering its operators takes a while, and is of use only here.
+        from dlprof_jupyter.optimization.layers.linear_in_graphs import keep_linear_remedies
+
+        keep_linear_remedies(module, graph, inputs)
     # Inductor then draws the random numbers that eager code would.
     options = {"config_patches": {"fallback_random": True}} if backend == "inductor" else {}
     try:

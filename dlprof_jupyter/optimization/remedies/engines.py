@@ -2,10 +2,15 @@
 
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
 
 from dlprof_jupyter.base.errors import ArgumentError
 from dlprof_jupyter.optimization.changes import Changes, handler_of
+from dlprof_jupyter.optimization.engines import store
 from dlprof_jupyter.optimization.engines.engine import Engine
 from dlprof_jupyter.optimization.engines.examples import Calls, called, calls_of_step
 from dlprof_jupyter.optimization.engines.handler import InEngine, Offer, offer_on, put_in_place
@@ -13,7 +18,7 @@ from dlprof_jupyter.optimization.engines.in_inductor import Inductor
 from dlprof_jupyter.optimization.engines.in_onnxruntime import OnnxRuntime
 from dlprof_jupyter.optimization.engines.in_openvino import OpenVino
 from dlprof_jupyter.optimization.engines.libraries import advice_on_missing
-from dlprof_jupyter.optimization.engines.program import Export, Precision
+from dlprof_jupyter.optimization.engines.program import Export, Precision, Program
 from dlprof_jupyter.optimization.engines.recipe import Recipe
 from dlprof_jupyter.optimization.engines.sensitivity import harm_by_layer
 from dlprof_jupyter.optimization.equivalence import EXACT, IN_16_BITS, LOW_PRECISION, Tolerance
@@ -46,6 +51,12 @@ class Exports(NamedTuple):
     """Labels of calls that are exported when they first come; None for any call of the model."""
     in_float: Sequence[str] = ()
     has_all_calls: bool = False
+
+
+class _Saved(msgspec.Struct):
+    exports: list[Export]
+    in_float: list[str]
+    machine: str
 
 
 class EngineRemedy(Remedy):
@@ -193,6 +204,33 @@ class EngineRemedy(Remedy):
         if count := len(artifact.in_float):
             words.append(f"{count} layer{'s stay' if count > 1 else ' stays'} in float.")
         return " ".join(words)
+
+    def saved(self, artifact: Exports, folder: Path) -> Any:
+        def copied(program: Program) -> Program:
+            name = f"{self.name}-{Path(program.folder).name[:12]}"
+            store.copy_files(Path(program.folder), folder / name)
+            return replace(program, folder=name)
+
+        made = [replace(one, programs=list(map(copied, one.programs))) for one in artifact.made]
+        return _Saved(made, list(artifact.in_float), self._recipe((), "").needs_of_machine())
+
+    def restored(self, data: Any, folder: Path) -> Exports:
+        def found(program: Program) -> Program:
+            program.interface.sizes.checker()
+            if not any((place := folder / Path(program.folder).name).glob("model.*")):
+                raise ArgumentError(f"The saved plan needs {place}, which is missing.")
+            return replace(program, folder=str(place))
+
+        saved = msgspec.convert(data, _Saved)
+        if words := advice_on_missing(*self.engine.needs[:1]):
+            raise ArgumentError(f"{self.name} cannot be applied: {words}.")
+        if saved.machine != self._recipe((), "").needs_of_machine():
+            raise ArgumentError(
+                f"{self.name} was made for another kind of processor, or another torch. "
+                "Optimize on a machine like this one."
+            )
+        made = [replace(one, programs=list(map(found, one.programs))) for one in saved.exports]
+        return Exports(made, (), saved.in_float)
 
     def _missing(self) -> str | None:
         quantises = Recipe(self.engine, self.precision).is_quantised

@@ -17,7 +17,7 @@ class Scheduler(Compile):
     name = "scheduler"
     summary = "Branches run side by side."
     backend = "dlprof"
-    outdone_by = None
+    stacks_on, outdone_by = (), None
     saves = Shares(other=0.3)
 
     def plan(self, subject: Subject, survey: Survey) -> Any:
