@@ -274,7 +274,7 @@ def test_inductor():
 @pytest.mark.parametrize("name", ["openvino", "onnxruntime"])
 @pytest.mark.slow
 def test_each_engine(name, action, engines_export_here):
-    """After the first change to a weight an engine rests, so each action gets a model of its own."""
+    """An engine rests once a weight changes, so each action gets a model of its own."""
     conforms([name], 1, 0, ["serves", action, "serves"])
     assert engines_export_here.answers
 

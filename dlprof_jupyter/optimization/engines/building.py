@@ -118,7 +118,7 @@ def _program(module: nn.Module, calls: Calls, recipe: Recipe) -> Program:
 def _first_that_works(
     module: nn.Module, calls: Calls, state: ModelState, recipe: Recipe, example: Parts
 ) -> Program:
-    reasons, exact = [], recipe.unrounded()
+    reasons, exact = list[NotExportable](), recipe.unrounded()
     for freedom in Freedom:
         try:
             program = _exported(module, calls, state, recipe, freedom)
@@ -126,7 +126,9 @@ def _first_that_works(
             if (checked := store.recalled(key, Program)) is None:
                 checked = _checked(module, state, program, exact, example)
                 store.stored(key, lambda _: checked)  # noqa: B023
-            return replace(program, padding=checked.padding)
+            return replace(
+                program, padding=checked.padding, narrowed_by=str(next(iter(reasons), ""))
+            )
         except NeverExportable:
             raise
         except NotExportable as reason:
@@ -199,7 +201,7 @@ def _checked(
     padding = is_exact and others and possible_padding(program.interface, example.tensors)
     if padding and (padded := _with_much_padding(others[-1], padding.mask)):
         trimming = replace(program, padding=padding)
-        if not _difference(module, loaded.like(trimming), padded, recipe):
+        if _difference(module, loaded.like(trimming), padded, recipe) == "":
             return trimming
     return program
 
@@ -207,6 +209,7 @@ def _checked(
 def _difference(
     module: nn.Module, loaded: LoadedProgram, call: Parts, recipe: Recipe
 ) -> str | None:
+    """In words, which are empty if there is none. None if this call cannot tell."""
     try:
         expected = Outcome(own_call(module), *call.made_again())
     except Exception:
@@ -218,9 +221,9 @@ def _difference(
         outputs = loaded.run(call, fit)
     except Exception as error:
         return f"{recipe.engine.title} cannot run it: {_in_words(error)}"
-    return (
-        outputs and disagreement(expected, outputs, fit, loaded.program.interface, recipe.precision)
-    ) or None
+    if outputs is None:
+        return None
+    return disagreement(expected, outputs, fit, loaded.program.interface, recipe.precision) or ""
 
 
 def _with_much_padding(call: Parts, mask: int) -> Parts | None:

@@ -11,6 +11,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from enum import Enum
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -216,7 +217,8 @@ class _Assembly:
         base: Any = _base_of(kind)
         if base is tuple:
             return tuple.__new__(kind, [self.value(one) for _, one in items])
-        self._containers.append(container := base.__new__(kind))
+        maker = kind if issubclass(kind, SimpleNamespace) else base
+        self._containers.append(container := maker.__new__(kind))
         self.refill(container, items, attributes)
         return container
 
@@ -238,7 +240,7 @@ class _Assembly:
 @cache
 def _base_of(kind: Any) -> Any:
     """The built-in type that holds its items; None if it has state that we could not copy."""
-    if kind.__name__ == "SimpleNamespace":
+    if kind is SimpleNamespace:
         return object
     for one in kind.__mro__:
         if one in _BASES:

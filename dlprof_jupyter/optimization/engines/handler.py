@@ -119,7 +119,10 @@ class InEngine(Handler):
         if torch.is_grad_enabled() and self._needs_gradient(call.tensors):
             return proceed(*args, **kwargs)
         offer, served = self._served(call.form, args, kwargs)
-        if served is None or (fit := served.loaded.fit(call.sizes())) is None:
+        if served is None:
+            return proceed(*args, **kwargs)
+        if (fit := served.loaded.fit(call.sizes())) is None:
+            self._forget_if_too_narrow(call, offer, served)
             return proceed(*args, **kwargs)
         state, ones = self._state, tuple([size == 1 for size in fit.symbols])
         if state is None or (orders := served.checked.get(ones)) is None:
@@ -150,6 +153,18 @@ class InEngine(Handler):
             if served:
                 return offer, served
         return None, None
+
+    def _forget_if_too_narrow(self, call: Parts, offer: Offer, served: _Served) -> None:
+        """A size that was 1 in the first call is fixed in its export. The next call does better."""
+        interface = served.loaded.program.interface
+        has_grown = any(
+            rule == "1" and size > 1
+            for rule, size in zip(interface.sizes.inputs, call.sizes(), strict=True)
+        )
+        is_worth_it = interface.sizes.inputs.count("1") > call.sizes().count(1)
+        if has_grown and is_worth_it and offer.exports and self._wants(offer, call.form):
+            offer.programs.pop(interface.call, None)
+            offer.by_form.pop(call.form, None)
 
     def _wants(self, offer: Offer, form: Form) -> bool:
         if offer.exports >= _MOST_EXPORTS:

@@ -147,6 +147,6 @@ def _readers(operators: list[Any], layers: Collection[str]) -> list[str]:
         user.get_friendly_name()
         for one in operators
         if one.get_type_name() == "Constant"
-        for user in one.get_users()
+        for user in (port.get_node() for port in one.output(0).get_target_inputs())
         if layer_of(one.get_friendly_name()) in layers or user.get_type_name() == "Gather"
     ]

@@ -52,6 +52,8 @@ class Program(msgspec.Struct, frozen=True):
     folder: str
     fixed: list[tuple[int, ...]] = []
     """Values of the symbols for which the engine is faster when it knows them beforehand."""
+    narrowed_by: str = ""
+    """Why it does not take all sizes, if so."""
     padding: Padding | None = None
     """Set if the masked ends of rows have no effect on any output."""
 

@@ -131,10 +131,14 @@ class _Flat(nn.Module):
         self.free_axes = [
             _free_axes(*pair, freedom) for pair in zip(self.inputs, state, strict=True)
         ]
-        # Without saying so, each layer's cache would get symbols of its own, which is slow.
+        # Otherwise each input gets symbols of its own, which is slow to trace for a cache.
         stays = set(map(id, after.tensors))
         self._like = [
-            {axis: (axis, one.shape[axis], axis and id(one) in stays) for axis in axes if is_state}
+            {
+                axis: (axis, one.shape[axis], axis and id(one) in stays)
+                for axis in axes
+                if is_state or not axis
+            }
             for one, axes, is_state in zip(call.tensors, self.free_axes, state, strict=False)
         ]
 

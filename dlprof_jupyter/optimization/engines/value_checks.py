@@ -55,8 +55,8 @@ def _checks(node: fx.Node, from_inputs: set[fx.Node], finite: Collection[str]) -
 
 def _faults(at: fx.Node, check: str, node: fx.Node, *range_: Any) -> fx.Node:
     if check == "finite":
-        size = insert(at, aten.abs.default, insert(at, aten.sum.default, node))
-        fine = insert(at, aten.lt.Scalar, size, math.inf)
+        total = insert(at, aten.abs.default, insert(at, aten.sum.default, node))
+        fine = insert(at, aten.lt.Scalar, total, math.inf)
     elif check == "attends":
         is_flags = value_of(node).dtype == torch.bool
         floats = insert(at, TO_COPY, node, dtype=torch.float32)

@@ -199,6 +199,8 @@ class EngineRemedy(Remedy):
                     f"{self.engine.title} runs {shown}, but not all of {whole}: {one.refusals['']}."
                 )
         programs = [program for one in artifact.made for program in one.programs]
+        if why := next((one.narrowed_by for one in programs if one.narrowed_by), None):
+            words.append(f"Some other sizes run your code, since with free sizes {why}.")
         words += ["Padding is skipped."] * any(one.padding for one in programs)
         words += ["It is specialised for the usual shape."] * any(one.fixed for one in programs)
         if count := len(artifact.in_float):

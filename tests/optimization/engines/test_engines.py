@@ -51,6 +51,7 @@ def test_an_encoder_keeps_its_output_type_at_sizes_that_were_not_traced(engine, 
         assert_close(dict(got), dict(expected), **CLOSE)
         assert got.pooler_output is got[1]
     assert (engine.answers, len(engine.exports)) == (len(batches), 1)
+    assert not engine.exports[0].programs[0].narrowed_by
 
 
 @BOTH
@@ -231,7 +232,7 @@ def test_generate_gives_the_same_tokens_and_cache(engine, family, name):
         )
         assert torch.equal(got.sequences, expected.sequences)
         assert_close(got.logits, expected.logits, **CLOSE)
-        assert engine.answers - before >= 5
+        assert engine.answers - before >= (5 if before else 4)
     caches = (
         next(value for key, value in one.items() if "cache" in key or "past" in key)
         for one in (got, expected)
@@ -273,7 +274,8 @@ def test_a_missing_engine_says_what_to_install(monkeypatch):
 WATCHED = """
 import sys
 attempts = []
-sys.addaudithook(lambda event, _: event.startswith(("socket.connect", "socket.get", "urllib")) and attempts.append(event))
+outward = ("socket.connect", "socket.get", "urllib")
+sys.addaudithook(lambda event, _: event.startswith(outward) and attempts.append(event))
 import torch, dlprof_jupyter as dl
 from dlprof_jupyter.optimization.engines.libraries import library
 library("nncf")
