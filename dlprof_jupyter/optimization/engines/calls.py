@@ -101,6 +101,7 @@ class Parts:
 
     def _tensor_form(self, tensor: Tensor) -> Form:
         is_usual = type(tensor) is Tensor or type(tensor) is nn.Parameter
+        is_usual = is_usual and not tensor.is_neg()
         if not (is_usual and tensor.is_cpu and tensor.layout is torch.strided) or tensor.is_nested:
             raise NotExportable("it takes a tensor that is not an ordinary one on the CPU")
         return ("tensor", tensor.dtype, tensor.ndim, is_channels_last(tensor))

@@ -1,6 +1,6 @@
 """What each engine provides."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -14,10 +14,10 @@ Shapes = Sequence[Sequence[int]]
 
 
 class Session:
-    """A loaded program. Several threads may run it at once."""
+    """A loaded program. Several threads may run it at once. All tensors are contiguous."""
 
-    def run(self, inputs: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
-        """All are contiguous. It fills `outputs` and returns them, or returns others like them."""
+    def bound(self, inputs: list[Tensor], outputs: list[Tensor]) -> Callable[[], object]:
+        """Each call of the result fills `outputs` from what `inputs` hold then."""
         raise NotImplementedError
 
 
@@ -62,7 +62,9 @@ class Engine:
     def is_calibrated(self, precision: Precision, has_convolutions: bool) -> bool:
         return False
 
-    def operator_times(self, loading: Loading, inputs: list[Tensor]) -> dict[str, float]:
+    def operator_times(
+        self, loading: Loading, inputs: list[Tensor], outputs: list[Tensor]
+    ) -> dict[str, float]:
         """By the engine's own profiler, for each kind of operator, in any unit."""
         return {}
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -40,6 +41,11 @@ class _Session(Session):
         self._run: Any = load_frozen(file)
         self._lock = threading.Lock()
 
-    def run(self, inputs: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
-        with self._lock:
-            return [one.contiguous() for one in self._run(list(inputs))]
+    def bound(self, inputs: list[Tensor], outputs: list[Tensor]) -> Callable[[], object]:
+        def run() -> None:
+            with self._lock:
+                results = self._run(list(inputs))
+            for output, result in zip(outputs, results, strict=True):
+                output.copy_(result)
+
+        return run

@@ -2,7 +2,8 @@
 
 import json
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -91,11 +92,13 @@ class OnnxRuntime(Engine):
             quantiser.process()
             quantiser.model.save_model_to_file(str(target / ONNX_FILE), True)
 
-    def operator_times(self, loading: Loading, inputs: list[Tensor]) -> dict[str, float]:
+    def operator_times(
+        self, loading: Loading, inputs: list[Tensor], outputs: list[Tensor]
+    ) -> dict[str, float]:
         with scratch_folder() as folder:
             profiled = _Session(loading, folder / "profile")
             for _ in range(2):
-                profiled.run(inputs, [])
+                profiled.bound(inputs, outputs)()
             events = json.loads(Path(profiled.session.end_profiling()).read_bytes())
         second = max(one["ts"] for one in events if one["name"] == "model_run")
         times = Counter[str]()
@@ -124,24 +127,15 @@ class _Session(Session):
         self._inputs = loading.interface.inputs
         self._outputs = [*loading.interface.outputs, FAULTS]
         self._cpu = runtime.OrtDevice.make("cpu", 0)._get_c_device()  # noqa: SLF001
-        self._idle: list[Any] = []
 
-    def run(self, inputs: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
-        try:
-            binding = self._idle.pop()
-        except IndexError:
-            binding = self.session.io_binding()
-        # Its Python wrapper would take several times as long for each tensor.
-        native, cpu = binding._iobinding, self._cpu  # noqa: SLF001
+    def bound(self, inputs: list[Tensor], outputs: list[Tensor]) -> Callable[[], object]:
+        # Its Python wrappers would take several times as long for each tensor.
+        binding, cpu = self.session.io_binding()._iobinding, self._cpu  # noqa: SLF001
         for name, one in zip(self._inputs, inputs, strict=True):
-            native.bind_input(name, cpu, _TYPES[one.dtype], one.shape, address_of(one))
-        for name, one in zip(self._outputs, outputs, strict=False):
-            native.bind_output(name, cpu, _TYPES[one.dtype], one.shape, address_of(one))
-        for name in self._outputs[len(outputs) :]:
-            binding.bind_output(name)
-        self.session.run_with_iobinding(binding)
-        self._idle.append(binding)
-        return outputs
+            binding.bind_input(name, cpu, _TYPES[one.dtype], one.shape, address_of(one))
+        for name, one in zip(self._outputs, outputs, strict=True):
+            binding.bind_output(name, cpu, _TYPES[one.dtype], one.shape, address_of(one))
+        return partial(self.session._sess.run_with_iobinding, binding, None)  # noqa: SLF001
 
 
 class _Batches:

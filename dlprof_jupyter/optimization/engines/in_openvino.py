@@ -1,8 +1,8 @@
 """OpenVINO, with NNCF as its quantiser."""
 
 from collections import Counter
-from collections.abc import Collection
-from functools import cache
+from collections.abc import Callable, Collection
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -73,15 +73,16 @@ class OpenVino(Engine):
             made = nncf.compress_weights(model, ignored_scope=left)
         library("openvino").save_model(made, target / _OWN_FILE, compress_to_fp16=False)
 
-    def operator_times(self, loading: Loading, inputs: list[Tensor]) -> dict[str, float]:
-        profiled = _Session(loading, PERF_COUNT=True)
-        profiled.run(inputs, [])
-        # A request's figures are means over all its runs, and the first fills caches.
+    def operator_times(
+        self, loading: Loading, inputs: list[Tensor], outputs: list[Tensor]
+    ) -> dict[str, float]:
+        request = _Session(loading, PERF_COUNT=True).request(inputs, outputs)
+        # Its figures are means over all runs, and the first fills caches.
         totals = [Counter[str](), Counter[str]()]
         for runs, total in enumerate(totals, 1):
-            for one in profiled.idle[0].profiling_info:
+            request.infer()
+            for one in request.profiling_info:
                 total[one.node_type] += runs * one.real_time.total_seconds()
-            profiled.run(inputs, [])
         return dict(totals[1] - totals[0])
 
 
@@ -105,20 +106,18 @@ class _Session(Session):
         self._outputs = [self._compiled.output(name) for name in (*interface.outputs, FAULTS)]
         openvino = library("openvino")
         self._tensor, self._bf16 = openvino.Tensor, openvino.Type.bf16
-        self.idle: list[Any] = []
+        # The subclass in Python would sort out inputs and wrap outputs, of which there are none.
+        self._infer = library("openvino._pyopenvino").InferRequest.infer
 
-    def run(self, inputs: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
-        try:
-            request = self.idle.pop()
-        except IndexError:
-            request = self._compiled.create_infer_request()
-        for port, one in zip(self._inputs, inputs, strict=True):
+    def bound(self, inputs: list[Tensor], outputs: list[Tensor]) -> Callable[[], object]:
+        return partial(self._infer, self.request(inputs, outputs), {}, True, False)
+
+    def request(self, inputs: list[Tensor], outputs: list[Tensor]) -> Any:
+        request = self._compiled.create_infer_request()
+        ports = zip((*self._inputs, *self._outputs), (*inputs, *outputs), strict=True)
+        for port, one in ports:
             request.set_tensor(port, self._shared(one))
-        for port, one in zip(self._outputs, outputs, strict=False):
-            request.set_tensor(port, self._shared(one))
-        request.infer(share_outputs=True)
-        self.idle.append(request)
-        return outputs
+        return request
 
     def _shared(self, tensor: Tensor) -> Any:
         array = array_over(tensor, tensor.shape, _TYPES[tensor.dtype])

@@ -17,8 +17,11 @@ from dlprof_jupyter.optimization.engines.padding import Group, groups_of
 from dlprof_jupyter.optimization.engines.program import Program
 from dlprof_jupyter.optimization.engines.recipe import Recipe
 from dlprof_jupyter.optimization.engines.sizes import Fit
+from dlprof_jupyter.optimization.engines.staging import Staged, is_worth_staging
 from dlprof_jupyter.threads import openmp
 from dlprof_jupyter.torch_compat.call_context import has_profiler
+
+_MOST_STAGED = 64
 
 
 class Process:
@@ -44,6 +47,7 @@ class LoadedProgram:
         self._name = f"{recipe.engine.name}::{name}"
         self._types = [getattr(torch, one) for one in program.interface.output_types]
         self._sessions: dict[tuple[int, ...] | None, Session] = {}
+        self._staged: dict[tuple[tuple[int, ...], int], Staged] = {}
         self._threads = 0
         runtime = openmp.runtime() if recipe.engine.reads_onnx else None
         self._rest = runtime.rest if runtime else lambda: None
@@ -59,7 +63,7 @@ class LoadedProgram:
 
     def session(self, fixed: tuple[int, ...] | None) -> Session:
         if (threads := torch.get_num_threads()) != self._threads:
-            self._sessions, self._threads = {}, threads
+            self._sessions, self._staged, self._threads = {}, {}, threads
         if (session := self._sessions.get(fixed)) is None:
             Process.has_run_an_engine = True
             session = self._sessions[fixed] = self._recipe.engine.load(self._loading(fixed))
@@ -77,18 +81,35 @@ class LoadedProgram:
         return self._at_once(inputs, fit)
 
     def _at_once(self, inputs: list[Tensor], fit: Fit) -> list[Tensor] | None:
-        fixed = fit.symbols if fit.symbols in self.program.fixed else None
-        session = self.session(fixed)
-        shapes = zip(fit.shapes, self._types, strict=True)
-        outputs = [torch.empty(shape, dtype=dtype) for shape, dtype in shapes]
-        outputs.append(torch.empty(1, dtype=torch.float32))
+        outputs = [
+            torch.empty(shape, dtype=dtype)
+            for shape, dtype in zip(fit.shapes, self._types, strict=True)
+        ]
         # torch's idle threads would spin on the cores that the engine needs.
         self._rest()
+        # Taken out while it runs, so that another thread makes its own.
+        key = (fit.symbols, torch.get_num_threads())
+        if has_profiler() or (staged := self._staged.pop(key, None)) is None:
+            return self._unstaged(inputs, outputs, fit)
+        is_fine = staged.run(inputs, outputs)
+        self._staged[key] = staged
+        return outputs if is_fine else None
+
+    def _unstaged(
+        self, inputs: list[Tensor], outputs: list[Tensor], fit: Fit
+    ) -> list[Tensor] | None:
+        fixed = fit.symbols if fit.symbols in self.program.fixed else None
+        session, faults = self.session(fixed), torch.empty(1, dtype=torch.float32)
+        run = session.bound(inputs, [*outputs, faults])
         if has_profiler():
-            with engine_call(self._name, partial(self._operator_times, inputs, fixed)):
-                *outputs, faults = session.run(inputs, outputs)
+            with engine_call(
+                self._name, partial(self._operator_times, inputs, [*outputs, faults], fixed)
+            ):
+                run()
         else:
-            *outputs, faults = session.run(inputs, outputs)
+            run()
+            if len(self._staged) < _MOST_STAGED and is_worth_staging([*inputs, *outputs]):
+                self._staged[fit.symbols, self._threads] = Staged(session, inputs, outputs)
         return None if faults.item() else outputs
 
     def _in_groups(
@@ -121,9 +142,10 @@ class LoadedProgram:
         return Loading(folder, interface, self._recipe.precision, self._threads, shapes)
 
     def _operator_times(
-        self, inputs: list[Tensor], fixed: tuple[int, ...] | None
+        self, inputs: list[Tensor], outputs: list[Tensor], fixed: tuple[int, ...] | None
     ) -> dict[str, float]:
         # The profile then has the call without its parts.
         with suppress(Exception):
-            return self._recipe.engine.operator_times(self._loading(fixed), inputs)
+            spare = [torch.empty_like(one) for one in outputs]
+            return self._recipe.engine.operator_times(self._loading(fixed), inputs, spare)
         return {}

@@ -142,8 +142,11 @@ class Surroundings:
         for name in (n for base in kind.__mro__ for n in vars(base).get("__slots__", ())):
             self.readings.append(partial(_Identical.read, getattr, value, name, None))
             self._add(getattr(value, name, None))
+        # Each table costs a cache miss in every call. torch's own layers read no new entries.
+        is_layer = kind.__module__.startswith("torch.nn.") and "container" not in kind.__module__
         for table in own_tables(value) if is_module else ():
-            self._add_table(table)
+            if table or not is_layer:
+                self._add_table(table)
 
     def _add_class(self, kind: type) -> None:
         self.facts.append(kind.__name__)
