@@ -33,7 +33,7 @@ from dlprof_jupyter.threads.settings import ThreadSettings
 
 REFERENCE = (Path(__file__).parents[1] / "docs/reference.md").read_text()
 SIGNATURES = {
-    dl.apply_remedies: "(step=None, model=None, optimizer=None, **remedies)",
+    dl.apply_remedies: "(step=None, model=None, optimizer=None, *, saved=None, **remedies)",
     dl.compare: "(a, b)",
     dl.graph_width: "(model, /, *inputs, **keywords)",
     dl.load: "(path_or_paths)",

@@ -102,13 +102,17 @@ def test_batches_are_chosen_by_their_share_of_the_time():
         return Batches([KeptCall(nn.ReLU(), (), {})], [seconds] * count)
 
     small, large, rare = batches(0.1, 100), batches(0.4, 25), batches(0.5, 1)
-    kinds = {Kind(False, False, "", size): one for size, one in enumerate((small, large, rare))}
+    kinds = {
+        Kind(False, False, "", False, size): one for size, one in enumerate((small, large, rare))
+    }
 
     def counts(seconds):
         chosen = representative(kinds, seconds)
         return [sum(one is kind for one in chosen) for kind in (small, large, rare)]
 
     assert counts(10) == [8, 2, 0] and counts(0.9) == [4, 1, 0] and counts(0.01) == [0, 1, 0]
+    kinds = {Kind(False, False, "encoder", False, 9): large, Kind(False, False, "", True, 1): small}
+    assert counts(0.01) == [4, 1, 0]
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import pytest
 from dlprof_jupyter.base.errors import TrialError
 from dlprof_jupyter.base.progress import Deadline
 from dlprof_jupyter.optimization.equivalence import LOW_PRECISION
+from dlprof_jupyter.optimization.outcomes import Loss
 from dlprof_jupyter.optimization.remedy import Choice, Footprint, NotApplicable, Remedy, Stage
 from dlprof_jupyter.optimization.runner import DifferentResults, ReadyCopy
 from dlprof_jupyter.optimization.search import RemedySearch
@@ -33,7 +34,7 @@ def raises(error):
 
 
 class PlantedRunner:
-    step_seconds = 0.1
+    step_seconds, trains = 0.1, False
 
     def __init__(self):
         self.now, self.moved, self.alive, self.rounds_run = 0.0, [], [], Counter()
@@ -41,7 +42,13 @@ class PlantedRunner:
     def work_shares(self):
         return Shares(convolutions=0.1, products=0.9)
 
-    def lost_quality(self, copy):
+    def more_careful(self, choice, excess):
+        return choice.settings + 1
+
+    def lost_quality(self, copy, deadline):
+        if copy.names[-1] == "adjustable":
+            copy.loss = Loss("labels flipped", 0.025 / copy.choices[-1].settings, 0.01)
+            return "labels flip" if copy.loss.excess > 1 else None
         return "quality falls" if "blunt" in copy.names else None
 
     def original(self):
@@ -52,7 +59,7 @@ class PlantedRunner:
             raise NotApplicable("nothing to do")
         return True
 
-    def choice_of(self, remedy, settings):
+    def choice_of(self, remedy, settings, kept=()):
         return Choice(remedy, settings, f"the export of {remedy.name}")
 
     def prepare(self, choices, deadline):
@@ -211,7 +218,24 @@ def test_a_winner_that_loses_quality_is_refused():
     assert trials == [("blunt", "different results")] and not result.plan
 
 
+def test_one_that_loses_too_much_is_tried_more_carefully():
+    adjustable = remedy("adjustable", by(3), tolerance=LOW_PRECISION, stage=Stage.GRAPH)
+    result, _, _ = searched(remedy("exact", by(2)), adjustable)
+    tries = [one for one in result.trials if one.loss]
+    assert [one.outcome for one in tries] == ["different results"] * 2 + ["kept"]
+    assert result.plan == {"exact": True, "adjustable": 3}
+    assert [one.overall for one in tries] == pytest.approx([6] * 3)
+
+
+def test_one_name_allows_a_precision_in_every_engine():
+    engines = [remedy(name, by(2), side_effect="It rounds.", consent="int8") for name in "ab"]
+    assert searched(*engines)[1] == [("int8", "not allowed")]
+    assert [*searched(*engines, allow=["int8"])[0].plan] == ["a", "b"]
+
+
 @pytest.mark.parametrize(("steps", "outcome"), [(500, "not worth its set-up"), (700, "kept")])
 def test_compiling_must_pay_within_the_job(steps, outcome):
-    _, trials, _ = searched(remedy("graph", by(2), stage=Stage.GRAPH), steps_ahead=steps)
+    _, trials, _ = searched(
+        remedy("graph", by(2), stage=Stage.GRAPH, sets_up_in_calls=True), steps_ahead=steps
+    )
     assert trials == [("graph", outcome)]
