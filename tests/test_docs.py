@@ -205,7 +205,8 @@ def test_the_readme_lists_every_page():
 
 @pytest.mark.parametrize("remedy", REMEDIES)
 def test_each_remedy_has_a_row(remedy):
-    assert re.search(rf"^\| `{remedy}` \|", PAGES["optimizing"].read_text(), re.M)
+    text = PAGES["optimizing"].read_text() + PAGES["inference"].read_text()
+    assert re.search(rf"^\| (`\w+`, )*`{remedy}`(, `\w+`)* \|", text, re.M)
 
 
 @pytest.mark.parametrize("table", SCHEMAS)

@@ -71,4 +71,7 @@ def keeping(found: SearchResult, is_kept: Callable[[Choice], bool]) -> SearchRes
 
 
 def _is_plain(choice: Choice) -> bool:
-    return choice.remedy.stage is not Stage.GRAPH and not choice.remedy.tolerance.is_lossy
+    return (
+        choice.remedy.stage not in (Stage.ENGINE, Stage.GRAPH)
+        and not choice.remedy.tolerance.is_lossy
+    )

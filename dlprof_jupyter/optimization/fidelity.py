@@ -51,7 +51,7 @@ class _Noting(Handler):
     def run(self, proceed: Call, /, *args: Any, **kwargs: Any) -> Any:
         (module, answers), outputs = self.options["answers"], proceed(*args, **kwargs)
         for path, one in leaves_by_path(outputs):
-            if isinstance(one, torch.Tensor) and one.is_floating_point() and not one.is_nested:
+            if isinstance(one, torch.Tensor) and not (one.is_nested or one.is_complex()):
                 some = answers[module + path, one.ndim]
                 if len(some) < _MOST_CALLS and one.numel():
                     rows = one.detach().reshape(-1, one.shape[-1] if one.ndim else 1)
@@ -66,6 +66,8 @@ def fidelity_of(reference: Answers, candidate: Answers) -> Fidelity | None:
         theirs = candidate.get((name, axes), [])
         if ours and [one.shape for one in ours] == [one.shape for one in theirs]:
             found += _measures(name, axes, ours, theirs)
+        elif ours:
+            found.append(Fidelity(Loss("difference", math.inf, _USUAL_DIFFERENCE), False))
     if not found:
         return None
     failed = [one.loss for one in found if one.is_conclusive and one.loss.excess > 1]

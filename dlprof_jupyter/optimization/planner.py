@@ -37,25 +37,29 @@ class Planner:
         """For one more remedy on top of those; or a NotApplicable."""
         if remedy.name in self._in_force:
             return NotApplicable("it is applied already")
-        return self._beside(kept, remedy.plan)
+        # A remedy that times its layers should meet them as they would be.
+        return self._beside(kept, remedy.plan, remedy.stage not in (Stage.ENGINE, Stage.GRAPH))
 
     def choice_of(self, remedy: Remedy, settings: object, kept: Sequence[Choice]) -> object:
         """Or a NotApplicable."""
-        return self._beside(kept, partial(remedy.prepared, settings=settings))
+        prepare = partial(remedy.prepared, settings=settings)
+        return self._beside(kept, prepare, remedy.compares_with_others(settings))
 
     def more_careful(self, choice: Choice, excess: float) -> object:
         care = partial(choice.remedy.more_careful, settings=choice.settings, excess=excess)
-        return self._beside([], care)
+        return self._beside([], care, False)
 
     def nudged_steps(self, by: float) -> list[Record]:
         nudge(subject := self._copy(), by)
         return record_steps(subject)
 
-    def _beside(self, kept: Sequence[Choice], ask: Callable[[Subject, Survey], object]) -> object:
+    def _beside(
+        self, kept: Sequence[Choice], ask: Callable[[Subject, Survey], object], in_force: bool
+    ) -> object:
         subject, found = self._survey([one for one in kept if one.remedy.stage is Stage.GRADIENTS])
         try:
-            # A remedy that times its layers should meet them as they would be.
-            with _applied([one for one in kept if not one.remedy.taints_process], subject):
+            wanted = (one for one in kept if in_force or one.remedy.stage is Stage.GRADIENTS)
+            with _applied([one for one in wanted if not one.remedy.taints_process], subject):
                 return ask(subject, found)
         except NotApplicable as reason:
             return reason

@@ -29,6 +29,8 @@ class Stage(Enum):
     PROCESS = auto()
     GRADIENTS = auto()
     """Which gradients are computed. The step is surveyed again after these."""
+    ENGINE = auto()
+    """Calls of inference, which may leave the others nothing to act on. These are tried first."""
     STEP = auto()
     """The optimizer, the loss, or the outside of the model's call."""
     LAYERS = auto()
@@ -120,6 +122,14 @@ class Remedy:
         return (
             None if other.remedy.name == self.name or self.conflicts_with(other.remedy) else other
         )
+
+    def takes_all_calls(self, artifact: Any) -> bool:
+        """Whether the model's layers no longer run."""
+        return False
+
+    def compares_with_others(self, settings: Any) -> bool:
+        """Whether `prepared` needs the remedies kept so far to be in force."""
+        return False
 
     def more_careful(self, subject: Subject, survey: Survey, settings: Any, excess: float) -> Any:
         """Settings that lose less, after these lost `excess` times too much quality; or None."""

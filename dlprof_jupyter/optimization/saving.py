@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -60,9 +61,11 @@ def save(place: Any, models: Sequence[ToSave], remedies: dict[str, Remedy]) -> P
             folders = sorted(one.name for one in new.iterdir())
             text = msgspec.json.format(msgspec.json.encode(_SavedPlan(_FORMAT, saved, folders)))
             (new / _FILE).write_bytes(text)
-            # A folder's name is a digest of what is in it.
-            for part in (*(one for one in folders if not (folder / one).exists()), _FILE):
-                (new / part).replace(folder / part)
+            for part in folders:
+                with suppress(FileNotFoundError):
+                    (folder / part).rename(new / f"replaced-{part}")
+                (new / part).rename(folder / part)
+            (new / _FILE).replace(folder / _FILE)
         for old in (one for one in folder.iterdir() if one.name in {*earlier} - {*folders}):
             shutil.rmtree(old)
     except OSError as error:

@@ -17,7 +17,9 @@ _PROOF_PRECISION = 0.02
 # About 4% at each look. The last race is what guards the claim.
 _SEARCH_RISK = 0.3
 _WORTH_ANOTHER_RACE, _LONGER = 1.05, 3
-_BEFORE_ENGINES, _MOST_CAREFUL_TRIES = 0.3, 3
+_MOST_CAREFUL_TRIES = 3
+# Remedies for layers seldom gain more than this together.
+_BEYOND_LAYERS, _RACES_FOR_LAYERS = 1.6, 10
 _SETTLED = (Outcome.KEPT, Outcome.FASTER, Outcome.SLOWER, Outcome.DIFFERENT, Outcome.TOO_COSTLY)
 
 
@@ -39,6 +41,7 @@ class RemedySearch:
         self._runner, self._allowed, self._steps_ahead = runner, allowed, steps_ahead
         self._trials: list[Trial] = []
         self._show: Callable[[str], None] = lambda doing: show(doing, self._trials)
+        self._set_aside: Choice | None = None
         self._choices: dict[str, Choice] = {}
         self._original = self._best = runner.original()
         self._step_seconds, self._overall = runner.step_seconds, 1.0
@@ -51,17 +54,19 @@ class RemedySearch:
         """Goes on from an `earlier` search on the same step, if its winners may be used now."""
         in_order = self._ordered(remedies)
         untried = self._resume(earlier, in_order) if earlier else in_order
-        graphs = [one for one in untried if one.stage is Stage.GRAPH]
         whole = self._deadline
-        if any(one.name in self._allowed for one in graphs):
+        if not self._runner.trains and any(one.stage is Stage.ENGINE for one in untried):
+            untried = self._try_engines(untried)
+        graphs = [one for one in untried if one.stage is Stage.GRAPH]
+        if self._set_aside or any(one.name in self._allowed for one in graphs):
             # It has to meet the best of the others, so it cannot go first. It keeps its time.
             self._deadline = whole.share(0.5)
-        if any(one.family for one in graphs) and not self._runner.trains:
-            self._deadline = whole.share(_BEFORE_ENGINES)
         for remedy in (one for one in untried if one not in graphs):
             self._try_adding(remedy)
         self._give_second_chances(in_order)
         self._deadline = whole
+        if self._set_aside:
+            self._trial([self._set_aside])
         for remedy in graphs:
             self._try_adding(remedy)
         if not self._best.choices:
@@ -69,6 +74,25 @@ class RemedySearch:
         self._race_the_undecided_again()
         self._try_alone()
         return self._result()
+
+    def _try_engines(self, remedies: list[Remedy]) -> list[Remedy]:
+        """Returns those that are left to try."""
+        first = [one for one in remedies if one.stage in (Stage.GRADIENTS, Stage.ENGINE)]
+        for remedy in first:
+            self._try_adding(remedy)
+        rest = [one for one in remedies if one not in first]
+        engine = self._engine_with_all_calls()
+        is_alone = len(self._best.choices) == 1
+        has_time = self._deadline.left > _RACES_FOR_LAYERS * self._race_seconds
+        if engine and is_alone and has_time and self._overall < _BEYOND_LAYERS:
+            # The layers get their chance without it, and then it meets the best of them.
+            self._runner.dismiss(self._best)
+            self._best, self._overall = self._original, 1.0
+            self._step_seconds, self._set_aside = self._runner.step_seconds, engine
+        return rest
+
+    def _engine_with_all_calls(self) -> Choice | None:
+        return next((c for c in self._best.choices if c.remedy.takes_all_calls(c.artifact)), None)
 
     def _ordered(self, remedies: Iterable[Remedy]) -> list[Remedy]:
         """What the user named; what changes the ground for the others; then by promise."""
@@ -219,7 +243,11 @@ class RemedySearch:
             t.remedies[-1] for t in self._trials if t.timing and len(t.against) > len(lasting)
         }
         for name, choice in self._choices.items():
-            if name not in on_top or choice.remedy.stage in (Stage.PROCESS, Stage.GRAPH):
+            if name not in on_top or choice.remedy.stage in (
+                Stage.PROCESS,
+                Stage.ENGINE,
+                Stage.GRAPH,
+            ):
                 continue
             if spare.left < self._race_seconds * len(on_top):
                 return
@@ -246,6 +274,13 @@ class RemedySearch:
             # Finding that a remedy does not apply takes no time, so it is asked even at the end.
             if any(t.timing and t.remedies[-1] == remedy.outdone_by for t in self._trials):
                 raise NotApplicable(f"{remedy.outdone_by} does the same and more, and was timed")
+            engine = self._engine_with_all_calls()
+            if (
+                engine
+                and (remedy.stage is Stage.LAYERS or remedy.name in engine.remedy.excludes)
+                and remedy.stage is not Stage.GRAPH
+            ):
+                raise NotApplicable(f"{engine.remedy.name} runs all of the model's layers")
             beside, name = self._beside(remedy), remedy.consent or remedy.name
             settings = settings or self._runner.settings_for(remedy, beside)
             if not self._permits(remedy, settings):

@@ -227,6 +227,17 @@ def test_one_that_loses_too_much_is_tried_more_carefully():
     assert [one.overall for one in tries] == pytest.approx([6] * 3)
 
 
+@pytest.mark.parametrize(
+    ("gain", "plan", "outcomes"),
+    [(3, "engine", ["kept", "not applicable"]), (1.2, "layers", ["kept", "kept", "slower"])],
+)
+def test_layers_are_tried_only_against_an_engine_that_gains_little(gain, plan, outcomes):
+    traits = {"takes_all_calls": lambda *_: True, "leaves_of": lambda *_: None}
+    engine = remedy("engine", by(gain), stage=Stage.ENGINE, **traits)
+    result, trials, _ = searched(remedy("layers", by(1.5)), engine)
+    assert [*result.plan] == [plan] and [outcome for _, outcome in trials[:-1]] == outcomes
+
+
 def test_one_name_allows_a_precision_in_every_engine():
     engines = [remedy(name, by(2), side_effect="It rounds.", consent="int8") for name in "ab"]
     assert searched(*engines)[1] == [("int8", "not allowed")]

@@ -105,6 +105,8 @@ def _program(module: nn.Module, calls: Calls, recipe: Recipe) -> Program:
         raise NotExportable("it is in training mode; call .eval()")
     if (hooked := hooked_module(module)) is not None:
         raise NotExportable(f"{hooked or 'it'} has a hook")
+    if _skips_padding_itself(module, calls):
+        raise NotExportable("a TransformerEncoder sets padded tokens to zero, but not when traced")
     examples, state = calls.examples, ModelState(module)
     shortest = min(examples, key=lambda one: sum(tensor.numel() for tensor in one.tensors))
     with _without_side_effects(state, shortest):
@@ -113,6 +115,13 @@ def _program(module: nn.Module, calls: Calls, recipe: Recipe) -> Program:
     if recipe.is_quantised:
         program = _quantised(program, examples, recipe, module)
     return _with_fixed_shapes(program, examples, recipe)
+
+
+def _skips_padding_itself(module: nn.Module, calls: Calls) -> bool:
+    named = module.named_modules()
+    nesting = {path: one for path, one in named if getattr(one, "use_nested_tensor", False)}
+    found = outermost_calls(nesting, calls.run_again) if nesting else []
+    return any(one.obstacle or "padding_mask" in one.label(nesting[one.path]) for one in found)
 
 
 def _first_that_works(

@@ -8,7 +8,7 @@ given, as decoding does with its cache, so those changes are part of its result.
 import hashlib
 import inspect
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
 from functools import cache
 from types import SimpleNamespace
@@ -16,6 +16,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from dlprof_jupyter.optimization.engines.libraries import is_installed
 
 Form = tuple[Any, ...]
 
@@ -36,6 +38,8 @@ class NeverExportable(NotExportable):
 class Parts:
     """Of a call. Raises NotExportable for arguments that an engine cannot be given."""
 
+    are_arguments = True
+
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.tensors: list[Tensor] = []
         self.numbers: list[Any] = []
@@ -43,7 +47,7 @@ class Parts:
         self._met: dict[int, Form] = {}
         self.form: Form = (
             tuple([self._form(one, False) for one in args]),
-            tuple([(name, self._form(kwargs[name], False)) for name in sorted(kwargs)]),
+            tuple([(name, self._form(kwargs[name], False)) for name in kwargs]),
         )
 
     def sizes(self) -> tuple[int, ...]:
@@ -85,6 +89,8 @@ class Parts:
         base = _base_of(kind)
         if base is None or len(self.containers) + len(self.tensors) > _MOST_PARTS:
             raise NotExportable(f"it takes or returns a {kind.__name__}")
+        if self.are_arguments and _has_own_behaviour(kind):
+            raise NotExportable(f"it takes a {kind.__name__}, whose methods could change unseen")
         if base is not tuple:
             self._met[id(value)] = ("same container", len(self.containers))
             self.containers.append(value)
@@ -112,7 +118,7 @@ class Outcome(Parts):
 
     def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         super().__init__(args, kwargs)
-        inputs, self.numbers = len(self.tensors), []
+        inputs, self.numbers, self.are_arguments = len(self.tensors), [], False
         before = [_contents(one, _base_of(one.__class__)) for one in self.containers]
         self.result = function(*args, **kwargs)
         result, changes = self._form(self.result, True), []
@@ -136,15 +142,33 @@ def put_together(form: Form, call: Parts, tensors: Sequence[Tensor], numbers: Se
 
 
 def state_among(form: Form) -> list[bool]:
-    """For each tensor, whether it lies deep in an argument, as in a cache from earlier calls."""
+    """For each tensor, whether it lies in a cache that earlier calls have filled."""
 
-    def depths(part: Form, depth: int) -> list[int]:
-        if part[0] == "container":
-            return [one for _, inner in part[2] + part[3] for one in depths(inner, depth + 1)]
-        return [depth] * (part[0] == "tensor")
+    def flags(part: Form, is_state: bool) -> list[bool]:
+        if part[0] != "container":
+            return [is_state] * (part[0] == "tensor")
+        is_state = is_state or hasattr(part[1], "get_seq_length")
+        return [flag for _, inner in part[2] + part[3] for flag in flags(inner, is_state)]
 
     parts = (*form[0], *(one for _, one in form[1]))
-    return [depth > 1 for part in parts for depth in depths(part, 0)]
+    return [flag for part in parts for flag in flags(part, False)]
+
+
+def keyword_order(module: nn.Module) -> Callable[[dict[str, Any]], dict[str, Any]]:
+    """Puts named parameters in one order. Code that takes `**kwargs` can see theirs, so it stays."""
+    ranks = {one.name: n for n, one in enumerate(_parameters_of(module))}
+
+    def ordered(kwargs: dict[str, Any]) -> dict[str, Any]:
+        return {name: kwargs[name] for name in sorted(kwargs, key=lambda n: ranks.get(n, 1 << 30))}
+
+    return ordered
+
+
+def _parameters_of(module: nn.Module) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(module.forward).parameters.values())
+    except (TypeError, ValueError):
+        return []
 
 
 def is_channels_last(tensor: Tensor) -> bool:
@@ -166,11 +190,7 @@ def digest_of(value: Any) -> str:
 
 def input_names(module: nn.Module, form: Form) -> list[str]:
     """One for each tensor, such as `input_ids` or `past_key_values.layers.0.keys`."""
-    try:
-        parameters = list(inspect.signature(module.forward).parameters.values())
-    except (TypeError, ValueError):
-        parameters = []
-    names = [one.name for one in parameters if one.kind <= one.POSITIONAL_OR_KEYWORD]
+    names = [one.name for one in _parameters_of(module) if one.kind <= one.POSITIONAL_OR_KEYWORD]
     names += [f"input_{place}" for place in range(len(names), len(form[0]))]
     return list(_names((*zip(names, form[0], strict=False), *form[1]), ""))
 
@@ -252,6 +272,14 @@ def _base_of(kind: Any) -> Any:
     base = next(one for one in _BASES if issubclass(kind, one))
     is_symbolic = kind in (torch.SymInt, torch.SymFloat, torch.SymBool)
     return None if is_symbolic or (base is object and not kind.__dictoffset__) else base
+
+
+@cache
+def _has_own_behaviour(kind: Any) -> bool:
+    """Whether a class of the user's is more than a record."""
+    fields = {*getattr(kind, "__dataclass_fields__", ()), *getattr(kind, "_fields", ())}
+    own = (vars(one) for one in kind.__mro__ if not is_installed(one.__module__))
+    return any(name[0] != "_" and name not in fields for space in own for name in space)
 
 
 def _contents(value: Any, base: Any) -> tuple[list[tuple[Any, Any]], list[tuple[str, Any]]]:

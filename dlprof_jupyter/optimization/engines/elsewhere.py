@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from dlprof_jupyter.optimization.engines import store
-from dlprof_jupyter.optimization.engines.calls import NotExportable, Parts
+from dlprof_jupyter.optimization.engines.calls import NotExportable, Parts, keyword_order
 from dlprof_jupyter.optimization.engines.examples import outermost_calls
 from dlprof_jupyter.optimization.engines.model_state import ModelState
 from dlprof_jupyter.optimization.engines.program import Export
@@ -19,7 +19,7 @@ from dlprof_jupyter.trials.worker import Worker
 
 def cached_export(module: nn.Module, args: Any, kwargs: Any, recipe: Recipe) -> Export | None:
     with suppress(NotExportable):
-        call = Parts(args, kwargs)
+        call = Parts(args, keyword_order(module)(kwargs))
         if found := store.recalled(recipe.key_of_export(ModelState(module), call.form), Export):
             whole = (one.interface.sizes for one in found.programs if not one.path)
             is_there = all(store.recalled(Path(one.folder).name, object) for one in found.programs)

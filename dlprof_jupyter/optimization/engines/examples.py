@@ -10,7 +10,13 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dlprof_jupyter.optimization.changes import Call, Changes, Depth, Handler, remedies_off
-from dlprof_jupyter.optimization.engines.calls import Form, NotExportable, Parts, input_names
+from dlprof_jupyter.optimization.engines.calls import (
+    Form,
+    NotExportable,
+    Parts,
+    input_names,
+    keyword_order,
+)
 from dlprof_jupyter.optimization.engines.sizes import SizeRules
 from dlprof_jupyter.optimization.subject import Subject
 from dlprof_jupyter.torch_compat.trees import tensors_in
@@ -37,7 +43,7 @@ class Calls:
 def label_of(path: str, module: nn.Module, form: Form) -> str:
     """Such as `encoder(input_ids, attention_mask)`."""
     names = dict.fromkeys(name.partition(".")[0] for name in input_names(module, form))
-    return f"{path}({', '.join(names)})"
+    return f"{path}({', '.join(sorted(names))})"
 
 
 def outermost_calls(modules: Mapping[str, nn.Module], run: Callable[[], object]) -> list[Calls]:
@@ -88,7 +94,7 @@ class _Observed(Handler):
 
     def _noted(self, watch: _Watch, path: str, args: Any, kwargs: Any) -> Calls:
         try:
-            call = Parts(args, kwargs)
+            call = Parts(args, keyword_order(self.module)(kwargs))
             if not call.tensors or not all(one.numel() for one in call.tensors):
                 raise NotExportable("it takes no tensor, or an empty one")
         except NotExportable as reason:

@@ -24,6 +24,7 @@ from dlprof_jupyter.optimization.engines.calls import (
     Outcome,
     Parts,
     digest_of,
+    keyword_order,
     put_together,
 )
 from dlprof_jupyter.optimization.engines.checking import disagreement
@@ -40,6 +41,7 @@ from dlprof_jupyter.torch_compat.module_calls import has_global_hooks, own_call
 from dlprof_jupyter.torch_compat.write_watch import move_out_of_files
 
 _MOST_EXPORTS, _MOST_FORMS = 4, 64
+_UNKNOWN_FORM: Form = ((), ())
 
 
 @dataclass
@@ -94,7 +96,7 @@ def put_in_place(root: nn.Module, export: Export, remedy: str, offer: Offer) -> 
         handler = handler_of(root.get_submodule(path), InEngine)
         assert handler is not None
         for loaded in offers[path].programs.values():
-            handler.is_as_exported(loaded.program)
+            handler.bind_to(loaded.program)
 
 
 class InEngine(Handler):
@@ -103,18 +105,23 @@ class InEngine(Handler):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self._state: ModelState | None = None
-        self._misses = 0
+        self._misses, self._ordered = 0, keyword_order(module)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_state": None, "_misses": 0}
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.module, self.options
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.__init__(state[0])  # type: ignore[misc]
+        self.options = state[1]
 
     def run(self, proceed: Call, /, *args: Any, **kwargs: Any) -> Any:
         if self.module.training or _is_unusual():
             return proceed(*args, **kwargs)
         try:
-            call = Parts(args, kwargs)
+            call = Parts(args, kwargs := self._ordered(kwargs) if len(kwargs) > 1 else kwargs)
         except NotExportable:
-            self._served(((), ()), args, kwargs)
+            # Its parts may still export.
+            self._served(_UNKNOWN_FORM, args, kwargs)
             return proceed(*args, **kwargs)
         if torch.is_grad_enabled() and self._needs_gradient(call.tensors):
             return proceed(*args, **kwargs)
@@ -222,7 +229,7 @@ class InEngine(Handler):
         except NotExportable:
             return results[0]
         program = served.loaded.program
-        if not self.is_as_exported(program):
+        if not self.bind_to(program):
             if self._misses == 1:
                 _warn(offer, "is not used, because the model has changed since it was exported")
             return expected.result
@@ -236,7 +243,8 @@ class InEngine(Handler):
         outputs = _laid_out(outputs, served.checked[ones])
         return put_together(expected.form, call, outputs, fit.numbers)
 
-    def is_as_exported(self, program: Program) -> bool:
+    def bind_to(self, program: Program) -> bool:
+        """Starts to watch the module, if it is the one that was exported."""
         with suppress(NotExportable):
             state = self._state or ModelState(self.module)
             if state.digest == program.state:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import sysconfig
 from contextlib import suppress
 from functools import cache
 from importlib import import_module, metadata
@@ -11,6 +12,7 @@ from typing import Any
 # They stay set, because the libraries read them again later and in the processes that they start.
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1", "NNCF_CI": "1"}
 _SENDER = "openvino_telemetry"
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 @cache
@@ -35,6 +37,16 @@ def advice_on_missing(*names: str) -> str | None:
     if not missing:
         return None
     return f"it needs the engines extra, or: pip install {' '.join(missing)}"
+
+
+def is_installed(module_name: Any) -> bool:
+    """Otherwise it is the user's own code."""
+    package = str(module_name).partition(".")[0]
+    if package in sys.stdlib_module_names or package == "dlprof_jupyter":
+        return True
+    # A kernel's __main__ may be the launcher's file.
+    file = package != "__main__" and vars(sys.modules.get(package, object)).get("__file__")
+    return bool(file and file.startswith(_LIBRARIES))
 
 
 @cache

@@ -17,6 +17,9 @@ Group = tuple[NDArray[np.intp], int]
 
 def possible_padding(interface: Interface, inputs: Sequence[Tensor]) -> Padding | None:
     """Going by names and shapes. Whether the model really ignores it is the caller's to check."""
+    # Labels or flags might agree by chance.
+    if not interface.counts_from_the_start or {*interface.output_types} != {"float32"}:
+        return None
     written = iter(interface.sizes.inputs)
     shapes = [[next(written) for _ in one.shape] for one in inputs]
     masks = (n for n, name in enumerate(interface.inputs[: len(inputs)]) if "mask" in name)

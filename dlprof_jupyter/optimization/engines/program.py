@@ -30,6 +30,8 @@ class Interface(msgspec.Struct, frozen=True):
     counters: list[int]
     """The last inputs have these of the call's numbers as their lengths."""
     sizes: SizeRules
+    counts_from_the_start: bool
+    """Otherwise cutting the ends off rows could change what remains."""
     narrow_type: str | None
     """That of the model's weights, if they have 16 bits."""
 

@@ -1,6 +1,7 @@
 """The cache of exports: a folder for each, under a digest of all that went into it."""
 
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -16,13 +17,14 @@ from dlprof_jupyter.machine.store import cache_folder
 T = TypeVar("T")
 
 _RECORD = "record.json"
+_OUR_NAMES = re.compile(r"[0-9a-f]{24}|unfinished-export-\w+")
 _MOST_BYTES, _MOST_OF_THE_DISK = 20 << 30, 0.25
 # What a search or a kernel has just made may not have been loaded yet.
 _SPARED_SECONDS = 3600
 
 
 def folder_for(key: str) -> Path:
-    return cache_folder().absolute() / "exports" / key
+    return cache_folder().absolute() / "exports-1" / key
 
 
 def recalled(key: str, kind: type[T]) -> T | None:
@@ -39,7 +41,7 @@ def stored(key: str, make: Callable[[Path], T]) -> T:
     target = folder_for(key)
     target.parent.mkdir(parents=True, exist_ok=True)
     _make_room(target.parent)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix="unfinished-") as place:
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix="unfinished-export-") as place:
         (folder := Path(place, key)).mkdir(mode=0o700)
         (folder / _RECORD).write_bytes(msgspec.json.encode(record := make(folder)))
         with suppress(FileNotFoundError):
@@ -59,9 +61,10 @@ def copy_files(source: Path, target: Path) -> None:
 
 def _make_room(root: Path) -> None:
     with suppress(OSError):
+        ours = (one for one in root.iterdir() if _OUR_NAMES.fullmatch(one.name))
         sizes = {
             folder: sum(file.stat().st_size for file in folder.rglob("*"))
-            for folder in sorted(root.iterdir(), key=lambda one: one.stat().st_mtime)
+            for folder in sorted(ours, key=lambda one: one.stat().st_mtime)
         }
         used = sum(sizes.values())
         limit = min(_MOST_BYTES, _MOST_OF_THE_DISK * (shutil.disk_usage(root).free + used))

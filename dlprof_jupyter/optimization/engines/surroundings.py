@@ -6,10 +6,11 @@ are taken as they are, unless a function of theirs was replaced by one of the us
 
 import dis
 import hashlib
+import random
 import sys
-import sysconfig
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from enum import Enum
 from functools import cache, partial
 from numbers import Number
@@ -21,10 +22,10 @@ import torch
 from torch import Tensor, nn
 
 from dlprof_jupyter.optimization.engines.calls import NotExportable
+from dlprof_jupyter.optimization.engines.libraries import is_installed
 from dlprof_jupyter.optimization.reaching import names_in
 from dlprof_jupyter.torch_compat.module_calls import TORCHS_ATTRIBUTES, own_tables
 
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _PLAIN = (type(None), str, bytes, Number, np.generic, Enum, range, slice, torch.dtype, torch.device)
 _MOST_VALUES = 200_000
 _CALLED_UNNAMED = ("forward", "__call__", "__getattr__", "__getitem__")
@@ -49,9 +50,16 @@ class Surroundings:
         self.packages: set[str] = set()
         self._places: dict[int, tuple[int, Any]] = {}
         self._names, self._spaces = {*_CALLED_UNNAMED}, list[tuple[Mapping[str, Any], set[str]]]()
+        self._libraries: list[Any] = []
+        self._watched: set[Any] = set()
+        self._installed: list[dict[str, Any]] = []
         self._add(module)
         while self._follow_names():
             pass
+        if self._names & {"environ", "getenv"}:
+            raise NotExportable("it may read the environment")
+        for space in self._installed:
+            self._watch_for_patches(space, self._names)
 
     def _follow_names(self) -> bool:
         """Any attribute of a class or Python module counts, once some code has its name."""
@@ -101,11 +109,18 @@ class Surroundings:
         elif issubclass(kind, list | deque):
             self.readings.append(partial(_Identical.items, value))
             self._add_all("list", value)
+            self._add_own_class(value, kind)
         elif issubclass(kind, set | frozenset):
             self.readings.append(partial(frozenset, value))
             self.facts += sorted(repr(one) for one in value if isinstance(one, _PLAIN))
         elif issubclass(kind, dict):
             self._add_table(value)
+            self._add_own_class(value, kind)
+        elif kind is ContextVar:
+            self.readings.append(partial(_Identical.read, value.get, None))
+            self._add(value.get(None))
+        elif issubclass(kind, random.Random | np.random.Generator | np.random.RandomState):
+            raise NotExportable("it holds a generator of random numbers")
         elif kind is FunctionType:
             self._add_function(value)
         elif kind is MethodType:
@@ -117,8 +132,15 @@ class Surroundings:
         elif issubclass(kind, type):
             self._add_class(value)
         elif issubclass(kind, ModuleType):
-            self._spaces += [] if _is_installed(value.__name__) else [(vars(value), set())]
+            if is_installed(value.__name__):
+                self._installed.append(vars(value))
+            else:
+                self._spaces.append((vars(value), set()))
         else:
+            self._add_instance(value, kind)
+
+    def _add_own_class(self, value: Any, kind: type) -> None:
+        if not is_installed(kind.__module__):
             self._add_instance(value, kind)
 
     def _add_table(self, table: dict[Any, Any], left_out: Any = ()) -> None:
@@ -132,8 +154,11 @@ class Surroundings:
         is_module = issubclass(kind, nn.Module)
         is_record = kind is SimpleNamespace or hasattr(kind, "__dataclass_fields__")
         is_record |= kind.__name__.endswith(("Config", "Namespace"))
-        if not (is_module or is_record) and _is_installed(kind.__module__):
-            # Such as a tokenizer, a logger or a trainer.
+        is_record |= kind.__module__.startswith("torch.distributions")
+        if not (is_module or is_record) and is_installed(kind.__module__):
+            # Such as a tokenizer, a logger or a trainer. Only what the user's code names counts.
+            if kind.__dictoffset__:
+                self._spaces.append((object.__getattribute__(value, "__dict__"), set()))
             self.facts.append(getattr(value, "__name__", "") if callable(value) else kind.__name__)
             return
         self._add(kind)
@@ -152,33 +177,51 @@ class Surroundings:
         self.facts.append(kind.__name__)
         for base in (one for one in kind.__mro__ if one not in (nn.Module, object)):
             self.packages.add(base.__module__.partition(".")[0])
-            if not _is_installed(base.__module__):
-                self._spaces.append((vars(base), set()))
+            if not is_installed(base.__module__):
+                self._spaces.append((vars(base), called := set()))
+                # Operators and constructors are called without their names.
+                for name, value in (
+                    () if issubclass(kind, nn.Module) else sorted(vars(base).items())
+                ):
+                    if name.startswith("__") and type(value) is FunctionType and _is_written(value):
+                        called.add(name)
+                        self._read(vars(base), name)
             elif type(forward := vars(base).get("forward")) is FunctionType:
                 names = names_in(forward.__code__)
                 self._watch_for_patches(vars(base), {"forward", *names})
                 self._watch_for_patches(forward.__globals__, names)
 
     def _watch_for_patches(self, space: Mapping[str, Any], names: set[str]) -> None:
+        """In an installed library, only a function of the user's counts as a fact."""
+        if type(space) is dict:
+            self.tables += [] if any(space is one for one in self._libraries) else [space]
+            self._libraries.append(space)
         for name in sorted(names & space.keys()):
-            if type(function := space[name]) is FunctionType:
-                self.readings.append(partial(space.get, name))
-                if not _is_installed(function.__globals__.get("__name__")):
-                    self._add(function)
+            value = space[name]
+            if type(value) is ModuleType and name in ("F", "functional", "nn", "torch"):
+                if (key := (id(value), *sorted(names))) not in self._watched:
+                    self._watched.add(key)
+                    self._watch_for_patches(vars(value), names)
+            elif type(value) is FunctionType:
+                self.readings += [] if type(space) is dict else [partial(space.get, name)]
+                if not is_installed(value.__globals__.get("__name__")):
+                    self._add(value)
 
     def _add_function(self, function: Any) -> None:
         code, cells = function.__code__, function.__closure__ or ()
-        if _is_installed(function.__globals__.get("__name__")):
+        if is_installed(function.__globals__.get("__name__")):
             self.facts.append(function.__name__)
             # A decorator's wrapper holds the user's function.
             held = (_contents(cell) for cell in cells)
             self._add_all("wrapper", [one for one in held if type(one) is FunctionType])
             return
         self.facts.append(_instructions(code))
-        self._names |= names_in(code)
+        self._names |= names_in(code) | _words_in(code)
+        for name in sorted(_arguments_of(code, "IMPORT_NAME") & sys.modules.keys()):
+            self._add(sys.modules[name])
         self.readings.append(partial(getattr, function, "__code__"))
         self._add_all("defaults", (function.__defaults__, function.__kwdefaults__))
-        for name in sorted(_globals_in(code) & function.__globals__.keys()):
+        for name in sorted(_arguments_of(code, "LOAD_GLOBAL") & function.__globals__.keys()):
             self._read(function.__globals__, name)
         for cell in cells:
             self.readings.append(partial(_Identical.read, _contents, cell))
@@ -214,19 +257,22 @@ def _left_out(is_module: bool) -> frozenset[str]:
     return frozenset(_UNREAD | TORCHS_ATTRIBUTES if is_module else _UNREAD)
 
 
-def _is_installed(module_name: Any) -> bool:
-    package = str(module_name).partition(".")[0]
-    if package in sys.stdlib_module_names or package == "dlprof_jupyter":
-        return True
-    # A kernel's __main__ may be the launcher's file.
-    file = package != "__main__" and vars(sys.modules.get(package, object)).get("__file__")
-    return bool(file and file.startswith(_LIBRARIES))
+def _is_written(function: Any) -> bool:
+    """Not generated, as a dataclass's methods are."""
+    return not function.__code__.co_filename.startswith("<string>") and not is_installed(
+        function.__globals__.get("__name__")
+    )
 
 
-def _globals_in(code: CodeType) -> set[str]:
-    inner = (_globals_in(one) for one in code.co_consts if isinstance(one, CodeType))
+def _arguments_of(code: CodeType, operation: str) -> set[Any]:
+    inner = (_arguments_of(one, operation) for one in code.co_consts if isinstance(one, CodeType))
     steps = dis.get_instructions(code)
-    return {one.argval for one in steps if one.opname == "LOAD_GLOBAL"}.union(*inner)
+    return {one.argval for one in steps if one.opname == operation}.union(*inner)
+
+
+def _words_in(code: CodeType) -> set[str]:
+    """Those that `getattr` might be given."""
+    return {one for one in _arguments_of(code, "LOAD_CONST") if type(one) is str}
 
 
 @cache

@@ -27,6 +27,11 @@ from dlprof_jupyter.optimization.engines.recipe import Recipe
 from dlprof_jupyter.optimization.engines.sizes import SizeRules
 from dlprof_jupyter.optimization.engines.surroundings import Surroundings
 from dlprof_jupyter.optimization.engines.value_checks import add_value_checks
+from dlprof_jupyter.optimization.engines.vetted import (
+    check_operators,
+    counts_from_the_start,
+    fed_by,
+)
 from dlprof_jupyter.torch_compat import exporting
 from dlprof_jupyter.torch_compat.module_calls import own_call
 
@@ -75,9 +80,12 @@ def traced(
     rewrites.merge_small_operators(program.graph)
     if recipe.precision is Precision.BF16 and not for_onnx:
         rewrites.multiply_in_bf16(program.graph)
-    add_value_checks(program.graph, names, [names[place] for place in flat.fresh_floats])
+    fed, is_from_start = fed_by(program.graph, names), counts_from_the_start(program.graph)
+    check_operators(program.graph, fed)
+    # In compiled code a wrong index would end the process.
+    add_value_checks(program.graph, fed, [names[n] for n in flat.fresh_floats], not for_onnx)
     program.graph_module.recompile()
-    return Traced(program, flat.interface(rules))
+    return Traced(program, flat.interface(rules, is_from_start))
 
 
 def _most_telling(examples: Sequence[Parts], freedom: Freedom) -> Parts:
@@ -123,7 +131,9 @@ class _Flat(nn.Module):
         self._names = input_names(module, call.form)
         state = state_among(call.form)
         self.fresh_floats = [
-            n for n, one in enumerate(call.tensors) if one.is_floating_point() and not state[n]
+            n
+            for n, one in enumerate(call.tensors)
+            if one.is_floating_point() and not state[n] and "mask" not in self._names[n]
         ]
         counted = (torch.zeros(count, dtype=torch.int32) for count in self._counters)
         self.inputs = (*(one.contiguous() for one in call.tensors), *counted)
@@ -152,7 +162,10 @@ class _Flat(nn.Module):
         counters = dict(zip(self._counters, (one.shape[0] for one in inputs[given:]), strict=True))
         numbers = [counters.get(one, one) for one in self._call.numbers]
         tensors = [one.float() if self._is_widened(one) else one for one in inputs[:given]]
+        before = _settings_of(self.model)
         outcome = Outcome(own_call(self.model), *self._call.made_again(tensors, numbers))
+        if _settings_of(self.model) != before:
+            raise NeverExportable("a call may change an attribute")
         if self._widened(outcome.form) != self._widened(self._real.form):
             raise NotExportable("it returns something else when it is traced")
         if not outcome.tensors:
@@ -190,7 +203,7 @@ class _Flat(nn.Module):
             raise NotExportable("its export does not hold for the sizes that it was made with")
         return rules
 
-    def interface(self, rules: SizeRules) -> Interface:
+    def interface(self, rules: SizeRules, is_from_start: bool) -> Interface:
         names = [*self._names, *(f"count.{n}" for n in range(len(self._counters)))]
         taken = {FAULTS}
         inputs, outputs = (
@@ -207,12 +220,19 @@ class _Flat(nn.Module):
             narrow_type=_name_of(self._narrow) if self._narrow else None,
             counters=[self._call.numbers.index(one) for one in self._counters],
             sizes=rules,
+            counts_from_the_start=is_from_start,
         )
 
 
 class _Found:
     numbers: list[Any]
     outcome: Outcome
+
+
+def _settings_of(model: nn.Module) -> list[Any]:
+    """A size that is noted only when it is the largest so far turns up here as a symbol."""
+    values = (value for one in model.modules() for value in vars(one).values())
+    return [one if type(one) in (bool, int, float, str) else type(one) for one in values]
 
 
 def _name_of(dtype: torch.dtype) -> str:

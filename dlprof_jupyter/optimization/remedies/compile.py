@@ -32,7 +32,7 @@ class Compile(Remedy):
     stage = Stage.GRAPH
     saves = Shares(norms_and_pooling=0.5, other=0.5)
     # A compiler reads the modules' own code.
-    excludes = (Stage.LAYERS, Stage.GRAPH)
+    excludes = (Stage.LAYERS, Stage.ENGINE, Stage.GRAPH)
     stacks_on: ClassVar[Collection[str]] = ("onednn_linear", "prepack", "split_linear", "int8")
     outdone_by: ClassVar[str | None] = "inductor"
     taints_process = sets_up_in_calls = True

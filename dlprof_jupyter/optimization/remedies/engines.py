@@ -65,7 +65,7 @@ class EngineRemedy(Remedy):
     engine: ClassVar[Engine]
     precision: ClassVar[Precision] = Precision.FULL
     is_for_few_rows: ClassVar[bool] = False
-    stage = Stage.GRAPH
+    stage = Stage.ENGINE
     saves = Shares(0.4, 0.3, 0.8, 0, 0.7)
     excludes = ("bf16", "compile", "scheduler")
 
@@ -156,6 +156,12 @@ class EngineRemedy(Remedy):
             return other.remedy.choice(rest) if left and other.remedy.name != self.name else None
         is_idle = artifact.has_all_calls and other.remedy.stage is Stage.LAYERS
         return None if is_idle else super().leaves_of(other, artifact)
+
+    def takes_all_calls(self, artifact: Exports) -> bool:
+        return artifact.has_all_calls
+
+    def compares_with_others(self, settings: Any) -> bool:
+        return len(_parts_of(settings)[0]) > 1
 
     def more_careful(self, subject: Subject, survey: Survey, settings: Any, excess: float) -> Any:
         if not Recipe(self.engine, self.precision).is_quantised:
@@ -292,54 +298,52 @@ def _decodes(calls: Calls) -> bool:
     return any(one.has_state for one in calls.examples)
 
 
-_LOSSY = Shares(0.7, 0.65, 0.8, 0, 0.7)
-
-
+# All promise the same, so `trial_cost` gives their order: the likeliest winners first.
 class InOpenVino(EngineRemedy):
     engine = OpenVino()
 
 
-class InOnnxRuntime(EngineRemedy):
-    engine = OnnxRuntime()
-
-
-class InInductor(EngineRemedy):
-    engine, trial_cost = Inductor(), 4
+class OpenVinoBf16(EngineRemedy):
+    engine, precision, trial_cost = OpenVino(), Precision.BF16, 1.1
 
 
 class OpenVinoInt8(EngineRemedy):
-    engine, precision, saves, trial_cost = OpenVino(), Precision.INT8, _LOSSY, 2.4
-
-
-class OnnxRuntimeInt8(EngineRemedy):
-    engine, precision, saves, trial_cost = OnnxRuntime(), Precision.INT8, _LOSSY, 2.7
-
-
-class OpenVinoInt8Weights(EngineRemedy):
-    engine, precision, saves, trial_cost = OpenVino(), Precision.INT8_WEIGHTS, _LOSSY, 2.6
+    engine, precision, trial_cost = OpenVino(), Precision.INT8, 1.2
 
 
 class OnnxRuntimeInt8Weights(EngineRemedy):
-    engine, precision, saves, trial_cost = OnnxRuntime(), Precision.INT8_WEIGHTS, _LOSSY, 2.3
+    engine, precision, trial_cost = OnnxRuntime(), Precision.INT8_WEIGHTS, 1.3
     is_for_few_rows = True
 
 
 class OnnxRuntimeInt4(EngineRemedy):
-    engine, precision, saves, trial_cost = OnnxRuntime(), Precision.INT4, _LOSSY, 2.35
+    engine, precision, trial_cost = OnnxRuntime(), Precision.INT4, 1.4
     is_for_few_rows = True
+
+
+class InOnnxRuntime(EngineRemedy):
+    engine, trial_cost = OnnxRuntime(), 1.5
+
+
+class OpenVinoInt8Weights(EngineRemedy):
+    engine, precision, trial_cost = OpenVino(), Precision.INT8_WEIGHTS, 1.6
+
+
+class OnnxRuntimeInt8(EngineRemedy):
+    engine, precision, trial_cost = OnnxRuntime(), Precision.INT8, 1.7
 
 
 class OpenVinoInt4(EngineRemedy):
-    engine, precision, saves, trial_cost = OpenVino(), Precision.INT4, _LOSSY, 3
+    engine, precision, trial_cost = OpenVino(), Precision.INT4, 1.8
     is_for_few_rows = True
 
 
-class OpenVinoBf16(EngineRemedy):
-    engine, precision, saves, trial_cost = OpenVino(), Precision.BF16, _LOSSY, 2.2
+class InInductor(EngineRemedy):
+    engine, stage = Inductor(), Stage.GRAPH
 
 
 class InductorBf16(EngineRemedy):
-    engine, precision, saves, trial_cost = Inductor(), Precision.BF16, _LOSSY, 6
+    engine, precision, stage, trial_cost = Inductor(), Precision.BF16, Stage.GRAPH, 0.9
 
 
 ENGINES = tuple(kind() for kind in EngineRemedy.__subclasses__())

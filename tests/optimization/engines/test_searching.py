@@ -58,7 +58,7 @@ def test_a_saved_plan_needs_no_cache_and_refuses_other_weights(found, tmp_path, 
     model, batch = encoder().requires_grad_(False), tokens(4, 30, 11)
     undo = dl.apply_remedies(model=model, saved=folder)
     assert_close(model(**batch).logits, encoder()(**batch).logits)
-    assert engine_rows(lambda: model(**batch)) and not (tmp_path / "empty" / "exports").exists()
+    assert engine_rows(lambda: model(**batch)) and not (tmp_path / "empty" / "exports-1").exists()
     undo()
     model.classifier.bias[0] += 1e-3
     with pytest.raises(dl.DlprofError, match="other weights"):
