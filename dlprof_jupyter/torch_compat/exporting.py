@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch.export import ExportedProgram
+from torch.fx.experimental import _config
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -33,6 +34,11 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def noting_tests_for_one() -> Any:
+    """Otherwise torch takes every free size to be 2 or more, and `if size == 1` leaves no trace."""
+    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+
+
 class SymbolicSizes:
     def __init__(self, program: ExportedProgram) -> None:
         values = (node.meta.get("val") for node in program.graph.nodes)
@@ -48,12 +54,11 @@ class SymbolicSizes:
         return str(PythonPrinter().doprint(expression)).replace("math.", "")
 
     def conditions(self) -> list[str]:
-        """torch takes every size to be 2 or more. That is left out, and the caller's to check."""
         sizes = self._sizes
         deferred = (one for some in sizes.deferred_runtime_asserts.values() for one in some)
         found = [self.written(one.expr) for one in (*sizes.guards, *deferred)]
         for symbol, bounds in sizes.var_to_range.items():
-            if bounds.lower.is_Integer and bounds.lower > 2:
+            if bounds.lower.is_Integer and bounds.lower > 1:
                 found.append(f"{self.written(symbol)} >= {bounds.lower}")
             if bounds.upper.is_Integer:
                 found.append(f"{self.written(symbol)} <= {bounds.upper}")
@@ -68,7 +73,7 @@ def with_onnx_operators_only(program: ExportedProgram, opset: int) -> ExportedPr
     calls = [node for node in program.graph.nodes if node.op == "call_function"]
     if all(registry.is_registered(one.target) and not changes_its_arguments(one) for one in calls):
         return program
-    with torch.fx.experimental._config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+    with noting_tests_for_one():
         return _fx_passes.decompose_with_registry(program, registry)
 
 

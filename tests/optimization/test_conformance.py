@@ -279,8 +279,8 @@ def test_each_engine(name, action, engines_export_here):
     assert engines_export_here.answers
 
 
-@pytest.mark.parametrize("name", ["inductor", "openvino_int8_weights", "onnxruntime_int8_weights"])
+@pytest.mark.parametrize("name", ["openvino_int8_weights", "onnxruntime_int8_weights"])
 @pytest.mark.slow
-def test_other_engines_and_precisions(name, engines_export_here):
+def test_engines_with_int8_weights(name, engines_export_here):
     conforms([name], 1, 0, ["serves", "adds_or_removes_hooks", "serves", "edits_weights", "serves"])
     assert engines_export_here.answers

@@ -1,6 +1,7 @@
 """In a worker: exports a module's calls for an engine, checks the result and tunes it."""
 
 import dataclasses
+import io
 import logging
 import pickle
 import random
@@ -8,7 +9,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -155,7 +156,10 @@ def _without_side_effects(state: ModelState, call: Parts) -> Iterator[None]:
         )
 
     before, given = randomness(), weights_digest(call.tensors)
-    yield
+    with redirect_stdout(io.StringIO()) as printed:
+        yield
+    if printed.tell():
+        raise NeverExportable("it prints")
     if not state.is_untouched():
         raise NeverExportable("a call changes an attribute, a buffer or a variable")
     if given != weights_digest(call.tensors):

@@ -155,8 +155,13 @@ def state_among(form: Form) -> list[bool]:
 
 
 def keyword_order(module: nn.Module) -> Callable[[dict[str, Any]], dict[str, Any]]:
-    """Puts named parameters in one order. Code that takes `**kwargs` can see theirs, so it stays."""
-    ranks = {one.name: n for n, one in enumerate(_parameters_of(module))}
+    """Puts named parameters in one order. That of the rest stays, since code can see it."""
+    named = (
+        one
+        for one in _parameters_of(module)
+        if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)
+    )
+    ranks = {one.name: place for place, one in enumerate(named)}
 
     def ordered(kwargs: dict[str, Any]) -> dict[str, Any]:
         return {name: kwargs[name] for name in sorted(kwargs, key=lambda n: ranks.get(n, 1 << 30))}

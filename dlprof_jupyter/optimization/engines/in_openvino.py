@@ -102,6 +102,7 @@ class _Session(Session):
             "ENABLE_HYPER_THREADING": True,
         }
         self._compiled = _core().compile_model(model, "CPU", options)
+        self._has_one_thread = self._compiled.get_property("INFERENCE_NUM_THREADS") == 1
         self._inputs = [self._compiled.input(name) for name in interface.inputs]
         self._outputs = [self._compiled.output(name) for name in (*interface.outputs, FAULTS)]
         openvino = library("openvino")
@@ -110,7 +111,11 @@ class _Session(Session):
         self._infer = library("openvino._pyopenvino").InferRequest.infer
 
     def bound(self, inputs: list[Tensor], outputs: list[Tensor]) -> Callable[[], object]:
-        return partial(self._infer, self.request(inputs, outputs), {}, True, False)
+        request = self.request(inputs, outputs)
+        if self._has_one_thread:
+            # There `infer` swallows an error and keeps the failed task, which crashes a later call.
+            return lambda: (request.start_async(), request.wait())
+        return partial(self._infer, request, {}, True, False)
 
     def request(self, inputs: list[Tensor], outputs: list[Tensor]) -> Any:
         request = self._compiled.create_infer_request()

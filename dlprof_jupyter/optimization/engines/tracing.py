@@ -1,8 +1,10 @@
 """In a worker: exports one form of call of a module, for as many sizes as it can."""
 
 import copy
+import inspect
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -61,7 +63,8 @@ def traced(
     call = call if freedom is Freedom.NONE else _with_two_rows(module, call)
     flat = _Flat(module, call, freedom, for_onnx)
     shapes = tuple(dict.fromkeys(axes, Dim.AUTO) for axes in flat.free_axes)
-    program = torch.export.export(flat, flat.inputs, dynamic_shapes=(shapes,), strict=False)
+    with exporting.noting_tests_for_one(), _with_free_lengths(module):
+        program = torch.export.export(flat, flat.inputs, dynamic_shapes=(shapes,), strict=False)
     sizes = exporting.SymbolicSizes(program)
     if sizes.depend_on_values():
         raise NeverExportable(DEPENDS_ON_VALUES)
@@ -86,6 +89,25 @@ def traced(
     add_value_checks(program.graph, fed, [names[n] for n in flat.fresh_floats], not for_onnx)
     program.graph_module.recompile()
     return Traced(program, flat.interface(rules, is_from_start))
+
+
+@contextmanager
+def _with_free_lengths(module: nn.Module) -> Iterator[None]:
+    """Python's own `len(batch)` has to give a number, which would fix the batch size."""
+
+    def length(value: Any) -> Any:
+        return value.shape[0] if isinstance(value, Tensor) and value.ndim else len(value)
+
+    forwards = (inspect.unwrap(type(one).forward) for one in module.modules())
+    spaces = {id(one.__globals__): one.__globals__ for one in filter(inspect.isfunction, forwards)}
+    changed = [one for one in spaces.values() if "len" not in one]
+    for space in changed:
+        space["len"] = length
+    try:
+        yield
+    finally:
+        for space in changed:
+            del space["len"]
 
 
 def _most_telling(examples: Sequence[Parts], freedom: Freedom) -> Parts:

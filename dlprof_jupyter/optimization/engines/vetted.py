@@ -51,14 +51,8 @@ _ON_FLOATS = _names(
 )
 _WRITES_AT_INDICES = _names("index_put index_copy scatter")
 # OpenVINO computes float64 in float32, and small integers do not wrap around in it.
-_COMPUTED_TYPES = (
-    torch.float32,
-    torch.bfloat16,
-    torch.float16,
-    torch.int64,
-    torch.int32,
-    torch.bool,
-)
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_COMPUTED_TYPES = (*_FLOATS, torch.int64, torch.int32, torch.bool)
 
 
 def name_of(node: fx.Node) -> str:

@@ -41,7 +41,7 @@ def test_a_form_depends_on_all_but_sizes_and_values():
     def form(*args, **kwargs):
         return Parts(args, kwargs).form
 
-    assert form(torch.ones(2), a=1, b=2) == form(torch.zeros(5), b=2, a=1)
+    assert form(torch.ones(2), a=1, b=2) == form(torch.zeros(5), a=1, b=2)
     assert form(Memory(torch.ones(2), 2)) == form(Memory(torch.ones(7), 7))
     others = [form(one) for one in (1, True, 1.0, torch.ones(1), torch.ones(1).double(), [1], (1,))]
     assert len({*others}) == len({*map(digest_of, others)}) == len(others)

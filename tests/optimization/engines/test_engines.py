@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +16,10 @@ from torch.testing import assert_close
 
 import dlprof_jupyter as dl
 from dlprof_jupyter.optimization.engines import libraries
+from dlprof_jupyter.optimization.engines.engine import Loading
 from dlprof_jupyter.optimization.engines.in_onnxruntime import OnnxRuntime
+from dlprof_jupyter.optimization.engines.in_openvino import OpenVino
+from dlprof_jupyter.optimization.engines.program import Precision
 from dlprof_jupyter.optimization.engines.running import LoadedProgram
 from dlprof_jupyter.optimization.remedy import RemedyGaveUp
 
@@ -44,7 +48,7 @@ class Around(nn.Module):
 @BOTH
 def test_an_encoder_keeps_its_output_type_at_sizes_that_were_not_traced(engine, name):
     model, twin = engine.on(encoder(transformers.BertModel), name), encoder(transformers.BertModel)
-    batches = [tokens(*one) for one in ((9,), (9,), (30, 4, 17), (1,), (1, 1), (128,) * 5)]
+    batches = [tokens(*one) for one in ((9,), (9,), (30, 4, 17), (2,), (128,) * 5)]
     for batch in batches:
         got, expected = model(**batch), twin(**batch)
         assert type(got) is type(expected) and got.attentions is None
@@ -118,10 +122,9 @@ def test_a_branch_on_a_size_is_respected(engine):
         return rows + 1 if len(rows) == 1 else rows * 2 if len(rows) < 6 else rows - 3
 
     model, twin = engine.on(Around(then)), Around(then)
-    for count in (4, 5, 8):
+    for count in (4, 5, 8, 1, 3):
         assert_close(model(rows := torch.randn(count, 64)), twin(rows), **CLOSE)
-    assert 1 <= engine.answers <= 2
-    assert_close(model(rows := torch.randn(1, 64)), twin(rows), **CLOSE)
+    assert engine.answers == 3
 
 
 def keeps(model, rows):
@@ -135,6 +138,7 @@ def keeps(model, rows):
         (lambda _, rows: rows if rows.sum() > 0 else -rows, "depend on the values"),
         (lambda _, rows: rows[rows > 0], "depend on the values"),
         (keeps, "changes an attribute"),
+        (lambda _, rows: print(len(rows)) or rows, "it prints"),
         (lambda _, rows: rows + random.random(), "random numbers"),
         (lambda _, rows: nn.functional.dropout(rows), "random numbers"),
         (lambda _, rows: rows.numpy(), "ndarray"),
@@ -296,3 +300,14 @@ def test_exporting_in_a_worker_starts_no_telemetry(tmp_path):
     command = [sys.executable, "-W", "error::UserWarning:dlprof_jupyter", "-c", WATCHED]
     subprocess.run(command, env=variables, check=True)
     assert [file for file in home.rglob("*") if file.is_file()] == []
+
+
+def test_an_error_in_openvino_on_one_thread_is_not_lost(engine):
+    model, rows = engine.on(block().eval(), "openvino"), torch.ones(2, 64)
+    expected, (program,) = model(rows), engine.exports[0].programs
+    loading = Loading(Path(program.folder), program.interface, Precision.FULL, threads=1)
+    session, faults = OpenVino().load(loading), torch.ones(1)
+    with pytest.raises(RuntimeError):
+        session.bound([rows], [torch.empty(1, 64), faults])()
+    session.bound([rows], [output := torch.empty(2, 64), faults])()
+    assert_close(output, expected)

@@ -10,7 +10,7 @@ from torch import nn
 
 from dlprof_jupyter.optimization.engines.model_state import ModelState
 
-SCALE = 2.0
+SCALE = FACTOR = 2.0
 OPTIONS = SimpleNamespace(shift=0.0)
 HERE = sys.modules[__name__]
 
@@ -19,21 +19,27 @@ def scaled(values):
     return values * SCALE + OPTIONS.shift
 
 
+class Helper:
+    def __mul__(self, values):
+        return values * FACTOR
+
+
 class Model(nn.Module):
-    power = 1
+    power = warmth = 1
 
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
         self.first, self.second, self.dropout = nn.Linear(4, 4), nn.Linear(4, 4), nn.Dropout()
         self.steps, self.table, self.plain = [1, 2], np.ones(3), torch.ones(4)
+        self.prior, self.inner = torch.distributions.Normal(torch.zeros(4), 1), nn.ReLU()
         self.register_buffer("mean", torch.zeros(4), persistent=False)
 
     def forward(self, values):
         return scaled(self.finish(self.first(values)))
 
     def finish(self, values):
-        return values**self.power
+        return Helper() * values**self.power * getattr(self, "warmth", 1) + self.prior.loc
 
     def unrelated(self):
         return UNREAD  # noqa: F821
@@ -65,6 +71,10 @@ CHANGES = {
     "function": lambda _, patch: patch.setattr(HERE, "scaled", lambda values: values),
     "method": lambda _, patch: patch.setattr(Model, "finish", lambda _, values: values),
     "class attribute": lambda _, patch: patch.setattr(Model, "power", 2),
+    "read by getattr": lambda _, patch: patch.setattr(Model, "warmth", 2),
+    "read by an operator": lambda _, patch: patch.setattr(HERE, "FACTOR", 3.0),
+    "distribution": lambda model, _: model.prior.loc.add_(1),
+    "torch's function": lambda _, patch: patch.setattr(nn.functional, "relu", lambda *_, **__: 0),
     "torch's class": lambda _, patch: patch.setattr(nn.Linear, "forward", lambda _, rows: rows),
 }
 
