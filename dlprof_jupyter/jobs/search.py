@@ -32,7 +32,7 @@ from dlprof_jupyter.trials.scratch import scratch_folder
 _SCOUTING, _ON_THE_JOB, _MOST_FOR_PROOF, _STAND_IN_STEP = 0.15, 0.1, 0.3, 1 / 250
 _ON_BATCH_SIZES = 0.04
 _LEAST_SHARE_OF_JOB = 0.03
-_SECONDS_TO_START, _LONGEST_STAND_IN_SECONDS = 15, 0.7
+_SECONDS_TO_START, _LONGEST_STAND_IN_SECONDS = 25, 0.7
 
 
 @dataclass

@@ -272,15 +272,7 @@ class RemedySearch:
         self._show(remedy.name)
         try:
             # Finding that a remedy does not apply takes no time, so it is asked even at the end.
-            if any(t.timing and t.remedies[-1] == remedy.outdone_by for t in self._trials):
-                raise NotApplicable(f"{remedy.outdone_by} does the same and more, and was timed")
-            engine = self._engine_with_all_calls()
-            if (
-                engine
-                and (remedy.stage is Stage.LAYERS or remedy.name in engine.remedy.excludes)
-                and remedy.stage is not Stage.GRAPH
-            ):
-                raise NotApplicable(f"{engine.remedy.name} runs all of the model's layers")
+            self._check_that_it_can_win(remedy)
             beside, name = self._beside(remedy), remedy.consent or remedy.name
             settings = settings or self._runner.settings_for(remedy, beside)
             if not self._permits(remedy, settings):
@@ -298,6 +290,17 @@ class RemedySearch:
         if trial not in self._trials:
             self._trials.append(trial)
         return None
+
+    def _check_that_it_can_win(self, remedy: Remedy) -> None:
+        if any(t.timing and t.remedies[-1] == remedy.outdone_by for t in self._trials):
+            raise NotApplicable(f"{remedy.outdone_by} does the same and more, and was timed")
+        if (kept := self._engine_with_all_calls()) is None:
+            return
+        engine = kept.remedy
+        if remedy.stage is Stage.LAYERS or remedy.name in engine.excludes:
+            raise NotApplicable(f"{engine.name} runs all of the model's layers")
+        if remedy.stage is Stage.GRAPH and engine.consent not in (None, remedy.consent):
+            raise NotApplicable(f"compiling is slow, and {engine.name} computes with fewer bits")
 
     def _beside(self, remedy: Remedy) -> list[Choice]:
         """Those kept so far that can act together with it."""

@@ -139,6 +139,13 @@ class InEngine(Handler):
             return put_together(served.outcome, call, _laid_out(outputs, orders), fit.numbers)
         return proceed(*args, **kwargs)
 
+    def rehearse(self, call: Parts) -> None:
+        """Only on the module as it was exported, whose calls are known to have no side effects."""
+        if self._state is not None:
+            args, kwargs = call.made_again()
+            with torch.no_grad():
+                self.run(lambda *_, **__: None, *args, **kwargs)
+
     def _needs_gradient(self, inputs: list[Tensor]) -> bool:
         if self._state is None:
             return needs_gradient(*inputs, *self.module.parameters())

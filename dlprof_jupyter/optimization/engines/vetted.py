@@ -47,7 +47,8 @@ _ON_FLOATS = _names(
     square mean var var_mean std linalg_vector_norm topk addcmul lerp sign floor ceil round dropout
     max_pool1d max_pool2d max_pool3d max_pool2d_with_indices max_pool3d_with_indices avg_pool1d
     avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d _adaptive_avg_pool2d
-    upsample_nearest1d upsample_nearest2d upsample_linear1d upsample_bilinear2d upsample_bicubic2d"""
+    upsample_nearest1d upsample_nearest2d upsample_linear1d upsample_bilinear2d
+    upsample_bicubic2d"""
 )
 _WRITES_AT_INDICES = _names("index_put index_copy scatter")
 # OpenVINO computes float64 in float32, and small integers do not wrap around in it.

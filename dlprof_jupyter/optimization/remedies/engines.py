@@ -1,16 +1,19 @@
 """The model's calls in ONNX Runtime, OpenVINO or Inductor, each at the precisions that it has."""
 
-from collections.abc import Sequence
+import pickle
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+import cloudpickle
 import msgspec
 from msgspec.structs import replace
 
 from dlprof_jupyter.base.errors import ArgumentError
 from dlprof_jupyter.optimization.changes import Changes, handler_of
 from dlprof_jupyter.optimization.engines import store
+from dlprof_jupyter.optimization.engines.calls import Parts
 from dlprof_jupyter.optimization.engines.engine import Engine
 from dlprof_jupyter.optimization.engines.examples import Calls, called, calls_of_step
 from dlprof_jupyter.optimization.engines.handler import InEngine, Offer, offer_on, put_in_place
@@ -51,6 +54,8 @@ class Exports(NamedTuple):
     """Labels of calls that are exported when they first come; None for any call of the model."""
     in_float: Sequence[str] = ()
     has_all_calls: bool = False
+    rehearsals: Mapping[str, bytes] = {}
+    """By label, a pickled call for the first check, so that no call of the user's pays for it."""
 
 
 class _Saved(msgspec.Struct):
@@ -127,7 +132,12 @@ class EngineRemedy(Remedy):
             useful = [pair for pair in useful if self._gains(subject, *pair)] or useful
         exports = [one for _, one in useful]
         has_all = len(exports) == len(groups) and not any(one.refusals for one in exports)
-        return self.choice(Exports(exports, (), in_float, has_all))
+        rehearsals = {
+            one.label: cloudpickle.dumps(min(calls.examples, key=Parts.sizes))
+            for calls, one in useful
+            if not one.refusals
+        }
+        return self.choice(Exports(exports, (), in_float, has_all, rehearsals))
 
     def choice(self, artifact: Exports) -> Choice:
         labels = list(dict.fromkeys(one.label for one in artifact.made))
@@ -142,7 +152,11 @@ class EngineRemedy(Remedy):
             offer = offers[path] = offer_on(subject.module(path), self.name, recipe, changes)
             offer.path, offer.to_export = path, None if artifact.to_export is None else [*labels]
         for one in artifact.made:
-            put_in_place(subject.module(one.path), one, self.name, offers[one.path])
+            put_in_place(module := subject.module(one.path), one, self.name, offers[one.path])
+            if (call := artifact.rehearsals.get(one.label)) and (
+                handler := handler_of(module, InEngine)
+            ):
+                handler.rehearse(pickle.loads(call))
 
     def tolerance_with(self, artifact: Exports) -> Tolerance:
         is_narrow = any(p.interface.narrow_type for one in artifact.made for p in one.programs)

@@ -21,10 +21,14 @@ from support.text_models import encoder, tokens, writer
 pytestmark = [pytest.mark.slow, pytest.mark.engines]
 
 
-def engine_rows(run):
+def operators_of(run):
     with dl.record() as recording:
         run()
-    return {name for name in recording.profile.ops["name"] if name.startswith("onnxruntime::")}
+    return set(recording.profile.ops["name"])
+
+
+def engine_rows(run):
+    return {name for name in operators_of(run) if name.startswith("onnxruntime::")}
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +46,7 @@ def test_the_result_and_its_code_put_the_engine_to_work(found):
     expected = step()
     assert not engine_rows(step) and result.difference < 1e-4
     result.apply()
+    assert "aten::linear" not in operators_of(step)
     assert_close(step().logits, expected.logits)
     assert engine_rows(step)
     result.undo()
