@@ -64,6 +64,7 @@ class Offer:
     path: str = ""
     exports: int = 0
     answers: int = 0
+    """The user's calls that it has answered, at the precision that was asked for."""
     parts: Changes = field(default_factory=Changes)
     """The handlers of inner modules, where the whole did not export."""
     by_form: dict[Form, _Served | None] = field(default_factory=dict)
@@ -79,15 +80,17 @@ def offer_on(module: nn.Module, remedy: str, recipe: Recipe, changes: Changes) -
     return offer
 
 
-def put_in_place(root: nn.Module, export: Export, remedy: str, offer: Offer) -> None:
-    """`offer` is the root's."""
+def put_in_place(
+    root: nn.Module, export: Export, remedy: str, offer: Offer, recipe: Recipe
+) -> None:
+    """`offer` is the root's, and `recipe` the one that the export was made by."""
     offers = {"": offer}
     for program in export.programs:
         if program.path not in offers:
             part = root.get_submodule(program.path)
             offers[program.path] = offer_on(part, remedy, offer.recipe, offer.parts)
         name = type(root.get_submodule(program.path)).__name__
-        loaded = LoadedProgram(program, offer.recipe, name)
+        loaded = LoadedProgram(program, recipe, name)
         offers[program.path].programs[program.interface.call] = loaded
         # Now, so that the first call is not held up. That call reports a failure.
         with suppress(Exception):
@@ -145,6 +148,8 @@ class InEngine(Handler):
             args, kwargs = call.made_again()
             with torch.no_grad():
                 self.run(lambda *_, **__: None, *args, **kwargs)
+            for offer in self.options.values():
+                offer.answers = 0
 
     def _needs_gradient(self, inputs: list[Tensor]) -> bool:
         if self._state is None:
@@ -191,18 +196,19 @@ class InEngine(Handler):
 
     def _export(self, remedy: str, offer: Offer, args: Any, kwargs: Any) -> None:
         offer.exports += 1
-        found = elsewhere.cached_export(self.module, args, kwargs, offer.recipe)
-        if found is None and offer.recipe.is_calibrated(self.module):
-            offer.recipe = offer.recipe.unrounded()
+        found = elsewhere.cached_export(self.module, args, kwargs, recipe := offer.recipe)
+        if found is None and recipe.is_calibrated(self.module):
+            recipe = recipe.unrounded()
+            found = elsewhere.cached_export(self.module, args, kwargs, recipe)
             _warn(offer, "stays in float32: int8 is calibrated by dl.optimize. Use result.save()")
         try:
-            found = found or elsewhere.new_export(self.module, args, kwargs, offer.recipe)
+            found = found or elsewhere.new_export(self.module, args, kwargs, recipe)
         except TrialError as error:
             _warn(offer, f"is not used, because exporting failed: {error}")
             return
         if not found.programs:
             _warn(offer, f"is not used, because {found.refusals['']}")
-        put_in_place(self.module, found, remedy, offer)
+        put_in_place(self.module, found, remedy, offer, recipe)
 
     def _is_time_to_check(self) -> bool:
         if self._state is not None:
@@ -242,7 +248,9 @@ class InEngine(Handler):
             return expected.result
         if (outputs := self._outputs(call, fit, offer, served)) is None:
             return expected.result
-        if words := disagreement(expected, outputs, fit, program.interface, offer.recipe.precision):
+        if words := disagreement(
+            expected, outputs, fit, program.interface, served.loaded.recipe.precision
+        ):
             offer.by_form[call.form] = None
             _warn(offer, f"is not used for such calls, because {words}")
             return expected.result
@@ -268,7 +276,8 @@ class InEngine(Handler):
                 offer.by_form[call.form] = None
                 _warn(offer, f"is not used for such calls, because it failed: {error}")
             return None
-        offer.answers += outputs is not None
+        is_as_asked = served.loaded.recipe.precision is offer.recipe.precision
+        offer.answers += is_as_asked and outputs is not None
         return outputs
 
 

@@ -42,7 +42,7 @@ class LoadedProgram:
     """It loads what it needs when a call first needs it, for torch's number of threads."""
 
     def __init__(self, program: Program, recipe: Recipe, name: str = "") -> None:
-        self.program, self._recipe = program, recipe
+        self.program, self.recipe = program, recipe
         self.fit = lru_cache(256)(program.interface.sizes.checker())
         self._name = f"{recipe.engine.name}::{name}"
         self._types = [getattr(torch, one) for one in program.interface.output_types]
@@ -53,11 +53,11 @@ class LoadedProgram:
         self._rest = runtime.rest if runtime else lambda: None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return LoadedProgram, (self.program, self._recipe, self._name.partition("::")[2])
+        return LoadedProgram, (self.program, self.recipe, self._name.partition("::")[2])
 
     def like(self, program: Program) -> "LoadedProgram":
         """For another way to run the same files, without loading them again."""
-        twin = LoadedProgram(program, self._recipe)
+        twin = LoadedProgram(program, self.recipe)
         twin._sessions, twin._threads = self._sessions, self._threads
         return twin
 
@@ -66,7 +66,7 @@ class LoadedProgram:
             self._sessions, self._staged, self._threads = {}, {}, threads
         if (session := self._sessions.get(fixed)) is None:
             Process.has_run_an_engine = True
-            session = self._sessions[fixed] = self._recipe.engine.load(self._loading(fixed))
+            session = self._sessions[fixed] = self.recipe.engine.load(self._loading(fixed))
         return session
 
     def run(self, call: Parts, fit: Fit) -> list[Tensor] | None:
@@ -139,7 +139,7 @@ class LoadedProgram:
             shapes = [list(islice(left, rank)) for rank in interface.input_ranks[:given]]
             numbers = list(left)
             shapes += [[numbers[place]] for place in interface.counters]
-        return Loading(folder, interface, self._recipe.precision, self._threads, shapes)
+        return Loading(folder, interface, self.recipe.precision, self._threads, shapes)
 
     def _operator_times(
         self, inputs: list[Tensor], outputs: list[Tensor], fixed: tuple[int, ...] | None
@@ -147,5 +147,5 @@ class LoadedProgram:
         # The profile then has the call without its parts.
         with suppress(Exception):
             spare = [torch.empty_like(one) for one in outputs]
-            return self._recipe.engine.operator_times(self._loading(fixed), inputs, spare)
+            return self.recipe.engine.operator_times(self._loading(fixed), inputs, spare)
         return {}

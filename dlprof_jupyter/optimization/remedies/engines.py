@@ -152,7 +152,8 @@ class EngineRemedy(Remedy):
             offer = offers[path] = offer_on(subject.module(path), self.name, recipe, changes)
             offer.path, offer.to_export = path, None if artifact.to_export is None else [*labels]
         for one in artifact.made:
-            put_in_place(module := subject.module(one.path), one, self.name, offers[one.path])
+            module, offer = subject.module(one.path), offers[one.path]
+            put_in_place(module, one, self.name, offer, offer.recipe)
             if (call := artifact.rehearsals.get(one.label)) and (
                 handler := handler_of(module, InEngine)
             ):
