@@ -55,10 +55,12 @@ def choices_of(found: SearchResult) -> list[Choice]:
 
 def attempts(winners: Plans) -> Iterator[Plans]:
     """What fails on the job's own range of batches is tried again without its bolder parts."""
-    plain = {position: keeping(found, _is_plain) for position, found in winners.items()}
-    is_same = all(plain[position] is found for position, found in winners.items())
-    for plans in (winners,) if is_same else (winners, plain):
-        if any(found.plan for found in plans.values()):
+    unrounded = {position: found.unrounded or found for position, found in winners.items()}
+    plain = {position: keeping(found, _is_plain) for position, found in unrounded.items()}
+    tried: list[object] = []
+    for plans in (winners, unrounded, plain):
+        if any(settings := [found.plan for found in plans.values()]) and settings not in tried:
+            tried.append(settings)
             yield plans
 
 

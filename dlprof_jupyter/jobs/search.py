@@ -97,12 +97,7 @@ class _JobSearch:
             race = JobRace(self.snapshot, seen, self.request.quality is not None)
             around = self._search_outside(race, models[0].position, outside)
             winners = self._search_each(seen, models, stand_ins)
-        first = winners[models[0].position]
-        winners[models[0].position] = first._replace(
-            plan=around.plan | first.plan,
-            artifacts=around.artifacts | first.artifacts,
-            trials=around.trials + first.trials,
-        )
+        winners[models[0].position] = _joined(around, winners[models[0].position])
         return replace(self._proved(race, winners), batch_sizes=sizes)
 
     def _looked(self, scout: Hosted[Scout]) -> JobSeen:
@@ -252,6 +247,15 @@ class _JobSearch:
 
     def _subject(self, position: int) -> Subject:
         return Subject(self.job, self.parts[position], None)
+
+
+def _joined(around: SearchResult, found: SearchResult) -> SearchResult:
+    return found._replace(
+        plan=around.plan | found.plan,
+        artifacts=around.artifacts | found.artifacts,
+        trials=around.trials + found.trials,
+        unrounded=found.unrounded and _joined(around, found.unrounded),
+    )
 
 
 def _is_for_all(choice: Choice) -> bool:

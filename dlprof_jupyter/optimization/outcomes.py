@@ -72,6 +72,8 @@ class SearchResult(NamedTuple):
     gap: Gap = Gap()
     scores: Scores | None = None
     trains: bool = False
+    unrounded: "SearchResult | None" = None
+    """The winner before lower precision was added, if it was."""
 
 
 class Extent(Enum):

@@ -44,6 +44,7 @@ class RemedySearch:
         self._set_aside: Choice | None = None
         self._choices: dict[str, Choice] = {}
         self._original = self._best = runner.original()
+        self._unrounded: ReadyCopy | None = None
         self._step_seconds, self._overall = runner.step_seconds, 1.0
         wanted = max(2 * _SHORTEST_RACE, _PROOF_STEPS * self._step_seconds)
         self._proof_seconds = min(deadline.left / 4, wanted) if steps_ahead is None else 0
@@ -138,7 +139,12 @@ class RemedySearch:
     def _result(self) -> SearchResult:
         proof = self._proof() if self._steps_ahead is None else None
         is_kept = self._steps_ahead is not None or (proof and proof.wins)
-        best = self._best if is_kept else self._original
+        result = self._result_of(self._best if is_kept else self._original, proof)
+        if self._unrounded and is_kept:
+            return result._replace(unrounded=self._result_of(self._unrounded, None))
+        return result
+
+    def _result_of(self, best: ReadyCopy, proof: Speedup | None) -> SearchResult:
         return SearchResult(
             plan={one.remedy.name: one.settings for one in best.choices},
             artifacts={one.remedy.name: one.artifact for one in best.choices},
@@ -334,6 +340,8 @@ class RemedySearch:
             is_kept = trial.outcome is Outcome.KEPT
             self._runner.dismiss(self._best if is_kept else rival)
             if is_kept and trial.timing:
+                is_lossy = tolerance_of(rival.choices).is_lossy
+                self._unrounded = (self._unrounded or self._best) if is_lossy else None
                 self._best, self._step_seconds = rival, trial.timing.candidate_ms / 1e3
                 self._overall = trial.overall
 
