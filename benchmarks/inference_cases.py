@@ -9,7 +9,7 @@ import transformers
 
 from benchmarks.real_jobs import COMMON
 
-_shared: dict[str, Any] = {}
+_shared: dict[str, Any] = {"__name__": "made_up_data"}
 exec(COMMON, _shared)
 reviews = _shared["reviews"]
 

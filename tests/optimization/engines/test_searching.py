@@ -1,6 +1,7 @@
 """Engines in dl.optimize, and what can be done with its result."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -86,12 +87,15 @@ def test_saving_again_keeps_the_users_files(found, tmp_path):
         found[2].save(tmp_path / "notes.txt")
 
 
+_RULES = re.compile(r'"outputs":\s*\[\s*\[')
+
+
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
         (lambda plan: plan.unlink(), "holds no plan"),
         (lambda plan: plan.write_text(plan.read_text()[:200]), "is damaged"),
-        (lambda plan: plan.write_text(plan.read_text().replace(" <= ", ".real <= ")), "arithmetic"),
+        (lambda plan: plan.write_text(_RULES.sub(r'\g<0>"a.b",', plan.read_text())), "arithmetic"),
         (lambda plan: plan.write_text(json.dumps({"format": 99})), "newer"),
         (lambda plan: shutil.rmtree(next(plan.parent.glob("onnx*"))), "is missing"),
     ],
