@@ -59,7 +59,7 @@ class Runner:
         torch.set_grad_enabled(False)
         self.case = case = CASES[name]
         self.model, batch = model_of(case), case.data(case.name, size, 0)
-        self.run = partial(self.model, **batch)
+        self.run, self.by_threads = partial(self.model, **batch), {}
         if way == "ours":
             dl.apply_remedies(model=self.model, saved=folder / "plan")
         elif way == "compile":
@@ -68,10 +68,16 @@ class Runner:
         elif way != "eager":
             make = {"onnxruntime": onnxruntime_run, "openvino": openvino_run}[way]
             arrays = {key: one.numpy() for key, one in batch.items()}
-            runs = [make(folder / "peer.onnx", arrays, n) for n in {1, torch.get_num_threads()}]
+            counts = {1, torch.get_num_threads()}
+            self.by_threads = {n: make(folder / "peer.onnx", arrays, n) for n in counts}
+            self.run = self.by_threads[1]
+        sample(self.run, 0.1, fewest=2)
+
+    def choose_threads(self) -> None:
+        """With nothing else running: beside a process that still compiles, one thread would win."""
+        if runs := list(self.by_threads.values()):
             times = least_ms_in_turns(runs)
             self.run = runs[times.index(min(times))]
-        sample(self.run, 0.3, fewest=3)
 
     def block(self) -> float:
         return block_ms(self.run, 0.2)
@@ -91,7 +97,9 @@ def times_of(name, size, ways, folder, with_answers):
             copy.start(importable.Runner.block)
         for copy in copies.values():
             copy.result()
-        times, deadline = {way: [] for way in ways}, Deadline(15)
+        for copy in copies.values():
+            copy.call(importable.Runner.choose_threads)
+        times, deadline = {way: [] for way in ways}, Deadline(10)
         while (rounds := len(times["ours"])) < 11 or deadline.left:
             for way in ways[:: 1 if rounds % 2 else -1]:
                 times[way].append(copies[way].call(importable.Runner.block))
