@@ -79,4 +79,9 @@ CASES = {
 
 
 def model_of(case: Case) -> torch.nn.Module:
-    return getattr(transformers, case.kind).from_pretrained(case.name, dtype=torch.float32).eval()
+    model = getattr(transformers, case.kind).from_pretrained(case.name, dtype=torch.float32)
+    for name, weight in model.named_parameters():
+        # Only training reads it. The checkpoint lacks it, so it would differ between processes.
+        if name.endswith("masked_spec_embed"):
+            weight.data.zero_()
+    return model.eval()
