@@ -59,9 +59,9 @@ def own_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def engines_only_where_asked_for(request, monkeypatch):
-    """Exporting would add a minute to every search on a step of inference."""
+    """Exporting would add a minute to every search, and the tuned kernels one more race."""
     if not request.node.get_closest_marker("engines"):
-        others = {name: remedy for name, remedy in REMEDIES.items() if not remedy.family}
+        others = {n: one for n, one in REMEDIES.items() if not (one.family or one.acts_on_process)}
         monkeypatch.setattr("dlprof_jupyter.optimization.request.REMEDIES", others)
 
 

@@ -185,7 +185,7 @@ class _JobSearch:
                 deadline = whole.share(weights[0] / sum(weights))
                 ahead = steps / done if done else math.inf
                 in_force = [
-                    c for one in results.values() for c in choices_of(one) if _is_for_all(c)
+                    c for one in results.values() for c in choices_of(one) if _is_for_all(c.remedy)
                 ]
                 is_free = model is models[-1] and not any(one.plan for one in results.values())
                 searcher = partial(
@@ -213,7 +213,7 @@ class _JobSearch:
     ) -> SearchResult:
         request = self.request
         remedies = [one for one in request.remedies if not one.looks_into_step]
-        remedies = [one for one in remedies if is_first or one.stage is not Stage.PROCESS]
+        remedies = [one for one in remedies if is_first or not _is_for_all(one)]
         earlier = EarlierSearch(self.parts[model.position], model.first_kind, request)
         with pool_like_the_caller(self.deadline) as pool:
             runner = Runner(pool, stand_in, judge, in_force=in_force)
@@ -258,5 +258,5 @@ def _joined(around: SearchResult, found: SearchResult) -> SearchResult:
     )
 
 
-def _is_for_all(choice: Choice) -> bool:
-    return choice.remedy.stage is Stage.PROCESS
+def _is_for_all(remedy: Remedy) -> bool:
+    return remedy.stage is Stage.PROCESS or remedy.acts_on_process

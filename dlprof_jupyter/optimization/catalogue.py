@@ -25,6 +25,7 @@ from dlprof_jupyter.optimization.remedies.prepack import Prepack
 from dlprof_jupyter.optimization.remedies.scheduler import Scheduler
 from dlprof_jupyter.optimization.remedies.split_linear import SplitLinear
 from dlprof_jupyter.optimization.remedies.threads import ThreadCount
+from dlprof_jupyter.optimization.remedies.tuned_kernels import TunedKernels
 from dlprof_jupyter.optimization.remedies.winograd import Winograd
 from dlprof_jupyter.optimization.remedy import Choice, Remedy
 from dlprof_jupyter.optimization.saving import restored
@@ -38,6 +39,7 @@ REMEDIES: dict[str, Remedy] = {
         CutBackward(),
         FusedOptimizer(),
         FasterFocalLoss(),
+        TunedKernels(),
         Bf16(),
         Winograd(),
         ChannelsLast(),

@@ -63,6 +63,8 @@ class Remedy:
     trial_cost: ClassVar[float] = 1
     """How long its trial takes, beside the usual one."""
     needs_model: ClassVar[bool] = True
+    acts_on_process: ClassVar[bool] = False
+    """Whether it changes the operators of every model, so that it is searched only once."""
     looks_into_step: ClassVar[bool] = False
     """Whether it acts on what the step reaches outside the model. It may get an empty survey."""
     excludes: ClassVar[Collection[str | Stage]] = ()

@@ -303,7 +303,7 @@ class RemedySearch:
         if (kept := self._engine_with_all_calls()) is None:
             return
         engine = kept.remedy
-        if remedy.stage is Stage.LAYERS or remedy.name in engine.excludes:
+        if remedy.stage is Stage.LAYERS or remedy.acts_on_process or remedy.name in engine.excludes:
             raise NotApplicable(f"{engine.name} runs all of the model's layers")
         if remedy.stage is Stage.GRAPH and engine.consent not in (None, remedy.consent):
             raise NotApplicable(f"compiling is slow, and {engine.name} computes with fewer bits")

@@ -23,6 +23,9 @@ def keep_linear_remedies(model: nn.Module, graph: fx.GraphModule, inputs: Sequen
     """For a graph from Dynamo, whose inputs include the weights."""
     handlers = (handler_of(one, Linear) for one in model.modules())
     by_weight = {id(one.module.weight): one for one in handlers if one}
+    # All of them, since this graph may also serve a block with other weights.
+    layers = (one.module for one in by_weight.values() if is_plain_float(one.module.weight))
+    _layers.update({address_of(one.weight): one for one in layers})
     given = dict(zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=False))
     for node in list(graph.graph.nodes):
         if node.target is functional.linear and len(node.args) == 3:
@@ -38,7 +41,6 @@ def keep_linear_remedies(model: nn.Module, graph: fx.GraphModule, inputs: Sequen
             continue
         if result.requires_grad and "onednn_linear" not in handler.options:
             continue
-        _layers[address_of(given[weight])] = handler.module
         with graph.graph.inserting_before(node):
             if node.target is torch.addmm:
                 weight = graph.graph.call_method("t", (weight,))

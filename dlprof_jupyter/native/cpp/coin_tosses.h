@@ -1,0 +1,111 @@
+// Dropout's mask. It holds the very numbers that torch's Mersenne twister would give, made in
+// vectors.
+#pragma once
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/bernoulli_native.h>
+#include <ATen/ops/empty_cpu_dispatch.h>
+
+#include "tensors.h"
+#include "vectors.h"
+
+namespace dlprof {
+namespace {
+
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+template <typename Word>
+DLPROF_INLINE Word words_at(const uint32_t* from) {
+  Word words;
+  std::memcpy(&words, from, sizeof words);
+  return words;
+}
+
+// The constants are those of MT19937 (Matsumoto and Nishimura, 1998).
+template <typename Word>
+DLPROF_INLINE void twist(uint32_t* own, const uint32_t* next, const uint32_t* far) {
+  const Word joined = (words_at<Word>(own) & 0x80000000) | (words_at<Word>(next) & 0x7fffffff);
+  const Word made = words_at<Word>(far) ^ (joined >> 1) ^ (-(joined & 1) & 0x9908b0df);
+  std::memcpy(own, &made, sizeof made);
+}
+
+constexpr int kState = 624, kFar = 397;
+
+void advance(uint32_t* state) {
+  for (auto [at, end, offset] :
+       {std::array{0, kState - kFar, kFar}, {kState - kFar, kState - 1, kFar - kState}}) {
+    for (; at + kLanes <= end; at += kLanes)
+      twist<Words>(state + at, state + at + 1, state + at + offset);
+    for (; at < end; ++at) twist<uint32_t>(state + at, state + at + 1, state + at + offset);
+  }
+  twist<uint32_t>(state + kState - 1, state, state + kFar - 1);
+}
+
+// Writes up to a vector beyond `count`.
+void draw(at::mt19937_data_pod& engine, uint32_t* words, int64_t count) {
+  for (int64_t done = 0; done < count;) {
+    if (engine.left_ == 1)
+      advance(engine.state_.data()), engine.left_ = kState + 1, engine.next_ = 0;
+    const int64_t taken = std::min<int64_t>(engine.left_ - 1, count - done);
+    std::copy_n(engine.state_.data() + engine.next_, taken, words + done);
+    engine.left_ -= taken, engine.next_ += taken, done += taken;
+  }
+  for (int64_t at = 0; at < count; at += kLanes) {
+    Words some = words_at<Words>(words + at);
+    some ^= some >> 11;
+    some ^= (some << 7) & 0x9d2c5680;
+    some ^= (some << 15) & 0xefc60000;
+    some ^= some >> 18;
+    std::memcpy(words + at, &some, sizeof some);
+  }
+}
+
+// torch takes two words for each toss, and compares their last 53 bits with the chance.
+template <typename Number>
+void toss(Number* results, int64_t count, double chance, at::CPUGeneratorImpl& generator) {
+  constexpr int64_t kAtOnce = 1024;
+  const int64_t limit = std::ceil(std::ldexp(chance, 53));
+  const Number outcomes[] = {Number(0), Number(1)};
+  std::lock_guard lock(generator.mutex_);
+  at::mt19937 twister = generator.engine();
+  at::mt19937_data_pod engine = twister.data();
+  uint32_t words[2 * kAtOnce + kLanes] = {};
+  for (; count > 0; count -= kAtOnce, results += kAtOnce) {
+    const int64_t some = std::min(count, kAtOnce);
+    draw(engine, words, 2 * some);
+    for (int64_t at = 0; at < some; ++at)
+      results[at] = outcomes[(int64_t(words[2 * at] & 0x1fffff) << 32 | words[2 * at + 1]) < limit];
+  }
+  twister.set_data(engine);
+  generator.set_engine(twister);
+}
+
+Tensor& bernoulli_(Tensor& mask, double chance, std::optional<at::Generator> given) {
+  const at::Generator& generator =
+      given && given->defined() ? *given : at::detail::getDefaultCPUGenerator();
+  auto* source = dynamic_cast<at::CPUGeneratorImpl*>(generator.unsafeGetGeneratorImpl());
+  const auto type = mask.scalar_type();
+  if (!source || !mask.is_contiguous() || mask.numel() < 256 || !(chance >= 0 && chance <= 1))
+    return at::native::bernoulli_(mask, chance, given);
+  if (type == at::kFloat)
+    toss(mask.mutable_data_ptr<float>(), mask.numel(), chance, *source);
+  else if (type == at::kBFloat16)
+    toss(mask.mutable_data_ptr<at::BFloat16>(), mask.numel(), chance, *source);
+  else if (type == at::kBool)
+    toss(mask.mutable_data_ptr<bool>(), mask.numel(), chance, *source);
+  else
+    at::native::bernoulli_(mask, chance, given);
+  return mask;
+}
+
+// Some builds of torch draw their masks from MKL instead.
+bool tosses_like_torch() {
+  at::Generator ours = at::detail::createCPUGenerator(1),
+                torchs = at::detail::createCPUGenerator(1);
+  Tensor first = at::cpu::empty({1000}, at::kFloat), second = at::cpu::empty({1000}, at::kFloat);
+  return bernoulli_(first, 0.3, ours).equal(at::native::bernoulli_(second, 0.3, torchs)) &&
+         ours.get_state().equal(torchs.get_state());
+}
+
+}  // namespace
+}  // namespace dlprof

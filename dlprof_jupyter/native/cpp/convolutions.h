@@ -1,0 +1,221 @@
+// Pointwise and depthwise convolutions, forward and backward, in our kernels where those are
+// faster.
+#pragma once
+
+#include <ATen/ops/convolution_backward_compositeexplicitautograd_dispatch.h>
+#include <ATen/ops/convolution_compositeexplicitautograd_dispatch.h>
+#include <ATen/ops/zeros.h>
+
+#include "products.h"
+#include "windows.h"
+
+namespace dlprof {
+namespace {
+
+constexpr auto kLast = at::MemoryFormat::ChannelsLast;
+using Gradients = std::tuple<Tensor, Tensor, Tensor>;
+
+class Convolution {
+ public:
+  // Nothing for any other kind, and for arguments that torch would refuse.
+  static std::optional<Convolution> of(const Tensor& images, const Tensor& weight,
+                                       at::IntArrayRef stride, at::IntArrayRef padding,
+                                       at::IntArrayRef dilation, bool transposed, int64_t groups) {
+    if (transposed || !is_plain_float(images) || !is_plain_float(weight) || images.dim() != 4 ||
+        weight.dim() != 4 || stride.size() != 2 || padding.size() != 2 || dilation.size() != 2 ||
+        images.size(1) != weight.size(1) * groups ||
+        at::globalContext().deterministicAlgorithms() || !at::globalContext().userEnabledMkldnn())
+      return {};
+    Convolution made{images, weight};
+    bool is_pointwise = groups == 1;
+    for (int n : {0, 1}) {
+      const Axis axis = made.axes[n] = {images.size(2 + n), weight.size(2 + n), stride[n],
+                                        padding[n], dilation[n]};
+      if (axis.stride < 1 || axis.padding < 0 || axis.dilation < 1) return {};
+      if (axis.size + 2 * axis.padding <= axis.dilation * (axis.kernel - 1)) return {};
+      is_pointwise &= axis.kernel == 1 && axis.stride == 1 && axis.padding == 0;
+    }
+    made.is_last =
+        images.suggest_memory_format() == kLast || weight.suggest_memory_format() == kLast;
+    made.is_depthwise =
+        made.is_last && weight.size(1) == 1 && weight.size(0) == groups && groups >= kLanes;
+    return (is_pointwise || made.is_depthwise) ? std::optional(made) : std::nullopt;
+  }
+
+  std::array<int64_t, 4> shape() const {
+    return {images.size(0), weight.size(0), axes[0].outputs(), axes[1].outputs()};
+  }
+
+  // Way 0 is `in_torch`, and way 1 is `ours`.
+  template <typename InTorch, typename Ours>
+  auto fastest(int64_t purpose, InTorch in_torch, Ours ours) const {
+    const int64_t pixels = images.numel() / images.size(1);
+    const Tuner::Key key{-1 - 2 * purpose - is_last,
+                         size_class(pixels),
+                         weight.size(0),
+                         weight.size(1),
+                         weight.size(2) * weight.size(3),
+                         axes[0].stride,
+                         is_last ? 0 : size_class(images.size(0))};
+    decltype(ours()) result;
+    tuner.run(key, 2, 1, pixels, [&](int way) { return result = way ? ours() : in_torch(), true; });
+    return result;
+  }
+
+  Tensor forward(const Tensor& bias) const {
+    Tensor result = empty(shape());
+    if (is_depthwise)
+      filter(dense(images), bias.defined() ? bias.contiguous() : bias, false, result);
+    else
+      mix_channels(dense(images), matrix().transposed(), bias, result);
+    return result;
+  }
+
+  Gradients backward(const Tensor& given, std::array<bool, 3> wanted) const {
+    const Tensor upstream = dense(given);
+    Tensor of_images, of_weight;
+    if (wanted[0] && is_depthwise)
+      filter(upstream, {}, true, of_images = empty(images.sizes()));
+    else if (wanted[0])
+      mix_channels(upstream, matrix(), {}, of_images = empty(images.sizes()));
+    if (wanted[1])
+      of_weight =
+          empty(weight.sizes()).copy_(is_depthwise ? of_filters(upstream) : of_matrix(upstream));
+    return {of_images, of_weight, wanted[2] ? upstream.sum({0, 2, 3}) : Tensor()};
+  }
+
+  const Tensor &images, &weight;
+  Axis axes[2];
+  bool is_last, is_depthwise;
+
+ private:
+  at::MemoryFormat layout() const { return is_last ? kLast : at::MemoryFormat::Contiguous; }
+  Source matrix() const {
+    return {weight.const_data_ptr<float>(), weight.stride(0), weight.stride(1)};
+  }
+  Tensor dense(const Tensor& tensor) const { return tensor.contiguous(layout()); }
+  Tensor empty(at::IntArrayRef sizes) const {
+    return at::cpu::empty(sizes, images.options(), layout());
+  }
+
+  // `matrix` leads from the channels of `from` to those of `result`.
+  void mix_channels(const Tensor& from, Source matrix, const Tensor& bias,
+                    const Tensor& result) const {
+    const int64_t batch = from.size(0), depth = from.size(1), channels = result.size(1),
+                  plane = from.size(2) * from.size(3);
+    const Source start =
+        bias.defined() ? Source{bias.const_data_ptr<float>(), 0, bias.stride(0)} : Source{};
+    const float* const given = from.const_data_ptr<float>();
+    float* const made = result.mutable_data_ptr<float>();
+    if (is_last)
+      return multiply({given, depth, 1}, matrix, {batch * plane, channels, depth},
+                      {made, channels, 1}, start);
+    for_batch(batch, [&](int64_t image) {
+      multiply(matrix.transposed(), {given + image * depth * plane, plane, 1},
+               {channels, plane, depth}, {made + image * channels * plane, plane, 1},
+               start.transposed());
+    });
+  }
+
+  Tensor of_matrix(const Tensor& upstream) const {
+    const Tensor given = dense(images);
+    const Tensor left = upstream.transpose(0, 1).flatten(1);
+    const Tensor right = given.transpose(0, 1).flatten(1).t();
+    const Tensor made = in_parts(left, right, {});
+    return (made.defined() ? made : at::cpu::mm(left, right)).view_as(weight);
+  }
+
+  void filter(const Tensor& from, const Tensor& bias, bool is_backward,
+              const Tensor& result) const {
+    const int64_t channels = weight.size(0);
+    const Tensor by_tap = weight.flatten(1).t().contiguous();
+    const Depthwise layer{by_tap.const_data_ptr<float>(),
+                          bias.defined() ? bias.const_data_ptr<float>() : nullptr, channels};
+    const Reach down(axes[0], is_backward), across(axes[1], is_backward);
+    float* const made = result.mutable_data_ptr<float>();
+    at::parallel_for(0, result.numel() / channels, parts_of(8192, channels),
+                     [&](int64_t begin, int64_t end) {
+                       Window window(from.const_data_ptr<float>(), channels, down, across, begin);
+                       layer.filter(window, end - begin, made + begin * channels);
+                     });
+  }
+
+  // Pixels are summed in parts: those can be shared out, and long sums in float32 would drift.
+  Tensor of_filters(const Tensor& upstream) const {
+    const Tensor given = dense(images);
+    const Reach down(axes[0]), across(axes[1]);
+    const int64_t channels = weight.size(0), taps = down.kernel * across.kernel,
+                  pixels = upstream.numel() / channels;
+    const int64_t each = std::min<int64_t>(4096, parts_of(pixels, at::get_num_threads()));
+    const Tensor parts = at::zeros({parts_of(pixels, each), taps, channels}, images.options());
+    float* const all_sums = parts.mutable_data_ptr<float>();
+    at::parallel_for(0, parts.size(0), 1, [&](int64_t begin, int64_t end) {
+      Window window(given.const_data_ptr<float>(), channels, down, across, begin * each);
+      for (int64_t part = begin; part < end; ++part)
+        for (int64_t pixel = part * each, last = std::min(pixels, pixel + each); pixel < last;
+             pixel += kPixelsAtOnce) {
+          const float *const *places = window.next(last - pixel),
+                             *gradient = upstream.const_data_ptr<float>() + pixel * channels;
+          float* const sums = all_sums + part * taps * channels;
+          if (last - pixel >= kPixelsAtOnce)
+            add_products<kPixelsAtOnce>(places, taps, gradient, channels, sums);
+          else
+            for (int64_t one = 0; one < last - pixel; ++one)
+              add_products<1>(places + one * taps, taps, gradient + one * channels, channels, sums);
+        }
+    });
+    return parts.sum(0).t().reshape_as(weight);
+  }
+
+  template <int Pixels>
+  static void add_products(const float* const* places, int64_t taps, const float* upstream,
+                           int64_t channels, float* sums) {
+    for_vectors(0, channels, [=](int64_t at, int64_t count) {
+      Floats factors[Pixels];
+      DLPROF_UNROLL for (int pixel = 0; pixel < Pixels; ++pixel) factors[pixel] =
+          load(upstream + pixel * channels + at, count);
+      for (int64_t tap = 0; tap < taps; ++tap) {
+        Floats total = load(sums + tap * channels + at, count);
+        DLPROF_UNROLL for (int pixel = 0; pixel < Pixels; ++pixel) total +=
+            factors[pixel] * load(places[pixel * taps + tap] + at, count);
+        store(sums + tap * channels + at, total, count);
+      }
+    });
+  }
+};
+
+Tensor convolution(const Tensor& images, const Tensor& weight,
+                   const std::optional<Tensor>& maybe_bias, at::IntArrayRef stride,
+                   at::IntArrayRef padding, at::IntArrayRef dilation, bool transposed,
+                   at::IntArrayRef output_padding, int64_t groups) {
+  auto in_torch = [&] {
+    return at::compositeexplicitautograd::convolution(images, weight, maybe_bias, stride, padding,
+                                                      dilation, transposed, output_padding, groups);
+  };
+  const Tensor bias = maybe_bias.value_or(Tensor());
+  const auto layer = Convolution::of(images, weight, stride, padding, dilation, transposed, groups);
+  if (!layer || (bias.defined() &&
+                 !(is_plain_float(bias) && bias.dim() == 1 && bias.size(0) == weight.size(0))))
+    return in_torch();
+  return layer->fastest(0, in_torch, [&] { return layer->forward(bias); });
+}
+
+Gradients convolution_backward(const Tensor& upstream, const Tensor& images, const Tensor& weight,
+                               at::OptionalIntArrayRef bias_sizes, at::IntArrayRef stride,
+                               at::IntArrayRef padding, at::IntArrayRef dilation, bool transposed,
+                               at::IntArrayRef output_padding, int64_t groups,
+                               std::array<bool, 3> wanted) {
+  auto in_torch = [&] {
+    return at::compositeexplicitautograd::convolution_backward(
+        upstream, images, weight, bias_sizes, stride, padding, dilation, transposed, output_padding,
+        groups, wanted);
+  };
+  const auto layer = Convolution::of(images, weight, stride, padding, dilation, transposed, groups);
+  if (!layer || !is_plain_float(upstream) || upstream.sizes() != at::IntArrayRef(layer->shape()))
+    return in_torch();
+  return layer->fastest(1 + wanted[0] + 2 * wanted[1], in_torch,
+                        [&] { return layer->backward(upstream, wanted); });
+}
+
+}  // namespace
+}  // namespace dlprof
