@@ -139,7 +139,7 @@ class _Writer:
         lines, threads = [], None
         for slot in slots:
             node = self._nodes[slot.operator]
-            is_tiny = max(self._operators[slot.operator].times.values()) < policy.TINY_MS
+            is_tiny = max(self._operators[slot.operator].times.values()) < policy.IN_PYTHON.tiny
             lines += [_WAIT.format(lock) for lock in waits[slot.operator]]
             if not is_tiny:
                 lines.append("if errors: return")

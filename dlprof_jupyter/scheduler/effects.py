@@ -12,6 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from dlprof_jupyter.torch_compat.operators import TorchDispatchMode, schema_of, written_names
 from dlprof_jupyter.torch_compat.trees import tensors_in
 
+NUMBERS = (int, float)
 _INPUTS, _RANDOM = "inputs", "random"
 # These are tagged as random even when their arguments turn the randomness off.
 _SOMETIMES_RANDOM = ("dropout", "attention", "lstm", "gru", "rnn")
@@ -22,6 +23,8 @@ class Effects:
     after: frozenset[int]
     alone: bool
     shapes: str
+    number: float | None
+    """Its value, if that is one."""
 
 
 def operator_nodes(module: fx.GraphModule) -> list[fx.Node]:
@@ -102,7 +105,8 @@ class _Observer(fx.Interpreter):
         if alone:
             after |= set(range(self._barrier or 0, place))
             self._barrier = place
-        self.effects.append(Effects(frozenset(after), alone, shapes))
+        number = result if isinstance(result, NUMBERS) else None
+        self.effects.append(Effects(frozenset(after), alone, shapes, number))
         return result
 
     def _memory(self, values: Any) -> Iterator[Hashable]:

@@ -25,7 +25,7 @@ class Learner:
     def __init__(self, pools: Pools, requested_pools: int | None) -> None:
         self._pools, self._topology = pools, read_topology()
         self.cores = policy.cores_for(torch.get_num_threads(), requested_pools, self._topology)
-        self._variants = policy.variants(self.cores, requested_pools, self._topology)
+        self._requested_pools = requested_pools
         self._passes: dict[str, Pass] = {}
         self._plans: list[Variant | None] = [None]
         self._race: Race | None = None
@@ -49,7 +49,8 @@ class Learner:
         turn = self._race.next_turn()
         if turn is None:
             self.variant, self.is_settled = self._plans[self._race.winner or 0], True
-            self._pools.retire_workers()
+            for one in self._passes.values():
+                one.executor.retire_threads()
             return (scheduled if self.variant else unscheduled)(*inputs)
         self.variant = self._plans[turn.plan]
         started = time.perf_counter()
@@ -71,6 +72,8 @@ class Learner:
             for direction in ("forward", "backward")
             if (one := self._passes.get(direction)) and one.operators is not None
         ]
+        if why := next(filter(None, (one.why_in_python for one in self._passes.values())), None):
+            note = f"Python issues the operators, which is slower: {note or why}."
         return GraphReport(name, self.cores, self.variant, plans, passes, note)
 
     def _knows_the_times(self) -> bool:
@@ -83,7 +86,10 @@ class Learner:
         passes = [one for one in self._passes.values() if one.operators is not None]
         projected: dict[Variant, float] = {}
         layouts = []
-        for variant in self._variants:
+        most_pools = min(one.executor.costs.most_pools for one in passes)
+        for variant in policy.variants(
+            self.cores, self._requested_pools, self._topology, most_pools
+        ):
             layout = [one.schedule(variant).stages for one in passes]
             if layout not in layouts:
                 layouts.append(layout)

@@ -9,11 +9,14 @@ from typing import Any
 import torch
 from torch import fx
 
+from dlprof_jupyter.native.loading import obstacle
 from dlprof_jupyter.scheduler import unused_outputs
+from dlprof_jupyter.scheduler.direct_call import direct_call
 from dlprof_jupyter.scheduler.effects import operator_nodes
 from dlprof_jupyter.torch_compat.graphs import (
     FakeTensor,
     RestartAnalysis,
+    Traced,
     takes_subgraphs,
     with_backward,
 )
@@ -40,27 +43,42 @@ def lower(module: fx.GraphModule, inputs: Sequence[Any], run_pass: RunPass) -> L
     if any(map(_holds_other_code, nodes)):
         return Lowered(None, "It has a checkpoint, control flow or a custom autograd function.")
 
-    changes_modes = any(map(_changes_modes, nodes))
-    has_backward = any(t.grad_fn is not None for t in tensors)
-    if not changes_modes and not has_backward:
-        # AOT autograd would add only its overhead.
-        return Lowered(lambda *given: run_pass("forward", module, list(given)))
+    needs_aot = any(map(_changes_modes, nodes)) or any(t.grad_fn is not None for t in tensors)
+
+    def in_python(why: str) -> Lowered:
+        return Lowered(lambda *given: run_pass("forward", module, list(given)), why)
+
+    # Inference goes through AOT autograd only for the ATen operators that native code needs.
+    if not needs_aot and (why := obstacle("executor")):
+        return in_python(why)
     try:
-        return Lowered(_through_aot(module, inputs, run_pass))
+        traced = with_backward(module, inputs, partial(_compiler, run_pass))
     except RestartAnalysis:
         raise
     except Exception as error:
         cause = str(error).strip().partition("\n")[0][:200]
-        return Lowered(None, f"AOT autograd cannot trace it: {type(error).__name__}: {cause}")
+        why = f"AOT autograd cannot trace it: {type(error).__name__}: {cause}"
+        return Lowered(None, why) if needs_aot else in_python(why)
+    if not needs_aot and traced.writes_inputs:
+        # AOT autograd moves such writes to the end, which is wrong if inputs come to overlap.
+        return in_python("the graph writes to its inputs or to the model")
+    return Lowered(_call_of(traced, run_pass))
 
 
-def _through_aot(module: fx.GraphModule, inputs: Sequence[Any], run_pass: RunPass) -> Any:
-    def compiler(direction: str, graph: fx.GraphModule, results: int | None) -> Any:
-        _drop_idle_views(graph, results if direction == "forward" else 0)
-        run = partial(run_pass, direction, graph)
-        return unused_outputs.pruning(run, graph) if direction == "backward" else run
+def _compiler(run_pass: RunPass, direction: str, graph: fx.GraphModule, results: int | None) -> Any:
+    _drop_idle_views(graph, results if direction == "forward" else 0)
+    run = partial(run_pass, direction, graph)
+    return unused_outputs.pruning(run, graph) if direction == "backward" else run
 
-    return unused_outputs.watching(with_backward(module, inputs, compiler))
+
+def _call_of(traced: Traced, run_pass: RunPass) -> Callable[..., Any]:
+    if traced.forward is None or traced.has_gradient is None:
+        return unused_outputs.watching(traced.call)
+    forward = partial(run_pass, "forward", traced.forward)
+    if (graph := traced.backward) is None:
+        return lambda *given: forward(list(given))
+    _drop_idle_views(graph, 0)
+    return direct_call(forward, partial(run_pass, "backward", graph), graph, traced.has_gradient)
 
 
 def _drop_idle_views(module: fx.GraphModule, results: int | None) -> None:

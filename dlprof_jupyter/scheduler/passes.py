@@ -1,18 +1,20 @@
 """One forward or backward graph: learning its operators' times, and running it under a plan."""
 
-import time
 from collections import defaultdict
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from dlprof_jupyter.scheduler import policy
-from dlprof_jupyter.scheduler.codegen import PassCode, generate
 from dlprof_jupyter.scheduler.effects import Effects, observe, operator_nodes
+from dlprof_jupyter.scheduler.executors import Executor, Run
+from dlprof_jupyter.scheduler.native_executor import NativeExecutor
+from dlprof_jupyter.scheduler.native_program import Unsupported
 from dlprof_jupyter.scheduler.planning import Schedule, TimedOperator, plan
 from dlprof_jupyter.scheduler.policy import Variant
 from dlprof_jupyter.scheduler.pools import Pools
+from dlprof_jupyter.scheduler.python_executor import PythonExecutor
 
 
 class Pass:
@@ -23,7 +25,10 @@ class Pass:
         self._samples: dict[int, list[list[float]]] = defaultdict(list)
         self._counts_left: list[int] = []
         self._schedules: dict[Variant, Schedule] = {}
-        self._code: dict[Variant, PassCode] = {}
+        self._runs: dict[Variant, Run] = {}
+        self._numbers: list[Any] = []
+        self.executor: Executor = PythonExecutor(module, pools)
+        self.why_in_python = ""
         self.operators: list[TimedOperator] | None = None
         """None until their times are known."""
 
@@ -31,35 +36,42 @@ class Pass:
         if self.operators is None:
             return self._learn(inputs)
         variant = variant or Variant(1, self._cores, True)
-        return self._pools.run(self._code.get(variant) or self.prepare(variant), variant, inputs)
+        return (self._runs.get(variant) or self.prepare(variant))(inputs)
 
     def schedule(self, variant: Variant) -> Schedule:
         assert self.operators is not None
         if variant not in self._schedules:
-            self._schedules[variant] = plan(self.operators, variant, self._cores)
+            costs = self.executor.costs
+            self._schedules[variant] = plan(self.operators, variant, self._cores, costs)
         return self._schedules[variant]
 
-    def prepare(self, variant: Variant) -> PassCode:
+    def prepare(self, variant: Variant) -> Run:
         assert self.operators is not None
-        use_threads = self._pools.openmp.use_threads
-        code = generate(self._module, self.operators, self.schedule(variant), use_threads)
-        self._code[variant] = code
-        return code
+        run = self.executor.prepared(self.operators, self.schedule(variant), variant)
+        self._runs[variant] = run
+        return run
 
     def _learn(self, inputs: list[Any]) -> Any:
+        numbers = [Tensor if isinstance(one, Tensor) else one for one in inputs]
         if self._effects is None:
-            result, self._effects = observe(self._module, inputs)
+            result, effects = observe(self._module, inputs)
+            try:
+                self.executor = NativeExecutor(self._module, numbers, effects)
+            except Unsupported as reason:
+                self.why_in_python = str(reason)
             # The two ends are always timed, and the climb goes on from the lower.
             self._counts_left = sorted({1, self._cores}) * policy.SAMPLES_PER_COUNT
+            self._effects, self._numbers = effects, numbers
             return result
+        if numbers != self._numbers:
+            return self._module.forward(*inputs)
         count, before = self._counts_left[-1], torch.get_num_threads()
-        timer = _TimingInterpreter(self._module)
         try:
             self._pools.openmp.use_threads(count)
-            result = timer.boxed_run(inputs)
+            result, times = self.executor.timed(inputs)
         finally:
             self._pools.openmp.use_threads(before)
-        self._samples[self._counts_left.pop()].append(timer.times)
+        self._samples[self._counts_left.pop()].append(times)
         if not self._counts_left:
             self._climb_or_finish(self._effects)
         return result
@@ -97,19 +109,3 @@ def _still_gains(fewer: list[float], more: list[float]) -> bool:
 
 def _kind(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
-
-
-class _TimingInterpreter(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule) -> None:
-        super().__init__(module)
-        self.extra_traceback = False
-        self.times: list[float] = []
-
-    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        started = time.perf_counter()
-        result = target(*args, **kwargs)
-        self.times.append(1e3 * (time.perf_counter() - started))
-        return result
-
-    def call_method(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.call_function(getattr(args[0], target), args[1:], kwargs)

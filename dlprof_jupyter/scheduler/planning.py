@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dlprof_jupyter.scheduler import policy
-from dlprof_jupyter.scheduler.policy import Variant
+from dlprof_jupyter.scheduler.policy import Costs, Variant
 
 
 @dataclass(frozen=True)
@@ -70,10 +70,12 @@ def best_counts(operators: Sequence[TimedOperator], most: int) -> dict[str, int]
     return counts
 
 
-def plan(operators: Sequence[TimedOperator], variant: Variant, cores: int) -> Schedule:
+def plan(
+    operators: Sequence[TimedOperator], variant: Variant, cores: int, costs: Costs
+) -> Schedule:
     """List scheduling of whole chains: the critical path first, each where it ends soonest."""
-    chains = _chains(operators)
-    layout = _ScheduleBuilder(operators, variant, cores)
+    chains = _chains(operators, costs.tiny)
+    layout = _ScheduleBuilder(operators, variant, cores, costs)
     narrow = np.array([layout.ms(chain, variant.threads) for chain in chains])
     urgency, follows = narrow.copy(), np.eye(len(chains), dtype=bool)
     for index in reversed(range(len(chains))):
@@ -96,8 +98,10 @@ def plan(operators: Sequence[TimedOperator], variant: Variant, cores: int) -> Sc
 
 
 class _ScheduleBuilder:
-    def __init__(self, operators: Sequence[TimedOperator], variant: Variant, cores: int) -> None:
-        self._operators, self._variant = operators, variant
+    def __init__(
+        self, operators: Sequence[TimedOperator], variant: Variant, cores: int, costs: Costs
+    ) -> None:
+        self._operators, self._variant, self._costs = operators, variant, costs
         self._all_threads = cores if variant.widens else variant.threads
         self._counts = {
             most: best_counts(operators, most) for most in (1, variant.threads, self._all_threads)
@@ -146,9 +150,9 @@ class _ScheduleBuilder:
         start = self._free_at[pool]
         for earlier in chain.before & self._ended.keys():
             where, end = self._ended[earlier]
-            start = max(start, end if where == pool else end + policy.HANDOVER_MS)
+            start = max(start, end if where == pool else end + self._costs.handover)
         if pool and not (self._open and self._open[pool]):
-            start = max(start, self._free_at[pool] + policy.STAGE_MS)
+            start = max(start, self._free_at[pool] + self._costs.stage)
         if pool >= self._variant.pools and chain.ms > policy.SMALL_MS:
             return np.inf, start, pool
         return start + self.ms(chain, self._pool_threads[pool]) * self._slowdown(pool), start, pool
@@ -164,7 +168,7 @@ class _ScheduleBuilder:
             return False
         shared = (sum(self._free_at[:pools]) + end - start + independent_ms) / pools
         alone = busy_until + self.ms(chain, self._all_threads) + independent_ms / pools
-        restart = policy.STAGE_MS if self._open and independent_ms else 0
+        restart = self._costs.stage if self._open and independent_ms else 0
         return alone + restart < max(end, shared, busy_until)
 
     def _slots(self, chain: _Chain, most: int, now: float, slowdown: float = 1) -> list[Slot]:
@@ -191,7 +195,7 @@ class _ScheduleBuilder:
         self._free_at = [max(self._free_at)] * len(self._free_at)
 
 
-def _chains(operators: Sequence[TimedOperator]) -> list[_Chain]:
+def _chains(operators: Sequence[TimedOperator], tiny_ms: float) -> list[_Chain]:
     """Joins runs without a fork, and tiny operators to their one neighbour. In running order."""
     chains = {
         index: _Chain([index], operator.ms(1), operator.alone, set(operator.after))
@@ -219,11 +223,11 @@ def _chains(operators: Sequence[TimedOperator]) -> list[_Chain]:
 
     # Each join keeps the number at which all its edges still point forwards.
     for index in list(chains):
-        if len(chains[index].before) == 1 and operators[index].ms(1) < policy.TINY_MS:
+        if len(chains[index].before) == 1 and operators[index].ms(1) < tiny_ms:
             (earlier,) = chains[index].before
             join(earlier, index, kept=earlier)
     for index in sorted(chains):
-        if len(chains[index].behind) == 1 and chains[index].ms < policy.TINY_MS:
+        if len(chains[index].behind) == 1 and chains[index].ms < tiny_ms:
             (later,) = chains[index].behind
             join(index, later, kept=later)
     for index in sorted(chains):

@@ -12,19 +12,11 @@ BACKWARD_PATIENCE = 10
 """Steps to wait for the backward graph's times, once the forward graph's are known."""
 
 # Planning, in milliseconds.
-TINY_MS = 0.015
-"""An operator this short goes with its neighbour."""
 SMALL_MS = 0.2
 """Work this short may run on a sibling hardware thread."""
 SIBLING_SLOWDOWN = 1.6
-HANDOVER_MS = 0.04
-"""From one pool's finishing a result to another's starting on it."""
-STAGE_MS = 0.04
-"""Starting the pools and joining them again."""
 SWITCH_MS = 0.005
 """Changing the thread count between two operators."""
-MOST_POOLS = 8
-"""Beyond this, pools mostly wait for Python's interpreter lock."""
 MOST_PLANS, PROMISING = 5, 1.25
 """So many plans are tried, unless projected to take this many times the best one's time."""
 
@@ -42,6 +34,24 @@ EARLY_RISK, LAST_RISK = 0.02, 0.3
 
 # Graphs with dynamic shapes learn each shape that keeps coming.
 SIGHTINGS, MOST_SHAPES = 3, 16
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Of an executor, in milliseconds."""
+
+    tiny: float
+    """An operator this short goes with its neighbour."""
+    handover: float
+    """From one pool's finishing a result to another's starting on it."""
+    stage: float
+    """Starting the pools and joining them again."""
+    most_pools: int
+
+
+# With more pools, Python's would mostly wait for its lock.
+IN_PYTHON = Costs(0.015, 0.04, 0.04, most_pools=8)
+IN_NATIVE_CODE = Costs(0.003, 0.004, 0.008, most_pools=32)
 
 
 @dataclass(frozen=True)
@@ -69,9 +79,11 @@ def cores_for(intra: int, requested_pools: int | None, topology: Topology) -> in
     return max(min(intra * pools, topology.usable), pools)
 
 
-def variants(cores: int, requested_pools: int | None, topology: Topology) -> list[Variant]:
+def variants(
+    cores: int, requested_pools: int | None, topology: Topology, most_pools: int
+) -> list[Variant]:
     if requested_pools is None:
-        counts = [n for n in (2, 3, 4, 6, MOST_POOLS) if n <= cores]
+        counts = [n for n in (2, 3, 4, 6, 8, 16, 32) if n <= min(cores, most_pools)]
     else:
         counts = [requested_pools] if requested_pools > 1 else []
     found = [Variant(1, cores, True), Variant(1, 1, False)]

@@ -95,7 +95,6 @@ class Pools:
         return code.outputs(shared)
 
     def retire_workers(self) -> None:
-        """Their OpenMP teams would go on counting against the cores, and slow everything else."""
         while self._workers:
             self._workers.popitem()[1].jobs.put(None)
 
@@ -103,7 +102,7 @@ class Pools:
         """False if OpenMP would not give the threads, as under OMP_THREAD_LIMIT."""
         openmp, lanes = self.openmp, len(job.lanes)
         # Resizing the team ends threads, which is worse than waking a few spare ones.
-        size = threads if lanes <= threads <= 2 * policy.MOST_POOLS else lanes
+        size = threads if lanes <= threads <= 2 * policy.IN_PYTHON.most_pools else lanes
         is_complete, self._job = True, job
         try:
             # Python delivers no interrupt between `try` and this call, so the join has its start.

@@ -30,24 +30,33 @@ def watching(forward: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+class Tangents:
+    """The incoming gradients of a backward graph, as AOT autograd calls them."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        inputs = module.graph.find_nodes(op="placeholder")
+        self.places = {node: place for place, node in enumerate(inputs) if "tangents" in node.name}
+        sources = {node: {place} for node, place in self.places.items()}
+        for node in module.graph.nodes:
+            sources.setdefault(node, set()).update(*(sources[one] for one in node.all_input_nodes))
+        self._fed_by = [sources.get(one) for one in tree_leaves(module.graph.output_node().args[0])]
+
+    def pruned(self, gradients: Sequence[Any], absent: set[int]) -> list[Any]:
+        pairs = zip(gradients, self._fed_by, strict=True)
+        return [None if places and places <= absent else gradient for gradient, places in pairs]
+
+
 def pruning(backward: Callable[[list[Any]], Any], module: fx.GraphModule) -> Any:
-    """`module` is the backward graph, whose incoming gradients AOT autograd calls tangents."""
-    inputs = module.graph.find_nodes(op="placeholder")
-    tangents = {node: place for place, node in enumerate(inputs) if "tangents" in node.name}
-    sources = {node: {place} for node, place in tangents.items()}
-    for node in module.graph.nodes:
-        sources.setdefault(node, set()).update(*(sources[one] for one in node.all_input_nodes))
-    fed_by = [sources.get(one) for one in tree_leaves(module.graph.output_node().args[0])]
+    tangents = Tangents(module)
 
     def call(given: list[Any]) -> Any:
         node = running_node()
         arrived = node.metadata.pop(_ARRIVED, None) if node else None
         # Zeros that really arrived could not be told from those that were filled in.
-        if arrived is None or len(arrived) >= len(tangents) or any(map(_is_zero, arrived)):
+        if arrived is None or len(arrived) >= len(tangents.places) or any(map(_is_zero, arrived)):
             return backward(given)
-        absent = {place for place in tangents.values() if _is_zero(given[place])}
-        pairs = zip(backward(given), fed_by, strict=True)
-        return [None if places and places <= absent else gradient for gradient, places in pairs]
+        absent = {place for place in tangents.places.values() if _is_zero(given[place])}
+        return tangents.pruned(backward(given), absent)
 
     return call
 

@@ -30,3 +30,13 @@ def has_saved_tensor_hooks() -> bool:
 def base_of(tensor: Tensor) -> Tensor:
     """What a view was taken from, or the tensor itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def without_base(tensor: Tensor) -> Tensor:
+    """For saving: a view holds its base, which may be an output and so hold the saver."""
+    return tensor.detach() if tensor._is_view() else tensor
+
+
+def release_saved_tensors(ctx: Any) -> None:
+    """Unless the graph is being retained."""
+    ctx.maybe_clear_saved_tensors()

@@ -28,6 +28,8 @@ def schedule(graphs: list[GraphReport], options: ViewOptions) -> Iterator[Block]
         yield Text(f"{graph.name} runs as Dynamo traced it: no plan was clearly faster.", "verdict")
     else:
         yield Text(f"{graph.name} runs under the plan “{graph.chosen}”.", "verdict")
+    if graph.note:
+        yield Text(graph.note)
     for one in graph.passes:
         if one.schedule and graph.chosen:
             yield _by_core(one, one.schedule, graph.chosen, graph.cores, options.dark)

@@ -15,8 +15,8 @@ def plant_clock():
 # No timing decides the plan, and even these small operators are spread.
 SCHEDULE = """import torch
 from dlprof_jupyter.scheduler import learner, policy
-policy.TINY_MS = policy.HANDOVER_MS = policy.STAGE_MS = 0
-policy.variants = lambda cores, pools, _: [policy.Variant(pools or 2, 1, False)]
+policy.IN_PYTHON = policy.IN_NATIVE_CODE = policy.Costs(0, 0, 0, 8)
+policy.variants = lambda cores, pools, *_: [policy.Variant(pools or 2, 1, False)]
 class PlanWins(learner.Race):
     def _judge(self):
         self.winner = 1 if all(self._turns) else None

@@ -27,8 +27,8 @@ class LastPlanWins(Race):
 def four_cores(monkeypatch):
     """The scheduler sees four cores with siblings, and spreads even the smallest operators."""
     monkeypatch.setattr(learner, "read_topology", lambda: Topology.uniform(4, siblings=2))
-    for name in ("TINY_MS", "HANDOVER_MS", "STAGE_MS"):
-        monkeypatch.setattr(policy, name, 0)
+    for name in ("IN_PYTHON", "IN_NATIVE_CODE"):
+        monkeypatch.setattr(policy, name, policy.Costs(0, 0, 0, 8))
     monkeypatch.setattr(policy, "SAMPLES_PER_COUNT", 1)
     before = torch.get_num_threads()
     torch.set_num_threads(4)
@@ -49,3 +49,9 @@ def force_plan(four_cores, monkeypatch):
 
     force(Variant(4, 1, False))
     return force
+
+
+@pytest.fixture(params=["native", "python"])
+def executor(request, monkeypatch):
+    monkeypatch.setenv("DLPROF_NATIVE", "1" if request.param == "native" else "0")
+    return request.param

@@ -1,13 +1,18 @@
 """Schedules and races from planted times."""
 
 import random
+from functools import partial
 
 import pytest
 
 from dlprof_jupyter.machine.topology import Topology
-from dlprof_jupyter.scheduler.planning import TimedOperator, best_counts, plan
-from dlprof_jupyter.scheduler.policy import Variant, cores_for, variants
+from dlprof_jupyter.scheduler import planning, policy
+from dlprof_jupyter.scheduler.planning import TimedOperator, best_counts
+from dlprof_jupyter.scheduler.policy import Variant, cores_for
 from dlprof_jupyter.scheduler.race import Race
+
+plan = partial(planning.plan, costs=policy.IN_NATIVE_CODE)
+variants = partial(policy.variants, most_pools=policy.IN_NATIVE_CODE.most_pools)
 
 
 def operator(ms, after=(), serial=0.2, kind="mm", alone=False):

@@ -117,7 +117,7 @@ def assert_same_as_eager(model, *inputs, steps=STEPS, wrap=lambda call: call, **
 
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("seed", range(4))
-def test_random_graphs_with_writes_views_and_randomness(force_plan, seed, training):
+def test_random_graphs_with_writes_views_and_randomness(force_plan, executor, seed, training):
     force_plan(PLANS[seed % len(PLANS)])
     with torch.set_grad_enabled(training):
         assert_same_as_eager(RandomGraph(seed), torch.randn(32, 32), torch.randn(32, 32), steps=12)
@@ -127,10 +127,11 @@ def test_random_graphs_with_writes_views_and_randomness(force_plan, seed, traini
 
 @pytest.mark.parametrize("plan", [ON_THE_TEAM, ON_WORKERS], ids=str)
 @pytest.mark.slow
-def test_training_co_runs_forward_and_backward(force_plan, plan):
+def test_training_co_runs_forward_and_backward(force_plan, executor, plan):
     force_plan(plan)
     assert_same_as_eager(Branches(), torch.randn(4, 4, 12, 12))
     assert co_runs(latest()) == [True, True]
+    assert ("DLPROF_NATIVE=0" in latest().note) if executor == "python" else not latest().note
     assert torch.get_num_threads() == 4
     blocks = build_report("schedule", ViewOptions())
     assert encoded(blocks)
@@ -245,7 +246,7 @@ def lookups(table, *indices):
 
 
 @pytest.mark.parametrize("plan", [ON_THE_TEAM, ON_WORKERS], ids=str)
-def test_an_error_in_any_pool_reaches_the_caller(force_plan, plan):
+def test_an_error_in_any_pool_reaches_the_caller(force_plan, executor, plan):
     force_plan(plan)
     scheduled, table = compiled(lookups), torch.randn(10, 64)
     good = [torch.randint(10, (50,)) for _ in range(4)]
@@ -260,6 +261,7 @@ def test_an_error_in_any_pool_reaches_the_caller(force_plan, plan):
 
 @pytest.mark.parametrize("plan", [ON_THE_TEAM, ON_WORKERS], ids=str)
 def test_an_interrupt_passes_and_leaves_the_pools_usable(force_plan, plan, monkeypatch):
+    monkeypatch.setenv("DLPROF_NATIVE", "0")
     force_plan(plan)
     model, images = Branches().eval().requires_grad_(False), torch.randn(4, 4, 12, 12)
     scheduled, run = assert_same_as_eager(model, images), pools._Job.run_elsewhere
@@ -333,7 +335,7 @@ def test_a_graph_that_cannot_be_scheduled_still_runs_and_says_why():
     assert "checkpoint" in build_report("schedule", ViewOptions())[-1].text
 
 
-def test_graph_breaks_changing_shapes_and_a_kept_graph():
+def test_graph_breaks_changing_shapes_and_a_kept_graph(executor):
     layer = nn.Linear(8, 8)
 
     def broken(x):
@@ -366,8 +368,8 @@ def test_a_real_race_ends_and_inter_takes_effect_without_compiling(monkeypatch):
     monkeypatch.setattr(threads.requested, "pools", None)
     for name, value in {"MOST_ROUNDS": 2, "MOST_BLOCK_STEPS": 1, "PROMISING": 1e9}.items():
         monkeypatch.setattr(policy, name, value)
-    for name in ("TINY_MS", "HANDOVER_MS", "STAGE_MS"):
-        monkeypatch.setattr(policy, name, 0)
+    for name in ("IN_PYTHON", "IN_NATIVE_CODE"):
+        monkeypatch.setattr(policy, name, policy.Costs(0, 0, 0, 8))
     scheduled, images = compiled(Branches()), torch.randn(4, 4, 12, 12)
     for wanted in (1, 3):
         threads.requested.pools = wanted

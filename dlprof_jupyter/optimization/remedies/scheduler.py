@@ -16,7 +16,7 @@ _WIDE_ENOUGH = 1.4
 class Scheduler(Compile):
     name = "scheduler"
     summary = "Branches run side by side."
-    backend = "dlprof"
+    backend, takes_blocks = "dlprof", False
     stacks_on, outdone_by = (), None
     saves = Shares(other=0.3)
 
