@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dlprof_jupyter.optimization.changes import Call, Handler, handler_of
-from dlprof_jupyter.optimization.layers import region
+from dlprof_jupyter.optimization.layers import conv_pair, region
 from dlprof_jupyter.optimization.layers.derived import Derived
 from dlprof_jupyter.optimization.layers.guards import (
     PLAIN_TYPES,
@@ -55,7 +55,7 @@ class Work(NamedTuple):
         if len(self.stages) == 1:
             outputs = _infer(self.stages[0], self.images)
         else:
-            outputs = _infer_by_rows(*self.stages, images=self.images)
+            outputs = _infer_pair(*self.stages, images=self.images)
         return _laid_out_like(self.images, outputs)
 
     def merging(self, **parts: Any) -> "Work":
@@ -79,7 +79,7 @@ class Convolution(Handler):
 
     - winograd: the tile, or 0 for none, by the number of pixels in the batch
     - fold_norm: the norm and perhaps the activation that come next
-    - fuse_depthwise: the pointwise convolution that comes next and the rows of a tile, or None
+    - fuse_depthwise: the pointwise convolution that comes next and the pixels of a tile, or None
     - prepack
     """
 
@@ -91,6 +91,7 @@ class Convolution(Handler):
         """What was merged on the last call."""
         self._alone: Derived[tuple[Tensor, Tensor | None]] = Derived()
         self._folded: Derived[tuple[Tensor, Tensor | None]] = Derived()
+        self._in_pair: Derived[tuple[Tensor, Tensor]] = Derived()
 
     @staticmethod
     def suits(module: nn.Module) -> bool:
@@ -180,6 +181,13 @@ class Convolution(Handler):
             return self._folded.get(sources, make, affine, packs, self.geometry)
         return self._alone.get([weight], make, self.geometry)[0] if packs else weight, bias
 
+    def for_pair(self, affine: Affine | None) -> tuple[Tensor, Tensor]:
+        conv = self.module
+        sources = [conv.weight] if conv.bias is None else [conv.weight, conv.bias]
+        return self._in_pair.get(
+            sources, lambda: conv_pair.packed(*self._scaled(affine), conv.groups), affine
+        )
+
     def _attempt(self, images: Any) -> Tensor | None:
         conv = self.module
         if not self.is_ready():
@@ -246,36 +254,24 @@ class Convolution(Handler):
         return weight * affine.scale[:, None, None, None], shift
 
 
-def _infer(stage: Merged, images: Tensor, padding: tuple[int, int] | None = None) -> Tensor:
+def _infer(stage: Merged, images: Tensor) -> Tensor:
     convolution, affine, limits = stage
     with torch.no_grad():
         weight, bias = convolution.prepared(affine, images)
-        if padding is None and (tile := convolution.tile_for(images)) and is_tame(images):
+        if (tile := convolution.tile_for(images)) and is_tame(images):
             outputs = winograd_conv2d(images, weight, bias, tile)
         else:
-            geometry = convolution.geometry
-            outputs = onednn.convolve(images, weight, bias, (padding or geometry[0], *geometry[1:]))
+            outputs = onednn.convolve(images, weight, bias, convolution.geometry)
         return outputs.clamp_(*limits) if limits else outputs
 
 
-def _infer_by_rows(first: Merged, pointwise: Merged, *, images: Tensor) -> Tensor:
+def _infer_pair(first: Merged, pointwise: Merged, *, images: Tensor) -> Tensor:
     """Each tile of the first one's output is used up while it is still in cache."""
-    conv, (_, rows) = first.convolution.module, first.convolution.options["fuse_depthwise"]
-    (above, beside), stride = map(int, conv.padding), conv.stride[0]
-    reach = conv.dilation[0] * (conv.weight.shape[2] - 1) + 1
-    padded = functional.pad(images, (0, 0, above, above)) if above else images
-    height, outputs = (padded.shape[2] - reach) // stride + 1, None
-    for image in range(len(images)):
-        for top in range(0, height, rows):
-            last = min(top + rows, height) - 1
-            part = padded[image : image + 1, :, top * stride : last * stride + reach]
-            done = _infer(pointwise, _infer(first, part, (0, beside)))
-            if outputs is None:
-                shape = (len(images), done.shape[1], height, done.shape[3])
-                outputs = torch.empty(shape, dtype=done.dtype, memory_format=torch.channels_last)
-            outputs[image : image + 1, :, top : last + 1] = done
-    assert outputs is not None
-    return outputs
+    conv, (_, pixels) = first.convolution.module, first.convolution.options["fuse_depthwise"]
+    if not conv_pair.takes(conv):
+        return _infer(pointwise, _infer(first, images))
+    layers = [(*one.convolution.for_pair(one.affine), one.limits) for one in (first, pointwise)]
+    return conv_pair.convolve(images, conv, layers, pixels)
 
 
 def _laid_out_like(images: Tensor, outputs: Tensor) -> Tensor:
