@@ -140,22 +140,24 @@ def lamb() -> None:
             for weight in weights:
                 weight.grad = torch.randn_like(weight)
             steps.append(optimizer(weights).step)
-        compare(f"LAMB, {name}", steps[0], steps[1], "3×")
+        compare(f"LAMB, {name}", steps[0], steps[1], "5×" if name == "bert" else "3×")
 
 
 def norm() -> None:
-    layer = nn.FrozenBatchNorm2d(256)
-    images = torch.randn(2, 256, *[8 if QUICK else 64] * 2, requires_grad=True)
-    upstream = torch.ones_like(images)
+    shape = (2, 256, *[8 if QUICK else 64] * 2)
+    images, skipped = (torch.randn(shape, requires_grad=True) for _ in range(2))
+    upstream, plain = torch.ones(shape), nn.FrozenBatchNorm2d(256)
 
     def usual(x: Tensor) -> Tensor:
-        scale = layer.weight * (layer.running_var + layer.eps).rsqrt()
-        return x * scale[:, None, None] + (layer.bias - layer.running_mean * scale)[:, None, None]
+        scale = plain.weight * (plain.running_var + plain.eps).rsqrt()
+        return x * scale[:, None, None] + (plain.bias - plain.running_mean * scale)[:, None, None]
 
-    def step(forward: Callable[[Tensor], Tensor]) -> None:
-        torch.autograd.grad(forward(images), images, upstream)
+    def step(forward: Callable[..., Tensor], *inputs: Tensor) -> Step:
+        return lambda: torch.autograd.grad(forward(*inputs), inputs, upstream)
 
-    compare("Frozen batch norm", partial(step, usual), partial(step, layer), "none")
+    compare("Frozen batch norm", step(usual, images), step(plain, images), "1×")
+    ends = (lambda x, other: usual(x).add_(other).relu_(), nn.FrozenBatchNorm2d(256, relu=True))
+    compare("With a residual and a ReLU", *(step(one, images, skipped) for one in ends), "1×")
 
 
 def main() -> None:

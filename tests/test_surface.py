@@ -54,7 +54,7 @@ SIGNATURES = {
     dl.Profile.save: "(path)",
     nn.sigmoid_focal_loss: "(inputs, targets, alpha=0.25, gamma=2, reduction='none')",
     nn.Lamb: "(params, lr=0.001, betas=(0.9, 0.999), eps=1e-06, weight_decay=0.01)",
-    nn.FrozenBatchNorm2d: "(num_features, eps=1e-05)",
+    nn.FrozenBatchNorm2d: "(num_features, eps=1e-05, *, relu=False)",
 }
 MEMBERS = {
     Projection: "projected_ms measured_ms efficiency coverage step_ms step_curve threads table "

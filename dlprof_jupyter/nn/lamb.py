@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from dlprof_jupyter.base.errors import ArgumentError
+from dlprof_jupyter.native.loading import library
+from dlprof_jupyter.torch_compat.call_context import has_modes
 from dlprof_jupyter.torch_compat.eager import is_plain_cpu, is_traced
 from dlprof_jupyter.torch_compat.kernels import foreach_add_, foreach_mul, foreach_norm, fused_adam_
 
@@ -54,6 +56,8 @@ class Lamb(torch.optim.Optimizer):
         groups = [(group, list(self._slots(group))) for group in self.param_groups]
         is_eager = not is_traced()
         for group, slots in groups:
+            if is_eager and slots:
+                slots = _left_by_native_code(slots, group)
             if slots:
                 foreach_add_([slot.step for slot in slots], 1)
             small: dict[torch.dtype, list[_ParameterState]] = defaultdict(list)
@@ -89,6 +93,18 @@ class Lamb(torch.optim.Optimizer):
         if weight.dtype not in rooms or len(rooms[weight.dtype]) < weight.numel():
             rooms[weight.dtype] = weight.new_empty(weight.numel())
         return rooms[weight.dtype][: weight.numel()]
+
+
+def _left_by_native_code(
+    slots: list[_ParameterState], group: dict[str, Any]
+) -> list[_ParameterState]:
+    if not any(slot.weight.is_cpu for slot in slots) or (native := library("lamb")) is None:
+        return slots
+    tensors, numbers = [one for slot in slots for one in slot], (group["lr"], *group["betas"])
+    settings = map(float, (*numbers, group["eps"], group["weight_decay"]))
+    if has_modes() or torch.overrides.has_torch_function(tensors):
+        return slots
+    return [slots[place] for place in native.operators.step(tensors, *settings)]
 
 
 def _can_fuse(slot: _ParameterState) -> bool:

@@ -20,8 +20,9 @@ def by_the_paper(weight, gradients, lr, decay):
     return weight
 
 
-@pytest.fixture(autouse=True)
-def small_chunks(monkeypatch):
+@pytest.fixture(autouse=True, params=["0", "1"], ids=["plain", "native"])
+def small_chunks(monkeypatch, request):
+    monkeypatch.setenv("DLPROF_NATIVE", request.param)
     torch.manual_seed(0)
     monkeypatch.setattr(lamb, "_SMALL_ELEMENTS", 50)
     monkeypatch.setattr(lamb, "_SMALL_PER_CALL", 2)
@@ -32,7 +33,7 @@ def small_chunks(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 @pytest.mark.parametrize("same_layout", [True, False])
 def test_every_kind_of_tensor_follows_the_paper(dtype, decay, same_layout):
-    shapes = [(), (0,), (7,), (3, 4), (60,), (33, 21)]
+    shapes = [(), (0,), (7,), (3, 4), (60,), (33, 21), (301, 251)]
     weights = [torch.randn(shape, dtype=dtype) for shape in shapes]
     for size in (2, 5):
         weights.append(torch.randn([size] * 4, dtype=dtype).to(memory_format=torch.channels_last))

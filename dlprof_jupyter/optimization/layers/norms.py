@@ -47,7 +47,7 @@ class FixedNorm:
     def affine(self) -> Affine | None:
         """None if a call would now do anything else, or needs a gradient for the norm itself."""
         norm, forward = self._module, type(self._module).forward
-        if not is_bare(norm):
+        if not is_bare(norm) or (forward is _ALWAYS_FIXED and norm.relu):
             return None
         if forward is _ALWAYS_FIXED or forward in _FIXED_IN_EVAL:
             if forward is not _ALWAYS_FIXED and (norm.training or not norm.track_running_stats):
