@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Collection
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from dlprof_jupyter.optimization.changes import Call, Changes, Depth, Handler
 from dlprof_jupyter.optimization.layers.guards import needs_gradient
 from dlprof_jupyter.optimization.remedy import Footprint, Remedy, RemedyGaveUp, Stage, some
+from dlprof_jupyter.optimization.repeated_blocks import grouped, repeated_blocks
 from dlprof_jupyter.optimization.subject import Subject
 from dlprof_jupyter.optimization.survey import Survey
 from dlprof_jupyter.optimization.work_shares import Shares
@@ -41,9 +42,12 @@ class Compile(Remedy):
         "outputs with respect to another."
     )
     backend: ClassVar[str] = "inductor"
+    takes_blocks: ClassVar[bool] = True
 
     def plan(self, subject: Subject, survey: Survey) -> _Settings:
         paths = some(survey.entries, "the step calls none of the model's modules")
+        if self.takes_blocks:
+            paths = [block for path in paths for block in repeated_blocks(subject, path) or [path]]
         return paths if survey.records_graph else {"no_grad": paths}
 
     def everything(self, subject: Subject) -> _Settings:
@@ -61,9 +65,11 @@ class Compile(Remedy):
         return not isinstance(settings, dict)
 
     def apply(self, subject: Subject, artifact: _Settings, changes: Changes) -> None:
-        option = (self.backend, self.needs_consent(artifact))
-        for path in artifact.get("no_grad", []) if isinstance(artifact, dict) else artifact:
-            changes.handle(subject.module(path), _Compiled, self.name, option)
+        paths = artifact.get("no_grad", []) if isinstance(artifact, dict) else artifact
+        for alike in grouped(map(subject.module, paths)):
+            option = (_Compiler(alike, self.backend), self.needs_consent(artifact))
+            for module in alike:
+                changes.handle(module, _Compiled, self.name, option)
 
     def cost(self, before: Footprint, after: Footprint) -> str:
         seconds = max(0.0, after.setup_seconds - before.setup_seconds)
@@ -81,23 +87,20 @@ class _Compiled(Handler):
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
-        self._calls: dict[str, Call] = {}
         self._hooks, self._checked_at = self._all_hooks(), -1
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_calls": {}, "_checked_at": -1}
+        return {**vars(self), "_checked_at": -1}
 
     def run(self, proceed: Call, /, *args: Any, **kwargs: Any) -> Any:
-        *_, (backend, under_autograd) = self.options.values()
+        *_, (compiler, under_autograd) = self.options.values()
         if is_watched() or self._has_new_hooks():
             return proceed(*args, **kwargs)
         if not under_autograd and torch.is_grad_enabled():
             inputs = (one for one in tree_leaves((args, kwargs)) if isinstance(one, Tensor))
             if needs_gradient(*inputs, *self.module.parameters()):
                 return proceed(*args, **kwargs)
-        if backend not in self._calls:
-            self._calls[backend] = _compiled(self.module, backend)
-        return self._calls[backend](*args, **kwargs)
+        return compiler.call(self.module, *args, **kwargs)
 
     def _has_new_hooks(self) -> bool:
         if (registered := module_calls.hooks_ever_registered()) != self._checked_at:
@@ -110,15 +113,24 @@ class _Compiled(Handler):
         return {key for one in self.module.modules() for key in module_calls.hook_ids(one)}
 
 
-def _compiled(module: nn.Module, backend: str) -> Call:
-    own_call = module_calls.own_call(module)
+class _Compiler:
+    """Modules that are alike share one, so that what is compiled for the first serves them all."""
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return own_call(*args, **kwargs)
+    def __init__(self, modules: list[nn.Module], backend: str) -> None:
+        self._modules, self._backend = modules, backend
 
-    # Dynamo gives up on a piece of code after a few variants, so each model gets its own.
-    call.__code__ = call.__code__.replace()
-    return torch.compile(call, backend=partial(_compile_graph, module, backend))
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Compiler, (self._modules, self._backend)
+
+    @cached_property
+    def call(self) -> Call:
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return module_calls.own_call(module)(*args, **kwargs)
+
+        # Dynamo gives up on a piece of code after a few variants, so each kind gets its own.
+        call.__code__ = call.__code__.replace()
+        modules = nn.ModuleList(self._modules)
+        return torch.compile(call, backend=partial(_compile_graph, modules, self._backend))
 
 
 def _compile_graph(module: nn.Module, backend: str, graph: Any, inputs: Any) -> Any:
