@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
+from torch.jit import is_scripting  # type: ignore[attr-defined]
 
 from dlprof_jupyter.base.errors import ArgumentError
 from dlprof_jupyter.native.loading import library
@@ -40,7 +41,7 @@ class FrozenBatchNorm2d(torch.nn.Module):
             )
         scale = self.weight * (self.running_var + self.eps).rsqrt()
         shift = self.bias - self.running_mean * scale
-        if not torch.jit.is_scripting() and _suits_native_code(x, residual, scale, shift):
+        if not is_scripting() and _suits_native_code(x, residual, scale, shift):
             return _in_one_pass(x, residual, scale, shift, self.relu)
         # One full-size tensor is made, and unlike batch_norm this keeps none for backward.
         result = (x * scale[:, None, None]).add_(shift[:, None, None])

@@ -38,7 +38,8 @@ void take_over(bool is_on) {
 TORCH_LIBRARY(dlprof_kernels, library) {
   library.def("mm", TORCH_FN(mm));
   library.def("bmm", TORCH_FN(bmm));
-  library.def("addmm", TORCH_FN(addmm));
+  library.def("addmm(Tensor bias, Tensor a, Tensor b, Scalar beta=1, Scalar alpha=1) -> Tensor",
+              TORCH_FN(addmm));
   library.def("convolution", TORCH_FN(convolution));
   library.def("convolution_backward", TORCH_FN(convolution_backward));
   library.def("take_over", take_over);
