@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import PurePath
 from types import CodeType, FrameType
+from typing import Any
 
 from dlprof_jupyter.capture.module_paths import is_library
 
@@ -83,8 +84,22 @@ def without_profiler(stack: Stack) -> Stack:
 def file_name(file: str) -> str:
     """`In [3]` for a cell, whose file has a number that means nothing to the user."""
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    if shell and not hasattr(shell.compile, "format_code_name"):
+        return _cell_in_ipython_7(shell, file) or storable(file)
     described = shell and shell.compile.format_code_name(file)
     return str(described[1]).replace("In[", "In [") if described else storable(file)
+
+
+def _cell_in_ipython_7(shell: Any, file: str) -> str | None:
+    """It keeps no numbers for its files, so this is the newest input with the same code."""
+    if file not in vars(linecache).get("_ipython_cache", ()):
+        return None
+    code, history = "".join(linecache.getlines(file)).strip(), shell.history_manager
+    inputs = list(enumerate(zip(history.input_hist_raw, history.input_hist_parsed, strict=False)))
+    found = (
+        n for n, (raw, parsed) in reversed(inputs) if raw.rstrip().endswith(code) or parsed == code
+    )
+    return next((f"In [{number}]" for number in found), None)
 
 
 def position(place: Place) -> str:

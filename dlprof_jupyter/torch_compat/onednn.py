@@ -11,6 +11,8 @@ from torch import Tensor
 _OPS: Any = torch.ops.mkldnn
 _BACKEND: Any = torch.backends.mkldnn
 _IS_BUILT_IN: bool = _BACKEND.is_available()
+# torch 2.8 has one precision for all.
+_KINDS = ("matmul", "conv", "rnn") if hasattr(_BACKEND, "matmul") else ()
 
 Geometry = tuple[Sequence[int], Sequence[int], Sequence[int], int]
 """Padding, stride, dilation and groups."""
@@ -20,6 +22,19 @@ _NO_ACTIVATION: Any = ("none", [], "")
 
 def is_on() -> bool:
     return _IS_BUILT_IN and torch._C._get_mkldnn_enabled()
+
+
+def float32_precisions() -> tuple[str, ...]:
+    if not _KINDS:
+        return (torch.get_float32_matmul_precision(),)
+    return tuple(getattr(_BACKEND, kind).fp32_precision for kind in _KINDS)
+
+
+def set_float32_precisions(precisions: Sequence[str]) -> None:
+    if not _KINDS:
+        torch.set_float32_matmul_precision(*precisions)
+    for kind, precision in zip(_KINDS, precisions, strict=False):
+        getattr(_BACKEND, kind).fp32_precision = precision
 
 
 def takes_bf16() -> bool:

@@ -27,7 +27,7 @@ _PLAIN_TORCH = (
     "torch._jit_internal",
 )
 # Dynamo's own ranges around a compilation, which is reported apart.
-_COMPILER_LABEL = re.compile(r"\w+_data: .*compile_id=")
+_COMPILER_LABEL = re.compile(r"\w+_data: .*compile_id=|.*\(dynamo_timed\)$")
 _COMPILER_RANGE = re.compile(r"(dynamo|gc|entire_\w+_compile|.*\(dynamo_timed\))$")
 
 

@@ -12,6 +12,7 @@ from dlprof_jupyter.analysis.events import LABEL, OP, Event, Signature
 from dlprof_jupyter.analysis.memory import Allocation
 from dlprof_jupyter.analysis.signatures import SignatureTable
 from dlprof_jupyter.torch_compat.device_work import DeviceWork, device_work, is_host_operator
+from dlprof_jupyter.torch_compat.event_inputs import Inputs, inputs_in
 from dlprof_jupyter.torch_compat.kineto_noise import kineto_lines_dropped
 
 _C: Any = torch._C
@@ -42,9 +43,20 @@ class ProfilerSession:
         state = _C._profiler.ProfilerState.KINETO
         config = _C._profiler.ProfilerConfig(state, True, memory, False, False, False, experimental)
         with kineto_lines_dropped():
-            _C._autograd._prepare_profiler(config, self._activities)
+            self._prepare(config)
             _C._autograd._enable_profiler(config, self._activities)
         profiler._run_on_profiler_start()
+
+    def _prepare(self, config: Any) -> None:
+        try:
+            _C._autograd._prepare_profiler(config, self._activities)
+        except RuntimeError as error:
+            if "when it's not running" not in str(error):
+                raise
+            # An older torch cannot cancel another profiler's warm-up, only run it to its end.
+            _C._autograd._enable_profiler(config, self._activities)
+            _C._autograd._disable_profiler()
+            _C._autograd._prepare_profiler(config, self._activities)
 
     def stop_collecting(self) -> None:
         """Take no new events. torch cannot undo this for a profiler that follows all threads."""
@@ -65,7 +77,7 @@ class EventReader:
         self._signatures = SignatureTable()
 
     def read(self, result: Any, on_gpu: bool) -> tuple[list[Event], DeviceWork]:
-        raws = result.events()
+        raws, inputs = result.events(), inputs_in(result)
         on_host = [raw for raw in raws if is_host_operator(raw)] if on_gpu else raws
         events: list[Event] = []
         launchers: dict[int, Event] = {}
@@ -75,7 +87,9 @@ class EventReader:
                 continue
             start = raw.start_ns()
             end = max(start, raw.end_ns())
-            signature = self._own_ranges.get(name) or self._signature(name, raw, end - start)
+            signature = self._own_ranges.get(name) or self._signature(
+                name, raw, end - start, inputs
+            )
             event = Event(signature, raw.device_resource_id(), start, end)
             if (number := raw.sequence_nr()) >= 0:
                 is_node = signature.phase == "backward"
@@ -85,12 +99,12 @@ class EventReader:
             events.append(event)
         return events, device_work(raws if on_gpu else [], launchers)
 
-    def _signature(self, name: str, raw: Any, length: int) -> Signature:
-        shapes, dtypes = raw.structured_input_shapes(), raw.dtypes()
+    def _signature(self, name: str, raw: Any, length: int, inputs: Inputs) -> Signature:
+        shapes, dtypes = inputs.shapes(raw), raw.dtypes()
         key = (name, str(shapes), *dtypes)
         if known := self._signatures.stand_in(key, name, length):
             return known
-        strides, values = raw.structured_input_strides(), raw.concrete_inputs()
+        strides, values = inputs.strides(raw), raw.concrete_inputs()
         details = (str(strides), str(values))
 
         def make() -> Signature:

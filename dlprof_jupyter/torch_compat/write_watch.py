@@ -20,7 +20,15 @@ _flaggings: "WeakKeyDictionary[Any, object]" = WeakKeyDictionary()
 """A token for each time that a storage was flagged, so that one watch cannot blind another."""
 _latest_flagging = [object()]
 
-address_of: Callable[[Tensor], int] = _C.TensorBase.const_data_ptr
+
+def _address_in_older_torch(tensor: Tensor) -> int:
+    start = _C._data_address(tensor)
+    return int(start + tensor.storage_offset() * tensor.itemsize) if tensor.numel() else 0
+
+
+address_of: Callable[[Tensor], int] = getattr(
+    _C.TensorBase, "const_data_ptr", _address_in_older_torch
+)
 """Unlike `data_ptr`, this does not count as a write."""
 version_of_dict: Callable[[dict[Any, Any]], int] = _C._dynamo.guards.dict_version
 """It changes with any write to the dict."""

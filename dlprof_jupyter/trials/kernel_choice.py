@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dlprof_jupyter.torch_compat import onednn
+
 _ONEDNN: Any = torch.backends.mkldnn
-_KINDS = ("matmul", "conv", "rnn")
 
 
 class KernelChoice(NamedTuple):
@@ -14,10 +15,9 @@ class KernelChoice(NamedTuple):
 
     @classmethod
     def current(cls) -> "KernelChoice":
-        return cls(_ONEDNN.enabled, tuple(getattr(_ONEDNN, kind).fp32_precision for kind in _KINDS))
+        return cls(_ONEDNN.enabled, onednn.float32_precisions())
 
     def apply(self) -> None:
         if self != self.current():
             _ONEDNN.enabled = self.onednn
-            for kind, precision in zip(_KINDS, self.precisions, strict=True):
-                getattr(_ONEDNN, kind).fp32_precision = precision
+            onednn.set_float32_precisions(self.precisions)

@@ -14,7 +14,8 @@ def test_the_profiler_s_spellings_and_sizes_are_torch_s():
     with torch.profiler.profile(record_shapes=True) as profiler:
         for tensor in tensors:
             torch.ops.aten.alias(tensor)
-    spelt = [event.input_dtypes[0] for event in profiler.events() if event.name == "aten::alias"]
+    events = profiler.profiler.kineto_results.events()
+    spelt = [event.dtypes()[0] for event in events if event.name() == "aten::alias"]
     assert [find_dtype(spelling) for spelling in spelt] == known
     assert [max(1, dtype.bytes) for dtype in known] == [tensor.itemsize for tensor in tensors]
 

@@ -37,7 +37,7 @@ def run_steps(other, steps):
         scheduled,
         lambda: scheduled(wait=0),
         profiler.profile,
-        profiler.emit_itt,
+        *[profiler.emit_itt] * torch.profiler.itt.is_available(),
         profiler_legacy.profile,
     ],
 )

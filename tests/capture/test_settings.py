@@ -206,7 +206,7 @@ def test_device_events_are_told_from_host_events():
             "linked_correlation_id": linked,
             **dict.fromkeys(("start_ns", "device_index", "is_user_annotation"), 0),
             **dict.fromkeys(("end_ns", "device_resource_id"), 7),
-            **{name: [] for name in ("structured_input_shapes", "dtypes")},
+            **{name: [] for name in ("structured_input_shapes", "shapes", "dtypes")},
             **{name: [] for name in ("structured_input_strides", "concrete_inputs")},
             "sequence_nr": -1,
         }
@@ -220,7 +220,8 @@ def test_device_events_are_told_from_host_events():
         raw("cudaDeviceSynchronize", correlation=92),
         raw("cudaEventQuery", correlation=93),
     ]
-    events, work = EventReader({}).read(SimpleNamespace(events=lambda: raws), on_gpu=True)
+    result = SimpleNamespace(events=lambda: raws, experimental_event_tree=list)
+    events, work = EventReader({}).read(result, on_gpu=True)
     assert [event.signature.name for event in events] == ["aten::mm"]
     assert [(one.is_kernel, one.launcher) for one in work.events] == [
         (True, events[0]),

@@ -14,13 +14,13 @@ import dlprof_jupyter as dl
 from dlprof_jupyter.analysis.findings.finding import Finding
 from dlprof_jupyter.analysis.findings.prepared_profile import PreparedProfile
 from dlprof_jupyter.analysis.findings.snippets import trial_line
-from dlprof_jupyter.api.optimization import Optimization
 from dlprof_jupyter.capture.model_identity import identity_of
 from dlprof_jupyter.optimization.outcomes import Outcome, SearchResult, Trial
 from dlprof_jupyter.optimization.report import ModelReport, OptimizationReport, optimizations
 from dlprof_jupyter.profiles.facts import Usage
 from dlprof_jupyter.views.blocks import Code, Link, ViewOptions
 from dlprof_jupyter.views.catalogue import build, encoded
+from dlprof_jupyter.views.optimization import summary as optimization_summary
 from dlprof_jupyter.views.report_tabs import build_report
 from dlprof_jupyter.views.static_blocks import blocks_as_text
 
@@ -98,7 +98,7 @@ def test_a_remedy_that_was_not_allowed_is_shown_as_advice():
     report = publish(model, Trial(("bf16",), (), Outcome.NOT_ALLOWED, detail=advice))
     assert advice in words(shown(profile))
     assert Code(trial_line(PreparedProfile(profile), "bf16")) in shown(profile)
-    assert advice in repr(Optimization([], report))
+    assert advice in words(optimization_summary(report))
     assert advice in words(build_report("optimization", ViewOptions()))
 
 

@@ -9,7 +9,10 @@ from torch.nn import functional
 from dlprof_jupyter.nn import FrozenBatchNorm2d
 from dlprof_jupyter.optimization.engines import elsewhere
 from dlprof_jupyter.optimization.engines.handler import InEngine
+from dlprof_jupyter.optimization.engines.libraries import advice_on_missing
+from dlprof_jupyter.optimization.remedies.engines import OLDEST_TORCH
 from dlprof_jupyter.optimization.subject import Subject
+from dlprof_jupyter.torch_compat.versions import advice_on_older_than
 
 
 def norm_with_statistics(kind, channels):
@@ -69,6 +72,8 @@ def inference():
 @pytest.fixture
 def engines_export_here(monkeypatch):
     """On a copy in this process, which saves starting a worker. It counts engines' answers."""
+    if words := advice_on_older_than(OLDEST_TORCH) or advice_on_missing("onnxruntime", "openvino"):
+        pytest.skip(words)
     seen, outputs_of = SimpleNamespace(answers=0, exports=[]), InEngine._outputs
 
     def new_export(module, args, kwargs, recipe):

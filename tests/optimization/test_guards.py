@@ -20,6 +20,7 @@ from dlprof_jupyter.optimization.layers.derived import Derived
 from dlprof_jupyter.optimization.remedies import bf16, compile
 from dlprof_jupyter.optimization.remedy import RemedyGaveUp
 from dlprof_jupyter.projection.prediction.dry_run import DryRun
+from dlprof_jupyter.torch_compat.event_inputs import inputs_in
 from dlprof_jupyter.torch_compat.module_calls import replaced_call
 from dlprof_jupyter.torch_compat.write_watch import move_out_of_files
 
@@ -86,7 +87,7 @@ def test_layers_are_merged_and_weights_packed_once():
     with torch.no_grad():
         close(model(images), twin(images))
         counts = counts_of(lambda: model(images))
-    assert counts["mkldnn::_convolution_pointwise"] == 4
+    assert counts["mkldnn::_convolution_pointwise"] + 2 * counts["dlprof_conv_pair::convolve"] == 4
     assert not {"aten::batch_norm", "aten::rsqrt", "aten::hardtanh_", "aten::conv2d"} & {*counts}
     assert not [name for name in counts if "reorder" in name]
 
@@ -109,8 +110,9 @@ def test_activations_stay_channels_last_between_convolutions():
     model, _ = with_twin(nn.Sequential(*block, *copy.deepcopy(block)), channels_last=True)
     with torch.profiler.profile(record_shapes=True) as profiler:
         model(torch.randn(2, 8, 16, 16))
-    convolutions = [one for one in profiler.events() if one.name == "aten::convolution"]
-    assert [one.structured_input_strides[0][1] for one in convolutions] == [1, 1]
+    result = profiler.profiler.kineto_results
+    convolutions = [one for one in result.events() if one.name() == "aten::convolution"]
+    assert [inputs_in(result).strides(one)[0][1] for one in convolutions] == [1, 1]
     # One copy on the way in and one on the way out.
     images = [
         one for one in profiler.events() if one.input_shapes and one.input_shapes[0][:1] == [2]

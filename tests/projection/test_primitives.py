@@ -87,6 +87,8 @@ WORK = {
 
 @pytest.mark.parametrize("name", WORK)
 def test_what_torch_ran_here_is_replayed_exactly(name):
+    if name == "inner product" and torch.__version__ < "2.13":
+        pytest.skip("an older oneDNN picks another layout for the replay, which says so")
     lines = reissue._lines_of(WORK[name])
     calls = {line.call for line in lines if line.call.kind != "reorder"}
     assert calls

@@ -37,8 +37,10 @@ from dlprof_jupyter.optimization.remedy import (
 from dlprof_jupyter.optimization.subject import Subject
 from dlprof_jupyter.optimization.survey import Survey
 from dlprof_jupyter.optimization.work_shares import Shares
+from dlprof_jupyter.torch_compat.versions import advice_on_older_than
 from dlprof_jupyter.trials.timing import least_ms_in_turns
 
+OLDEST_TORCH = "2.11"
 _LEAST_SHARE, _MOST_FORMS = 0.1, 4
 # Up to this many rows, a product waits for its weights to be read.
 _FEW_ROWS = 32
@@ -245,7 +247,7 @@ class EngineRemedy(Remedy):
             return replace(program, folder=str(place))
 
         saved = msgspec.convert(data, _Saved)
-        if words := advice_on_missing(*self.engine.needs[:1]):
+        if words := advice_on_older_than(OLDEST_TORCH) or advice_on_missing(*self.engine.needs[:1]):
             raise ArgumentError(f"{self.name} cannot be applied: {words}.")
         if saved.machine != self._recipe((), "").needs_of_machine():
             raise ArgumentError(
@@ -257,7 +259,8 @@ class EngineRemedy(Remedy):
 
     def _missing(self) -> str | None:
         quantises = Recipe(self.engine, self.precision).is_quantised
-        return advice_on_missing(*self.engine.needs, *[self.engine.quantiser] * quantises)
+        needs = (*self.engine.needs, *[self.engine.quantiser] * quantises)
+        return advice_on_older_than(OLDEST_TORCH) or advice_on_missing(*needs)
 
     def _recipe(self, in_float: Sequence[str], path: str) -> Recipe:
         return Recipe(self.engine, self.precision, tuple(in_float)).within(path)
