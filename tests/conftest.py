@@ -13,6 +13,8 @@ from dlprof_jupyter.optimization.catalogue import REMEDIES
 
 from support.models import Trainer
 
+IS_LINUX = sys.platform == "linux"
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -37,8 +39,7 @@ def process_state():
         "profiling": torch.autograd.profiler._is_profiler_enabled,
         "signals": (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGURG)),
         "timers": [thread for thread in threading.enumerate() if "dlprof" in thread.name],
-        "stdout": sys.platform == "linux"
-        and ctypes.c_void_p.in_dll(ctypes.CDLL(None), "stdout").value,
+        "stdout": IS_LINUX and ctypes.c_void_p.in_dll(ctypes.CDLL(None), "stdout").value,
         "threads": torch.get_num_threads(),
     }
 

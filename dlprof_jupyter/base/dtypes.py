@@ -65,7 +65,7 @@ def find_dtype(spelling: str | None) -> DType | None:
     """None for what is no element type, such as the profiler's `Scalar` or `TensorList`."""
     text = spelling or ""
     return _BY_SPELLING.get(text) or _BY_SPELLING.get(
-        text.replace("struct ", "").replace("c10::", "")
+        text.replace("struct ", "").replace("class ", "").replace("c10::", "")
     )
 
 

@@ -41,8 +41,8 @@ from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.profiles.tables import from_rows, stacked
 from dlprof_jupyter.torch_compat.call_context import hidden_from_compiler
 from dlprof_jupyter.torch_compat.call_patches import Patches
-from dlprof_jupyter.torch_compat.cpu_allocator import counting_all_threads
-from dlprof_jupyter.torch_compat.device_work import wait_for_gpus
+from dlprof_jupyter.torch_compat.cpu_allocator import allocates_with_glibc, counting_all_threads
+from dlprof_jupyter.torch_compat.device_work import untraced_devices, wait_for_gpus
 from dlprof_jupyter.torch_compat.other_profilers import other_profilers_refused
 
 _TIMELINE_EVENTS, _TIMELINE_EVENTS_IN_FULL = 100_000, 1_000_000
@@ -194,6 +194,11 @@ class Run:
         if failure is not None:
             yield f"The code stopped early with {failure.__name__}; this is what ran until then."
         yield from self._collector.log.missing()
+        for device in untraced_devices():
+            yield (
+                f"Work on {device.upper()} is not recorded. The wall time includes it, but an "
+                "operator, a phase or a step there shows only the time to launch it or to wait."
+            )
         if sampler.failure is not None:
             yield f"Recording stopped early on an error in dlprof-jupyter: {sampler.failure!r}."
         if (error := self._stacks.sampler.failure) is not None:
@@ -317,6 +322,8 @@ def _environment(header: dict[str, Any], on_gpu: bool) -> Environment:
         logical_cores=cores.logical,
         physical_cores=cores.physical,
         usable_cores=cores.usable,
+        fast_cores=topology.fast_cores,
+        allocator="glibc" if allocates_with_glibc() else "other",
         sockets=topology.sockets,
         socket_cores=topology.cores_per_socket,
         cpu_flags=processor_flags(),

@@ -15,6 +15,7 @@ import psutil
 
 from dlprof_jupyter.base.errors import TrialError, WorkerLost
 from dlprof_jupyter.base.interrupts import interrupts_deferred
+from dlprof_jupyter.machine.processes import kill_with_children
 from dlprof_jupyter.trials.scratch import scratch_folder
 from dlprof_jupyter.trials.worker import Worker
 
@@ -32,7 +33,7 @@ def run_on_ranks(
     timeout: float,
 ) -> list[T]:
     """Each rank is pinned to its `cpus`, with one thread for each. Gives the ranks' results."""
-    loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), None)
+    loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
     environment = {
         "OMP_NUM_THREADS": str(len(cpus[0])),
         "MKL_NUM_THREADS": str(len(cpus[0])),
@@ -95,7 +96,7 @@ def _silent_death(statuses: dict[int, int], reported: Collection[int]) -> str | 
     if status >= 0:
         return f"Rank {rank} ended with status {status}."
     names = {-one.value: one.name for one in signal.Signals}
-    perhaps = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
+    perhaps = ", perhaps for lack of memory" if names.get(status) == "SIGKILL" else ""
     return f"Rank {rank} was ended by {names.get(status, f'signal {-status}')}{perhaps}."
 
 
@@ -129,7 +130,7 @@ def _end_ranks(folder: Path) -> None:
             if (folder / path.name.replace("pid", "result")).exists():
                 continue
             pid = pickle.loads(path.read_bytes())
-            os.killpg(pid, signal.SIGKILL)
+            kill_with_children(pid)
             rank, waited = psutil.Process(pid), time.monotonic()
             while rank.status() != psutil.STATUS_ZOMBIE and time.monotonic() - waited < 5:
                 time.sleep(0.01)

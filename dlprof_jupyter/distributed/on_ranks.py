@@ -2,9 +2,7 @@
 
 import math
 import random
-import resource
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -21,6 +19,7 @@ from torch.optim.optimizer import (
 )
 
 from dlprof_jupyter.base.errors import TrialError
+from dlprof_jupyter.machine.meters import peak_bytes
 from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.torch_compat.trees import tree_leaves
 from dlprof_jupyter.trials.copying import Snapshot
@@ -53,12 +52,11 @@ def measure(snapshot: Snapshot, threads: int, seconds: float, batch: int | None)
     batch = batch or seen_batch
     with _UpdateTimer() as updates:
         blocks = timed_blocks(step, seconds, updates.reset)
-    unit = 1 if sys.platform == "darwin" else 1024
     measured = Measured(
         blocks,
         batch,
         updates.share,
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit,
+        peak_bytes(),
         sum(one.nbytes for one in model.parameters() if one.requires_grad),
     )
     if ranks > 1:

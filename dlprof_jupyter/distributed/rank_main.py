@@ -61,10 +61,12 @@ def main(folder: Path, rank: int) -> None:
 
 
 def _end_with(launcher: int) -> None:
+    from dlprof_jupyter.machine.processes import is_child_of, kill_with_children
+
     def watch() -> None:
-        while os.getppid() == launcher:
+        while is_child_of(launcher):
             time.sleep(0.2)
-        os.killpg(0, signal.SIGKILL)
+        kill_with_children(os.getpid())
 
     threading.Thread(target=watch, daemon=True).start()
     if sys.platform == "linux":

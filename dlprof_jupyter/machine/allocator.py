@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+from collections.abc import Callable
 
 # Threads other than the main one allocate from heaps of this size. glibc unmaps an empty one,
 # whatever the trim threshold, unless the padding is as large. A larger block is always mapped anew.
@@ -25,7 +26,9 @@ class _MallocInfo(ctypes.Structure):
 
     _fields_ = (
         ("heaps", ctypes.c_int),
-        ("_between", ctypes.c_int * 6),
+        ("_before", ctypes.c_int * 3),
+        ("mapped", ctypes.c_int),
+        ("_between", ctypes.c_int * 2),
         ("in_use", ctypes.c_int),
         ("_after", ctypes.c_int * 2),
     )
@@ -33,6 +36,17 @@ class _MallocInfo(ctypes.Structure):
 
 def is_glibc() -> bool:
     return platform.libc_ver()[0] == "glibc"
+
+
+def serves(allocate: Callable[[int], object]) -> bool:
+    """Whether what this allocates comes from glibc, and not from an allocator such as mimalloc."""
+    if not is_glibc():
+        return False
+    libc = ctypes.PyDLL(None)
+    libc.mallinfo.restype = _MallocInfo
+    before, _held, after = libc.mallinfo(), allocate(_PROBE), libc.mallinfo()
+    grown = after.in_use + after.mapped - before.in_use - before.mapped
+    return ctypes.c_int(grown).value > _PROBE / 2
 
 
 def keep_memory() -> None:

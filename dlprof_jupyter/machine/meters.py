@@ -57,6 +57,15 @@ def process_usage() -> dict[str, float]:
     }
 
 
+def peak_bytes() -> int:
+    """The most memory that this process has held."""
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+
+
 def process_cpu_ns() -> int:
     """Linux adds a running thread's time only every few milliseconds, or when its clock is read."""
     if sys.platform == "linux":

@@ -2,8 +2,11 @@
 
 import math
 import os
+import subprocess
+import sys
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -80,7 +83,10 @@ class Topology:
 def read_topology(root: Path = Path("/")) -> Topology:
     if not hasattr(os, "sched_getaffinity"):
         physical = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-        return Topology.uniform(physical, siblings=max(1, (os.cpu_count() or 1) // physical))
+        found = Topology.uniform(physical, siblings=max(1, (os.cpu_count() or 1) // physical))
+        fast = (sys.platform == "darwin" and _apples_fast_cores()) or physical
+        marked = (replace(core, efficiency=n >= fast) for n, core in enumerate(found.cores))
+        return Topology(tuple(marked))
     folders = {cpu: root / f"sys/devices/system/cpu/cpu{cpu}" for cpu in sorted(allowed_cpus())}
     siblings: dict[object, list[int]] = defaultdict(list)
     for cpu, folder in folders.items():
@@ -96,6 +102,14 @@ def read_topology(root: Path = Path("/")) -> Topology:
         socket = _number(folder / "topology/physical_package_id")
         cores.append(Core(tuple(cpus), socket, node, cpus[0] in slow and not slow >= set(folders)))
     return Topology(tuple(cores), cgroup_quota(root))
+
+
+@cache
+def _apples_fast_cores() -> int:
+    """Level 0 is the fastest kind. 0 on a Mac that has no levels."""
+    command = ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]
+    answer = subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
+    return int(answer) if answer.isdigit() else 0
 
 
 def _number(path: Path) -> int:

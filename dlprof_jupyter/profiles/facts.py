@@ -1,5 +1,7 @@
 """A profile's single figures, and where it was taken. Unknown values are None."""
 
+from typing import Literal
+
 import msgspec
 
 
@@ -180,6 +182,8 @@ class Environment(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     logical_cores: int | None = None
     physical_cores: int | None = None
     usable_cores: int | None = None
+    fast_cores: int | None = None
+    """The usable ones that are no efficiency cores."""
     sockets: int | None = None
     """How many the affinity mask spans."""
     socket_cores: int | None = None
@@ -194,6 +198,8 @@ class Environment(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     inter_threads: int | None = None
     world_size: int | None = None
     backend: str | None = None
+    allocator: Literal["glibc", "other"] | None = None
+    """Where the memory of tensors comes from."""
     variables: dict[str, str] = {}
 
 

@@ -15,11 +15,11 @@ class Recommendation(NamedTuple):
 
 def recommendations(width: float, topology: Topology) -> list[Recommendation]:
     """The guideline of Wang et al. (2021) comes first."""
-    pools = max(1, min(math.floor(width), topology.usable))
+    pools = max(1, min(math.floor(width), topology.fast_cores))
     # The other three count physical cores, and know nothing of a quota.
     whole = Topology(topology.cores)
     return [
-        Recommendation("Width guideline", pools, topology.usable // pools),
+        Recommendation("Width guideline", pools, topology.fast_cores // pools),
         Recommendation("PyTorch's default", whole.usable, whole.usable),
         Recommendation("Intel's guide", whole.sockets, whole.cores_per_socket),
         Recommendation("TensorFlow's guide", whole.sockets, whole.usable),

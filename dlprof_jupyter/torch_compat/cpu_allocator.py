@@ -7,14 +7,23 @@ flag is set, but offers the total to C++ alone.
 import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import torch
+
+from dlprof_jupyter.machine.allocator import serves
 
 _PROBE_BYTES = 12_347
 # The total follows a mutex and a hash table, whose sizes depend on the C++ library.
 _WORDS = 14
 _ERRORS_ONLY = 2
+
+
+@cache
+def allocates_with_glibc() -> bool:
+    """On Arm Linux, torch 2.10 and later bring mimalloc."""
+    return serves(lambda size: torch.UntypedStorage(size, device="cpu"))
 
 
 @contextmanager

@@ -27,7 +27,16 @@ def wait_for_gpus() -> bool:
     used = [device for device in devices if _C._cuda_hasPrimaryContext(device)]
     for device in used:
         torch.cuda.synchronize(device)
-    return bool(used)
+    for kind in (others := untraced_devices()):
+        for device in range(getattr(torch, kind).device_count()):
+            torch.xpu.synchronize(device) if kind == "xpu" else torch.mps.synchronize()
+    return bool(used or others)
+
+
+def untraced_devices() -> list[str]:
+    """The kinds in use whose kernels we cannot record."""
+    uses_mps = torch.backends.mps.is_available() and torch.mps.current_allocated_memory() > 0
+    return ["mps"] * uses_mps + ["xpu"] * torch.xpu.is_initialized()
 
 
 def is_capturing_a_cuda_graph() -> bool:

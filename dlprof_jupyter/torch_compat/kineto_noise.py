@@ -11,8 +11,11 @@ _STAMPED = re.compile(
     rb"(USDT|STAGE):\d{4}-\d\d-\d\d [^\]\n]*\] "
     rb"(profiler_st(art|op)|Completed Stage: (Warm Up|Collection|Post Processing))\n?"
 )
-# The last is an "ERROR" from a CUDA build of torch on a machine without a GPU.
-_NOISE = re.compile(rb"^USDT:|^STAGE:|profiler_kineto|gpuGetDeviceCount failed")
+# The last two are harmless "ERROR"s: from a CUDA build of torch on a machine without a GPU, and
+# from any thread but the one that imported torch.
+_NOISE = re.compile(
+    rb"^USDT:|^STAGE:|profiler_kineto|gpuGetDeviceCount failed|External init callback must run"
+)
 
 
 @contextmanager

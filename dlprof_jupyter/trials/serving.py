@@ -4,7 +4,6 @@ import os
 import pickle
 import queue
 import shutil
-import signal
 import sys
 import threading
 import traceback
@@ -12,6 +11,7 @@ from contextlib import suppress
 from typing import IO, Any
 
 from dlprof_jupyter.base.errors import DlprofError
+from dlprof_jupyter.machine.processes import kill_with_children
 from dlprof_jupyter.trials.sandbox import confinement
 
 _replies: IO[bytes] | None = None
@@ -62,8 +62,8 @@ def _listen(requests: IO[bytes], calls: "queue.SimpleQueue[Any]", scratch: str) 
     except Exception:
         traceback.print_exc()
     # The caller is gone, perhaps killed: nothing may be left running.
-    with suppress(OSError, AttributeError):
-        os.killpg(os.getpid(), signal.SIGKILL)
+    with suppress(OSError):
+        kill_with_children(os.getpid())
     os._exit(1)
 
 

@@ -19,6 +19,7 @@ import psutil
 from dlprof_jupyter.base.errors import TrialError, WorkerLost
 from dlprof_jupyter.base.interrupts import interrupts_deferred
 from dlprof_jupyter.machine.affinity import allowed_cpus, running_on
+from dlprof_jupyter.machine.processes import kill_with_children
 from dlprof_jupyter.trials.sandbox.places import pending_refusal
 from dlprof_jupyter.trials.scratch import scratch_folder
 
@@ -129,8 +130,7 @@ class Worker:
         if self._output.closed:
             return
         with suppress(OSError):
-            if hasattr(os, "killpg"):
-                os.killpg(process.pid, signal.SIGKILL)
+            kill_with_children(process.pid)
         process.kill()
         process.wait()
         self._output.close()

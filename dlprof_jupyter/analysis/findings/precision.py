@@ -18,7 +18,8 @@ from dlprof_jupyter.profiles.facts import Environment
 _HEAVY_KINDS = ("convolution", "deconvolution", "inner_product", "matmul", "gemm")
 # Below this much work in a call, converting the inputs costs about what bfloat16 gains.
 _FLOPS_WORTH_CONVERTING = 5e7
-_HALVES = "c10::(BFloat16|Half)"
+# MSVC puts the word "struct" before these.
+_BFLOAT16, _HALVES = "(struct )?c10::BFloat16", "(struct )?c10::(BFloat16|Half)"
 # With no `dtype` argument, or writing into a 16-bit result.
 _NARROW_SUM = rf"^{_HALVES}, (ScalarList, Scalar, )?$|^{_HALVES}, .*{_HALVES}$"
 _FEWEST_TERMS = 16
@@ -40,7 +41,7 @@ class _Bf16Support(Enum):
 
 def bf16_unused(run: PreparedProfile) -> Finding | None:
     support = _bf16_support(run.machine)
-    if not computes_bf16(run.machine) or _heavy_ms(run, "c10::BFloat16", "bf16", 0)[0]:
+    if not computes_bf16(run.machine) or _heavy_ms(run, _BFLOAT16, "bf16", 0)[0]:
         return None
     ms, module = _heavy_ms(run, "float", "f32", _FLOPS_WORTH_CONVERTING)
     if not run.exceeds(ms, 0.3):
@@ -71,7 +72,7 @@ def bf16_emulated(run: PreparedProfile) -> Finding | None:
     decoding = run.stats.generation
     if decoding and decoding.weight_type == "bfloat16" and decoding.decode_ms > run.whole_ms / 2:
         return None
-    ms, module = _heavy_ms(run, "c10::BFloat16", "bf16", 0)
+    ms, module = _heavy_ms(run, _BFLOAT16, "bf16", 0)
     if not run.exceeds(ms, 0.1):
         return None
     lack = "has no instructions for them"

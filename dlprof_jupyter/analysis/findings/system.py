@@ -39,6 +39,8 @@ def page_faults(run: PreparedProfile) -> Finding | None:
     many = _MANY_FAULTS_BESIDE_WORKERS if has_workers else _MANY_FAULTS
     if faults < many or "malloc" in preloaded or "Linux" not in (run.machine.system or ""):
         return None
+    if run.machine.allocator == "other":
+        return None
     if not run.exceeds(step_ms * run.steps, 0.04 * run.steady_share):
         return None
     return Finding(
@@ -76,13 +78,14 @@ def too_many_threads(run: PreparedProfile) -> Finding | None:
         evidence=evidence,
         saving_ms=run.saving(queued, 0.25) if queued else math.nan,
         method="a quarter of the main thread's wait for a core" if queued else None,
-        code=setting_threads(cores),
+        code=setting_threads(machine.fast_cores or cores),
     )
 
 
 def idle_cores(run: PreparedProfile) -> Finding | None:
     machine = run.machine
-    threads, cores = machine.intra_threads, machine.usable_cores
+    # An operator is split evenly, so a thread on an efficiency core would hold up the others.
+    threads, cores = machine.intra_threads, machine.fast_cores or machine.usable_cores
     # Other ranks, workers or programs may be using the cores that this process leaves.
     if not (threads and cores) or (machine.world_size or 1) > 1 or _is_crowded(run):
         return None

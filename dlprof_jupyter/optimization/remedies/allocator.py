@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from dlprof_jupyter.machine.allocator import is_glibc, keep_memory, keeps_memory
+from dlprof_jupyter.machine.allocator import keep_memory, keeps_memory
 from dlprof_jupyter.optimization.changes import Changes
 from dlprof_jupyter.optimization.remedy import Footprint, NotApplicable, Remedy, Stage
 from dlprof_jupyter.optimization.subject import Subject
 from dlprof_jupyter.optimization.survey import Survey
+from dlprof_jupyter.torch_compat.cpu_allocator import allocates_with_glibc
 
 
 class Allocator(Remedy):
@@ -20,8 +21,10 @@ class Allocator(Remedy):
     )
 
     def plan(self, subject: Subject, survey: Survey) -> bool:
-        if not is_glibc():
-            raise NotApplicable("these settings are glibc's, and this system has another C library")
+        if not allocates_with_glibc():
+            raise NotApplicable(
+                "these settings are glibc's, and tensors come from another allocator"
+            )
         if keeps_memory():
             raise NotApplicable("this process keeps its memory already")
         return True

@@ -3,6 +3,7 @@
 import torch
 
 from dlprof_jupyter.machine.cores import count_cores
+from dlprof_jupyter.machine.topology import read_topology
 from dlprof_jupyter.optimization.changes import Changes
 from dlprof_jupyter.optimization.remedy import NotApplicable, Remedy, Stage
 from dlprof_jupyter.optimization.subject import Subject
@@ -38,7 +39,7 @@ class ThreadCount(Remedy):
         return best
 
     def everything(self, subject: Subject) -> int:
-        return count_cores().usable
+        return read_topology().fast_cores
 
     def in_code(self, subject: Subject, settings: int) -> int:
         return settings
