@@ -43,7 +43,7 @@ class Scaling(Result, ScalingData):
     def _from(cls, data: Any) -> Self:
         return super()._from(replace(data, profile=data.profile and Profile._from(data.profile)))
 
-    _summary = views.summary
+    _summary, _view = views.summary, views.scale
 
 
 class ShardingPlan(Result, ShardingPlanData):

@@ -1,9 +1,7 @@
-"""Who is told of a finished recording. Joining them imports neither torch nor pandas."""
+"""Who is told of a new profile. Joining them imports neither torch nor pandas."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any
 
-if TYPE_CHECKING:
-    from dlprof_jupyter.api.profile import Profile
-
-observers: "list[Callable[[Profile], None]]" = []
+observers: list[Callable[[Any, bool], None]] = []
+"""They get the `Profile`, and whether it was recorded rather than read from a file."""

@@ -15,6 +15,7 @@ from torch import nn
 
 from dlprof_jupyter.api.result import Result
 from dlprof_jupyter.base.errors import ArgumentError, DlprofWarning
+from dlprof_jupyter.base.interrupts import brief_interrupts
 from dlprof_jupyter.base.progress import Deadline, announce, progress_bar
 from dlprof_jupyter.capture.expressions import Expressions
 from dlprof_jupyter.capture.model_identity import identity_of
@@ -28,8 +29,8 @@ from dlprof_jupyter.optimization.request import checked_request
 from dlprof_jupyter.optimization.saving import ToSave, identity_for_saving, save
 from dlprof_jupyter.optimization.subject import Subject
 from dlprof_jupyter.trials.copying import names_used_by
-from dlprof_jupyter.views.blocks import Block
-from dlprof_jupyter.views.optimization import summary
+from dlprof_jupyter.views.blocks import Block, ViewOptions
+from dlprof_jupyter.views.optimization import optimization, summary
 
 
 def optimize(
@@ -58,7 +59,7 @@ def optimize(
         raise ArgumentError("Pass the model with the optimizer, or neither.")
     given = None if model is None else Subject(step, model, optimizer)
     announce(f"Trying remedies on copies, in worker processes, for up to {budget:g} s.")
-    with _Progress(budget) as progress:
+    with brief_interrupts(), _Progress(budget) as progress:
         searched = search(step, given and given.unwrapped(), request, progress.show)
     return Optimization(searched.searches, _report(searched, given), progress.report)
 
@@ -169,6 +170,9 @@ class Optimization(Result):
 
     def _summary(self) -> Iterable[Block]:
         return summary(self._report)
+
+    def _view(self, options: ViewOptions, /) -> Iterable[Block]:
+        return optimization(self._report, options)
 
 
 _alive = weakref.WeakSet[Optimization]()

@@ -1,12 +1,15 @@
 """`dl.Profile`, `dl.load` and `dl.compare`. Only projecting needs torch."""
 
 import os
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from dlprof_jupyter.analysis import comparison
 from dlprof_jupyter.analysis.findings.finding import Finding
 from dlprof_jupyter.analysis.findings.ranking import findings_of
+from dlprof_jupyter.api.observers import observers
 from dlprof_jupyter.api.result import Result, returning
+from dlprof_jupyter.base.interrupts import brief_interrupts
 from dlprof_jupyter.formats import loading
 from dlprof_jupyter.projection.results import ProfileWithProjection, ProjectionData
 from dlprof_jupyter.views import differences, exporting, plots, summary
@@ -19,7 +22,7 @@ if TYPE_CHECKING:
 class Projection(Result, ProjectionData):
     """The best case: each operator alone, with warm caches and no page faults."""
 
-    _summary = projection_view.summary
+    _summary, _view = projection_view.summary, projection_view.results
 
 
 class Profile(Result, ProfileWithProjection):
@@ -37,7 +40,8 @@ class Profile(Result, ProfileWithProjection):
         """
         from dlprof_jupyter.projection.best_case import project
 
-        self.projection = Projection._from(project(self, threads, budget))
+        with brief_interrupts():
+            self.projection = Projection._from(project(self, threads, budget))
         return self.projection
 
     def plot(self, kind: str = "phases") -> "figure":
@@ -51,22 +55,32 @@ class Profile(Result, ProfileWithProjection):
         """
         return exporting.export(self, path, format)
 
-    _summary = summary.summary
+    _summary, _views = summary.summary, exporting.views_to_keep
 
 
 class Comparison(Result, comparison.ComparisonData):
     """How `b` differs from `a`. In `table`, the rows of each level add up to `difference_ms`."""
 
-    _summary = differences.summary
+    _summary, _view = differences.summary, differences.differences
 
 
 def project_with_curve(profile: Profile, budget: float = 60) -> Projection:
     """For `--project` and the panel, whose slider previews the step time by threads."""
     from dlprof_jupyter.projection import best_case
 
-    profile.projection = Projection._from(best_case.project_with_curve(profile, budget))
+    with brief_interrupts():
+        profile.projection = Projection._from(best_case.project_with_curve(profile, budget))
     return profile.projection
 
 
-load = returning(Profile, loading.load)
+def load(path_or_paths: loading.PathLike | Iterable[loading.PathLike]) -> Profile:
+    """Read a saved profile, a verbose log or Kineto traces; a list or a folder holds ranks."""
+    __tracebackhide__ = True
+    profile = read(path_or_paths)
+    for observer in observers:
+        observer(profile, False)
+    return profile
+
+
+read = returning(Profile, loading.load)
 compare = returning(Comparison, comparison.compare)

@@ -9,8 +9,8 @@ import pandas as pd
 from dlprof_jupyter.api.result import Result, returning
 from dlprof_jupyter.jobs import race as racing
 from dlprof_jupyter.jobs.race_report import Entrant, RaceReport
-from dlprof_jupyter.views.blocks import Block
-from dlprof_jupyter.views.race import summary
+from dlprof_jupyter.views import race as view
+from dlprof_jupyter.views.blocks import Block, ViewOptions
 
 
 class Race(Result):
@@ -26,7 +26,10 @@ class Race(Result):
         return cls(data)
 
     def _summary(self) -> Iterable[Block]:
-        return summary(self._report)
+        return view.summary(self._report)
+
+    def _view(self, options: ViewOptions, /) -> Iterable[Block]:
+        return view.race(self._report, options)
 
 
 def _row(one: Entrant) -> tuple[object, ...]:

@@ -21,5 +21,5 @@ def record(name: str | None = None, full: bool = False, memory: bool = False) ->
 def _delivered(data: ProfileData) -> Profile:
     profile = Profile._from(data)
     for observer in observers:
-        observer(profile)
+        observer(profile, True)
     return profile

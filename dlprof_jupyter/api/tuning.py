@@ -7,10 +7,11 @@ import pandas as pd
 import torch
 
 from dlprof_jupyter.api.result import Result, returning
+from dlprof_jupyter.jobs import tuning as jobs
 from dlprof_jupyter.threads import settings, tuning
 from dlprof_jupyter.threads.report import TuningReport
-from dlprof_jupyter.views.blocks import Block
-from dlprof_jupyter.views.tuning import summary
+from dlprof_jupyter.views import tuning as view
+from dlprof_jupyter.views.blocks import Block, ViewOptions
 
 
 class Tuning(Result):
@@ -37,7 +38,11 @@ class Tuning(Result):
         return cls(data)
 
     def _summary(self) -> Iterable[Block]:
-        return summary(self._report)
+        return view.summary(self._report)
+
+    def _view(self, options: ViewOptions, /) -> Iterable[Block]:
+        return view.tuning(self._report, options)
 
 
 tune = returning(Tuning, tuning.tune)
+tune_job = returning(Tuning, jobs.tune_job)

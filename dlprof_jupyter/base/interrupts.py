@@ -29,3 +29,14 @@ def own_handler() -> Any:
     handler = signal.getsignal(signal.SIGINT)
     is_main = threading.current_thread() is threading.main_thread()
     return handler if is_main and callable(handler) else None
+
+
+@contextmanager
+def brief_interrupts() -> Iterator[None]:
+    """For work in which none of the user's code runs, so that a traceback would show only ours."""
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        # IPython prints this in its place.
+        vars(interrupt)["_render_traceback_"] = lambda: ["KeyboardInterrupt"]
+        raise

@@ -31,6 +31,7 @@ class InterruptGuard:
 
     @hidden_from_compiler
     def _arrived(self, number: int, frame: FrameType | None) -> None:
+        __tracebackhide__ = True
         self._is_pending = is_bookkeeping(frame)
         if self._is_pending:
             _thread.start_new_thread(self._send_again, ())

@@ -64,8 +64,11 @@ def tables_of(profile: ProfileData) -> dict[str, pd.DataFrame]:
 def slowest_rank_of(profile: P) -> P:
     """The part of a profile that its wall time describes: ranks overlap, so they never add up."""
     rank = profile.stats.slowest_rank
-    if rank is None:
-        return profile
+    return profile if rank is None else part_of_rank(profile, rank)
+
+
+def part_of_rank(profile: P, rank: int) -> P:
+    """Only its tables are that rank's: single figures stay the slowest's."""
     kept: dict[str, Any] = {
         name: table[table["rank"].eq(rank).fillna(False)].reset_index(drop=True)
         for name, table in tables_of(profile).items()

@@ -36,10 +36,13 @@ def activity_of(profile: ProfileData, rank: int | None) -> pd.DataFrame:
     return kept.assign(cause=np.where(communicates[kept.index], COMMUNICATION, COMPUTE))
 
 
-def steps_to_compare(profile: ProfileData) -> dict[int | None, pd.DataFrame]:
+def steps_to_compare(
+    profile: ProfileData, only: int | None = None
+) -> dict[int | None, pd.DataFrame]:
     """The steps that every rank recorded; failing that, each rank's own; or its whole run."""
     steps = {rank: whole_steps(profile, rank) for rank in ranks_of(profile)}
     common = set.intersection(*(set(table["step"]) for table in steps.values()))
+    common = {only} if only in common else common
     for rank, table in steps.items():
         if common:
             steps[rank] = table[table["step"].isin(common)]
@@ -48,10 +51,10 @@ def steps_to_compare(profile: ProfileData) -> dict[int | None, pd.DataFrame]:
     return steps
 
 
-def balance_of(profile: ProfileData) -> pd.DataFrame:
-    """Means over the recorded steps. Compute, exposed and other add up to the step."""
+def balance_of(profile: ProfileData, only: int | None = None) -> pd.DataFrame:
+    """Means over the recorded steps, or `only` one. Compute, exposed and other make the step."""
     rows = []
-    for rank, steps in steps_to_compare(profile).items():
+    for rank, steps in steps_to_compare(profile, only).items():
         activity = activity_of(profile, rank)
         parts = [activity[activity["cause"] == cause] for cause in (COMPUTE, COMMUNICATION)]
         figures = []

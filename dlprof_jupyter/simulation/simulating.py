@@ -138,11 +138,12 @@ def simulate(
     return result
 
 
-def critical_path_of(profile: ProfileData) -> pd.DataFrame:
-    """Of a usual step, with nothing changed and nothing published."""
+def critical_path_of(profile: ProfileData) -> tuple[int, pd.DataFrame]:
+    """A usual step's number and its path, with nothing changed and nothing published."""
     recorded = RecordedSteps(profile)
     playback = play(recorded.runs)
-    return _table(playback.critical_path(), playback, recorded).assign(lane="path")
+    path = _table(playback.critical_path(), playback, recorded).assign(lane="path")
+    return recorded.chosen, path
 
 
 def kernel_sum(program: Program) -> float:

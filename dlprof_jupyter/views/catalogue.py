@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -18,6 +18,7 @@ from dlprof_jupyter.views import (
     modules,
     overview,
     projection,
+    rank_choice,
     timeline,
 )
 from dlprof_jupyter.views.blocks import Block, Chart, Text, ViewOptions
@@ -29,8 +30,8 @@ class View(NamedTuple):
     builder: Callable[[ProfileWithProjection, ViewOptions], Iterable[Block]]
     needs: tuple[str, ...] = ()
     """Tables, one of which must have rows."""
-    all_ranks: bool = False
-    """Whether the builder gets the whole profile, rather than its slowest rank."""
+    ranks: Literal["slowest", "chosen", "all"] = "slowest"
+    """What the builder gets of a profile with several."""
 
 
 def _ranks(profile: ProfileData, options: ViewOptions) -> Iterable[Block]:
@@ -42,27 +43,32 @@ def _ranks(profile: ProfileData, options: ViewOptions) -> Iterable[Block]:
 
 VIEWS = {
     "overview": View("Overview", overview.overview),
-    "findings": View("Findings", findings.findings, all_ranks=True),
+    "findings": View("Findings", findings.findings, ranks="all"),
     "generation": View("Generation", generation.generation),
     "code": View("Code", code.code, ("lines",)),
-    "operators": View("Operators", drilldowns.operators, ("ops",)),
-    "primitives": View("Primitives", drilldowns.primitives, ("primitives",)),
-    "kernels": View("Kernels", drilldowns.kernels, ("kernels",)),
+    "operators": View("Operators", drilldowns.operators, ("ops",), "chosen"),
+    "primitives": View("Primitives", drilldowns.primitives, ("primitives",), "chosen"),
+    "kernels": View("Kernels", drilldowns.kernels, ("kernels",), "chosen"),
     "modules": View("Modules", modules.modules, ("modules",)),
     "timeline": View("Timeline", timeline.timeline, ("events",)),
     "memory": View("Memory", memory.memory, ("memory",)),
-    "ranks": View("Ranks", _ranks, all_ranks=True),
-    "projection": View("Projection", projection.projection, ("ops", "primitives"), True),
+    "ranks": View("Ranks", _ranks, ranks="all"),
+    "projection": View("Projection", projection.projection, ("ops", "primitives"), "all"),
 }
 
 
 def views_of(profile: ProfileData) -> list[tuple[str, str]]:
     """The id and title of each view that has something to show."""
-    shown = slowest_rank_of(profile)
+    slowest = slowest_rank_of(profile)
+
+    def has_rows(view: View) -> bool:
+        shown = profile if view.ranks == "chosen" else slowest
+        return any(len(getattr(shown, table)) for table in view.needs)
+
     return [
         (name, view.title)
         for name, view in VIEWS.items()
-        if not view.needs or any(len(getattr(shown, table)) for table in view.needs)
+        if not view.needs or has_rows(view)
         if name != "generation" or profile.stats.generation
         if name != "ranks" or _has_several_ranks(profile)
     ]
@@ -72,7 +78,13 @@ def build(profile: ProfileWithProjection, name: str, options: ViewOptions) -> li
     if name not in dict(views_of(profile)):
         raise ArgumentError(f"This profile has no {name} view.")
     view = VIEWS[name]
-    blocks = list(view.builder(profile if view.all_ranks else slowest_rank_of(profile), options))
+    if view.ranks == "all" or (rank := profile.stats.slowest_rank) is None:
+        blocks = list(view.builder(profile, options))
+    elif view.ranks == "chosen":
+        blocks = list(rank_choice.of_chosen_rank(view.builder, view.needs[0], profile, options))
+    else:
+        blocks = [Text(f"Rank {rank}, the slowest.")] if name != "overview" else []
+        blocks += view.builder(slowest_rank_of(profile), options)
     if name == "overview":
         blocks[1:1] = [Text(caveat, "warning") for caveat in caveats(profile)]
     return blocks

@@ -273,9 +273,13 @@ def caveats(profile: ProfileData) -> list[str]:
         ranks = pd.concat(
             [profile.ops["rank"], profile.primitives["rank"], profile.kernels["rank"]]
         )
-        found.insert(
-            0, f"This is rank {rank}, the slowest of {ranks.nunique()}; the tables hold all."
+        meaning = (
+            "it spends the most time in oneDNN and MKL"
+            if profile.source == "log"
+            else "if no rank waited for another, it would end the run last"
         )
+        words = f"This is rank {rank}, the slowest of {ranks.nunique()}: {meaning}."
+        found.insert(0, f"{words} The profile's data frames hold every rank.")
     for damage in profile.damaged:
         lines = ", ".join(map(str, damage.lines[:10])) + (", …" if damage.count > 10 else "")
         found.append(

@@ -8,6 +8,7 @@ from dlprof_jupyter.base.units import duration
 from dlprof_jupyter.simulation.engine import COMMUNICATION, COMPUTE, COPY, DATA
 from dlprof_jupyter.views.blocks import Chart, ViewOptions
 from dlprof_jupyter.views.charts import Box, box_chart
+from dlprof_jupyter.views.merging import MERGED, merged
 from dlprof_jupyter.views.theme import PHASE_COLOURS
 
 _COLOURS = {
@@ -16,15 +17,18 @@ _COLOURS = {
     COPY: PHASE_COLOURS["optimizer"],
     DATA: PHASE_COLOURS["data"],
 }
-_MOST_BOXES = 5000
+_MOST_BOXES, _MOST_RANKS = 5000, 32
 
 
 def lanes_chart(title: str, caption: str, spans: pd.DataFrame, options: ViewOptions) -> Chart:
     """A row for each lane, under the name of its rank. Rank -1 goes by its lane's name."""
     end = float((spans["start_ms"] + spans["total_ms"]).max()) if len(spans) else 0.0
+    if (ranks := spans["rank"][spans["rank"] >= 0].nunique()) > _MOST_RANKS:
+        caption += f" The first {_MOST_RANKS} of {ranks} ranks are drawn."
+        spans = spans[spans["rank"].rank(method="dense") <= _MOST_RANKS + (spans["rank"].min() < 0)]
     if len(spans) > _MOST_BOXES:
-        caption += f" The {_MOST_BOXES:,} longest of {len(spans):,} stretches are drawn."
-        spans = spans.reset_index(drop=True).nlargest(_MOST_BOXES, "total_ms").sort_index()
+        caption += f" {MERGED}"
+        spans = merged(spans, ["rank", "lane"], _MOST_BOXES)
     boxes, y = [], 0
     span: Any
     for rank, of_rank in spans.groupby("rank"):

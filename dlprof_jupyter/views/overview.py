@@ -29,6 +29,8 @@ _BARS, _MOST_POINTS = 5, 600
 def overview(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
     yield Text(headlines.verdict(profile), "verdict")
     yield from headlines.crowding(profile)
+    if len(profile.modules) and not len(profile.kernels):
+        yield Action("Make it faster", "optimize")
     if found := findings_of(profile):
         top = [
             Figure(headlines.saving_text(one).capitalize(), one.title)
@@ -36,8 +38,6 @@ def overview(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
         ]
         yield Figures("What to change", top)
         yield Link(f"Show {counted(len(found), 'finding')}", "findings")
-    if len(profile.modules) and not len(profile.kernels):
-        yield Action("Make it faster", "optimize")
     if len(profile.ops):
         yield costliest.phases_chart(profile, options)
     if len(profile.steps) > 1:

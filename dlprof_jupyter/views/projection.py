@@ -46,6 +46,13 @@ def projection(profile: ProfileWithProjection, options: ViewOptions) -> Iterator
         )
         yield Action("Project", "project")
         return
+    blocks = results(result, options)
+    yield next(blocks)
+    yield Action("Project again", "project")
+    yield from blocks
+
+
+def results(result: ProjectionData, options: ViewOptions) -> Iterator[Block]:
     yield from _headline(result)
     yield _gains_chart(result, options)
     if result.ceilings:

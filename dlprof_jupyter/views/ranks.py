@@ -11,21 +11,23 @@ from dlprof_jupyter.simulation.engine import COMMUNICATION, COMPUTE
 from dlprof_jupyter.views.balance import balance_blocks
 from dlprof_jupyter.views.blocks import Block, Chart, Text, ViewOptions
 from dlprof_jupyter.views.lanes import lanes_chart
+from dlprof_jupyter.views.rank_choice import totals_by_rank
 
-_MOST_RANKS = 16
 
-
-def ranks(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
+def ranks(profile: ProfileData, options: ViewOptions, step: int | None = None) -> Iterator[Block]:
     if profile.events["rank"].nunique() < 2:
-        yield Text("Comparing ranks needs their timelines, and this profile holds only totals.")
+        yield totals_by_rank(profile)
+        yield Text("Who waited for whom is unknown: this profile holds no timelines.")
         return
-    yield from balance_blocks(balance_of(profile))
-    yield timelines(profile, options)
+    yield from balance_blocks(balance_of(profile, step), profile.stats.slowest_rank)
+    yield timelines(profile, options, step)
+    if step is None:
+        yield totals_by_rank(profile)
 
 
-def timelines(profile: ProfileData, options: ViewOptions) -> Chart:
+def timelines(profile: ProfileData, options: ViewOptions, only: int | None = None) -> Chart:
     rows: list[tuple[Any, ...]] = []
-    for rank, steps in list(steps_to_compare(profile).items())[:_MOST_RANKS]:
+    for rank, steps in steps_to_compare(profile, only).items():
         step: Any = steps.iloc[len(steps) // 2]
         start, end = step.start_ms, step.start_ms + step.total_ms
         activity = activity_of(profile, rank)

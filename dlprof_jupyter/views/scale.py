@@ -11,6 +11,7 @@ from dlprof_jupyter.base.units import UNKNOWN, count, counted, duration, is_know
 from dlprof_jupyter.distributed.results import ScalingData
 from dlprof_jupyter.distributed.sharding_plan import ShardingPlanData
 from dlprof_jupyter.distributed.training_time import TrainingTimeData
+from dlprof_jupyter.profiles.profile import ProfileData
 from dlprof_jupyter.simulation.simulating import critical_path_of
 from dlprof_jupyter.views.blocks import (
     Block,
@@ -47,11 +48,22 @@ def scale(result: ScalingData, options: ViewOptions) -> Iterator[Block]:
     yield Chart("Throughput", "Measured, against the smallest layout.", plot)
     yield from _details(result)
     if result.profile is not None:
-        yield Heading(f"Inside a step on {result.profile.events['rank'].nunique()} ranks")
-        yield from ranks(result.profile, options)
-        with suppress(DlprofError):
-            caption = "Simulated: the chain of work that sets the step's length."
-            yield lanes_chart("Critical path", caption, critical_path_of(result.profile), options)
+        yield from _inside_a_step(result.profile, options)
+
+
+def _inside_a_step(profile: ProfileData, options: ViewOptions) -> Iterator[Block]:
+    """The table, the timelines and the path are all of the same step."""
+    step, path = None, None
+    with suppress(DlprofError):
+        step, path = critical_path_of(profile)
+    yield Heading(f"Inside a step on {profile.events['rank'].nunique()} ranks")
+    yield from ranks(profile, options, step)
+    if path is not None:
+        caption = (
+            "Simulated: the chain of work that sets this step's length. Where a rank only waits "
+            "in a collective, the chain follows the rank that it waits for."
+        )
+        yield lanes_chart("Critical path", caption, path, options)
 
 
 def summary(result: ScalingData) -> list[Block]:

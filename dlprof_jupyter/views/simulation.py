@@ -11,13 +11,12 @@ from dlprof_jupyter.views.balance import balance_blocks
 from dlprof_jupyter.views.blocks import Block, Figure, Figures, Table, Text, ViewOptions, table_of
 from dlprof_jupyter.views.lanes import lanes_chart
 
-_MOST_RANKS, _MOST_ROWS = 8, 10
+_MOST_ROWS = 10
 
 
 def simulation(result: SimulationData, options: ViewOptions) -> Iterator[Block]:
     yield from _words(result)
-    shown = result.timeline[result.timeline["rank"].rank(method="dense") <= _MOST_RANKS]
-    spans = pd.concat([result.critical_path.assign(rank=-1, lane="Critical path"), shown])
+    spans = pd.concat([result.critical_path.assign(rank=-1, lane="Critical path"), result.timeline])
     yield lanes_chart("Simulated step", "Click a box or drag to zoom.", spans, options)
     yield from _tables(result)
 

@@ -48,12 +48,13 @@ def summary(whole: ProfileData) -> Iterator[StaticBlock]:
         from dlprof_jupyter.simulation.balance import balance_of
         from dlprof_jupyter.views.balance import balance_blocks
 
-        verdict, table = balance_blocks(balance_of(whole))
+        verdict, table = balance_blocks(balance_of(whole), whole.stats.slowest_rank)
         yield table
         notes.insert(0, verdict.text)
     yield from (table for table in _tables(profile) if table.rows)
     machine = (f"{one.label} {one.value}" for one in headlines.environment_figures(profile))
     notes += [headlines.recording_note(profile) or "", "; ".join(machine)]
+    notes.append("The panel has charts and whole tables. So does .explore(), under the cell.")
     yield Footnotes([shortened(note, 600) for note in notes if note])
 
 

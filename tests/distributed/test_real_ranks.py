@@ -14,6 +14,8 @@ from torch import distributed, nn
 
 import dlprof_jupyter as dl
 from dlprof_jupyter.distributed import scaling
+from dlprof_jupyter.simulation.balance import balance_of
+from dlprof_jupyter.simulation.simulating import critical_path_of
 from dlprof_jupyter.views.blocks import Chart, ViewOptions
 from dlprof_jupyter.views.report_tabs import build_report
 
@@ -85,6 +87,13 @@ def test_the_table_and_the_view(scaled):
     assert two.throughput == approx(2 * one.step_ms / two.step_ms)
     charts = [one.title for one in build_report("scale", ViewOptions()) if isinstance(one, Chart)]
     assert charts == ["Throughput", "One step on each rank", "Critical path"]
+
+
+def test_the_critical_path_is_as_long_as_the_step_above_it(scaled):
+    step, path = critical_path_of(scaled[0].profile)
+    steps = balance_of(scaled[0].profile, step)["step_ms"]
+    assert 0.9 * steps.min() < (path["start_ms"] + path["total_ms"]).max() < 1.1 * steps.max()
+    assert "Measured, in one step" in str(build_report("scale", ViewOptions()))
 
 
 def test_the_predicted_buckets_are_those_that_ddp_sends(scaled):

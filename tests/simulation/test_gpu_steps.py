@@ -100,7 +100,7 @@ def test_communication_behind_computing_is_hidden(traced):
     step = [product(1000), all_reduce(800), product(500)]
     profile = traced(step, step)
     assert dl.simulate(profile).step_ms == approx(FIRST_LAUNCH + 1.801)
-    verdict, table, _ = build(profile, "ranks", ViewOptions())
+    verdict, table, *_ = build(profile, "ranks", ViewOptions())
     assert "No rank is clearly behind" in verdict.text
     cells = dict(zip((one.title for one in table.columns), table.rows[0].cells, strict=True))
     figures = [cells[title][0] for title in ("Compute", "Exposed", "Hidden")]
