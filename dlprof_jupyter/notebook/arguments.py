@@ -12,6 +12,7 @@ from typing import Any, NoReturn, TypeVar
 from IPython.core.error import UsageError
 
 from dlprof_jupyter.base.errors import DlprofError
+from dlprof_jupyter.base.interrupts import brief_interrupts
 
 UNSEEN_LINE = "# added by the panel"
 """Marks a magic line that is not in the editor, and so must not shift line numbers."""
@@ -58,6 +59,7 @@ def words_of(line: str) -> list[str]:
 def usage_errors(advice: str = "") -> Iterator[None]:
     """IPython shows these as one line, without a traceback, and still stops Run All."""
     try:
-        yield
+        with brief_interrupts():
+            yield
     except DlprofError as error:
         raise UsageError(f"{error}{advice}") from None

@@ -1,6 +1,7 @@
 """The kernel's end of the side panel. It imports torch, pandas and Bokeh only when needed."""
 
 import threading
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,12 +10,14 @@ from typing import Any
 
 import comm
 import msgspec
+from IPython.core.error import UsageError
 from IPython.core.getipython import get_ipython
 
 from dlprof_jupyter.base import report_store
 from dlprof_jupyter.base.errors import DlprofError
 from dlprof_jupyter.notebook import messages
 from dlprof_jupyter.notebook.arming import Arming
+from dlprof_jupyter.notebook.cells import without_our_magic
 from dlprof_jupyter.notebook.history import Entry
 from dlprof_jupyter.notebook.listing import Listing, is_quiet
 from dlprof_jupyter.notebook.session import NotebookSession, session_of
@@ -42,7 +45,8 @@ def connect() -> int:
 class Bridge:
     def __init__(self, session: NotebookSession) -> None:
         self._history, self._threads = session.history, session.threads
-        self._optimizer = session.optimizer
+        self._optimizer, self._session = session.optimizer, session
+        self._token = uuid.uuid4().hex
         self._arming = Arming(session.shell)
         self._panels: list[_Panel] = []
         self._listing = Listing(self._history)
@@ -78,7 +82,7 @@ class Bridge:
             return
         except Exception as error:
             # The panel is waiting, so even a fault of ours needs an answer.
-            text = str(error) if isinstance(error, DlprofError) else repr(error)
+            text = str(error) if isinstance(error, DlprofError | UsageError) else repr(error)
             panel.channel.send({**reply, "error": text})
             return
         if isinstance(request, messages.ExportRequest):
@@ -120,14 +124,22 @@ class Bridge:
             case messages.OpenRequest():
                 from dlprof_jupyter.api.profile import load
 
-                history.add(load(request.path))
+                # What was read before is out of date, even if this fails.
+                history.entries.clear()
+                self._broadcast()
+                load(request.path)
                 self._broadcast()
             case messages.ThreadsRequest(reset=True):
                 return self._threads.reset().inter
             case messages.ThreadsRequest():
                 return self._threads.apply(request.intra, request.inter).inter
             case messages.ArmRequest():
-                self._arming.arm(request.cell, request.armed, request.magic)
+                self._arming.arm(request.cell, request.armed)
+            case messages.TuneRequest():
+                from dlprof_jupyter.notebook.tune_magic import apply_winner, tune_cell
+
+                result = tune_cell(self._session.shell, without_our_magic(request.source), 1)
+                return apply_winner(result, self._threads)
         return None
 
     def _act(self, request: messages.ActRequest) -> None:
@@ -155,6 +167,7 @@ class Bridge:
         threads = self._threads.state
         state = {
             "type": "state",
+            "token": self._token,
             "threads": msgspec.to_builtins(threads),
             "profiles": self._listing.profiles(threads.slider_max),
             "reports": self._listing.reports(),

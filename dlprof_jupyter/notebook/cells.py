@@ -3,7 +3,11 @@
 import ast
 import dis
 import inspect
+import io
+import re
+import tokenize
 from collections.abc import Callable
+from contextlib import suppress
 from types import CodeType
 from typing import Any
 
@@ -80,6 +84,22 @@ def _names_read(code: CodeType | None) -> set[str]:
         elif isinstance(instruction.argval, CodeType):
             read |= _names_read(instruction.argval) - assigned
     return read
+
+
+def ends_in_semicolon(source: str) -> bool:
+    """That hides a cell's value."""
+    with suppress(tokenize.TokenError, SyntaxError):
+        tokens = tokenize.generate_tokens(io.StringIO(source).readline)
+        words = [
+            one.string for one in tokens if one.string.strip() and one.type != tokenize.COMMENT
+        ]
+        return words[-1:] == [";"]
+    return False
+
+
+def without_our_magic(source: str) -> str:
+    """A blank line takes its place, which keeps the numbers of the others."""
+    return re.sub(r"\A(\s*)%%dl(prof|tune|opt|scale)\b.*", r"\1", source)
 
 
 def _cell_number(shell: InteractiveShell) -> int:

@@ -3,6 +3,7 @@
 import re
 import shutil
 import tempfile
+import unicodedata
 from pathlib import Path
 
 from dlprof_jupyter.api.profile import Profile
@@ -12,7 +13,7 @@ _SUFFIXES = {"profile": ".dlprof", "html": ".html", "chrome": ".json.gz"}
 
 def download(profile: Profile, format: str) -> tuple[str, bytes]:
     """The file's name and content. A format of several files comes as a zip archive."""
-    stem = re.sub(r"[^\w.]+", "-", profile.name, flags=re.ASCII).strip("-.")[:80] or "profile"
+    stem = _stem_of(profile.name)
     with tempfile.TemporaryDirectory(prefix="dlprof-") as folder:
         target = Path(folder, stem + _SUFFIXES.get(format, f"-{format}"))
         if format == "profile":
@@ -24,3 +25,9 @@ def download(profile: Profile, format: str) -> tuple[str, bytes]:
             profile.export(target, format)
             target = Path(shutil.make_archive(str(target), "zip", target))
         return target.name, target.read_bytes()
+
+
+def _stem_of(name: str) -> str:
+    """Letters, their marks and digits stay, in any script. Sixty of them fit in 255 bytes."""
+    kept = (one if unicodedata.category(one)[0] in "LMN" or one in "._" else "-" for one in name)
+    return re.sub("-+", "-", "".join(kept)).strip("-.")[:60] or "profile"

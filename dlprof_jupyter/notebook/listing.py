@@ -46,6 +46,7 @@ class Listing:
             {
                 **listed.facts,
                 "name": entry.profile.name,
+                "records": entry.source is None,
                 "revision": listed.revision,
                 "previews": listed.previews[most_threads],
             }

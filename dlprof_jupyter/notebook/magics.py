@@ -14,13 +14,12 @@ from IPython.core.magic import (
     magics_class,
     needs_local_scope,
     no_var_expand,
-    output_can_be_silenced,
 )
 from IPython.display import display
 
 from dlprof_jupyter.base.errors import DlprofError
 from dlprof_jupyter.notebook.arguments import UNSEEN_LINE, MagicParser, usage_errors, words_of
-from dlprof_jupyter.notebook.cells import CompiledCell, current_cell
+from dlprof_jupyter.notebook.cells import CompiledCell, current_cell, ends_in_semicolon
 from dlprof_jupyter.notebook.optimize_magic import OptimizeMagic
 from dlprof_jupyter.notebook.scale_magic import ScaleMagic
 from dlprof_jupyter.notebook.session import session_of
@@ -53,7 +52,6 @@ class DlprofMagics(Magics):
 
     @no_var_expand
     @needs_local_scope
-    @output_can_be_silenced
     @line_cell_magic
     @_PARSER.documents
     def dlprof(self, line: str, cell: str | None = None, local_ns: Any = None) -> Any:
@@ -91,8 +89,7 @@ class DlprofMagics(Magics):
                 if local_ns is None or local_ns is self.shell.user_ns:
                     self._session.history.note_source(recording.profile, source)
                 self._deliver(recording.profile, options, failing)
-        silenced = cell is None and self.shell.displayhook.semicolon_at_end_of_expression(source)
-        return None if silenced else value
+        return None if ends_in_semicolon(source) else value
 
     @line_magic
     def dldiff(self, line: str) -> Any:
@@ -148,7 +145,7 @@ class DlprofMagics(Magics):
             display(projection)
 
     def _find_profile(self, word: str) -> "Profile":
-        from dlprof_jupyter.api.profile import Profile, load
+        from dlprof_jupyter.api.profile import Profile, read
 
         value = self.shell.user_ns.get(word)
         if isinstance(value, Profile):
@@ -156,7 +153,7 @@ class DlprofMagics(Magics):
         if (named := self._session.history.named(word)) is not None:
             return named
         if os.path.exists(os.path.expanduser(word)):
-            return load(word)
+            return read(word)
         if word in self.shell.user_ns:
             raise UsageError(f"{word} is a {type(value).__name__}, not a Profile.")
         raise UsageError(f"{word!r} is not a variable, the name of a recent profile, or a file.")

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-PROTOCOL = 3
+PROTOCOL = 4
 TARGET = "dlprof-jupyter"
 
 
@@ -76,11 +76,16 @@ class ThreadsRequest(_Request):
 
 
 class ArmRequest(_Request):
-    """Whether the next run of this cell is to be under that magic."""
+    """Whether the next run of this cell is to be profiled."""
 
     cell: str
     armed: bool
-    magic: Literal["dlprof", "dltune"] = "dlprof"
+
+
+class TuneRequest(_Request):
+    """Does what `%%dltune` would with this code."""
+
+    source: str
 
 
 Request = (
@@ -95,4 +100,5 @@ Request = (
     | OpenRequest
     | ThreadsRequest
     | ArmRequest
+    | TuneRequest
 )

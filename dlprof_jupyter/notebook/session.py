@@ -28,8 +28,8 @@ class NotebookSession:
         for listener in self.on_news:
             listener()
 
-    def _remember(self, profile: "Profile") -> None:
-        self.history.add(profile, *current_cell(self.shell))
+    def _remember(self, profile: "Profile", was_recorded: bool) -> None:
+        self.history.add(profile, *(current_cell(self.shell) if was_recorded else ()))
 
     def _after_cell(self, _: object) -> None:
         self.announce()

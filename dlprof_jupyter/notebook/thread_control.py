@@ -31,6 +31,8 @@ class ThreadControl:
         self.observers: list[Callable[[ShownThreads], None]] = []
         self._shell = shell
         self._state: ShownThreads | None = None
+        self._first_intra: int | None = None
+        self._slider_max = 4
 
     @property
     def state(self) -> ShownThreads:
@@ -39,7 +41,11 @@ class ThreadControl:
     def refresh(self) -> None:
         """Notice changes that the user's own code made."""
         torch = sys.modules.get("torch")
-        if not hasattr(torch, "get_num_interop_threads") or torch is None or not _on_main_thread():
+        if (
+            not hasattr(torch, "get_num_interop_threads")
+            or torch is None
+            or not is_on_main_thread()
+        ):
             return
         from dlprof_jupyter.threads.settings import requested
 
@@ -51,6 +57,7 @@ class ThreadControl:
     def apply(self, intra: int | None = None, inter: int | None = None) -> "ThreadSettings":
         from dlprof_jupyter.threads.settings import apply_threads
 
+        self._first_intra = self._first_intra or sys.modules["torch"].get_num_threads()
         settings = apply_threads(intra, inter)
         self._publish(settings)
         return settings
@@ -58,14 +65,15 @@ class ThreadControl:
     def reset(self) -> "ThreadSettings":
         from dlprof_jupyter.threads.settings import reset_threads
 
-        settings = reset_threads()
+        # The user's own code, such as a finding's, may have changed the count too.
+        settings = reset_threads(self._first_intra)
         self._publish(settings)
         return settings
 
     def on_main_thread(self, action: Callable[[], object]) -> None:
         """Thread counts are per thread, and comm messages may arrive on a subshell's thread."""
         loop = getattr(getattr(self._shell, "kernel", None), "io_loop", None)
-        if _on_main_thread() or loop is None:
+        if is_on_main_thread() or loop is None:
             action()
         else:
             loop.add_callback(action)
@@ -74,17 +82,20 @@ class ThreadControl:
         cores = count_cores()
         intra, torch_inter = (settings.intra, settings.inter) if settings else (None, None)
         inter = (settings and settings.scheduler_pools) or torch_inter
+        # It never shrinks, or the handle would move away under a drag.
+        wanted = (2 * cores.usable, cores.logical, intra or 0, inter or 0)
+        self._slider_max = max(self._slider_max, *wanted)
         state = ShownThreads(
             intra,
             inter,
             cores.usable,
-            max(2 * cores.usable, cores.logical, 4, intra or 0, inter or 0),
+            self._slider_max,
             describe(settings) if settings else "torch is not imported yet.",
             settings.warnings if settings else [],
             torch_inter,
         )
         # A subshell has thread counts of its own, which say nothing about the notebook's.
-        if settings is None or _on_main_thread():
+        if settings is None or is_on_main_thread():
             self._state = state
             for observer in list(self.observers):
                 observer(state)
@@ -101,5 +112,5 @@ def describe(settings: "ThreadSettings") -> str:
     )
 
 
-def _on_main_thread() -> bool:
+def is_on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()

@@ -108,13 +108,14 @@ def apply_threads(intra: Any = None, inter: Any = None) -> ThreadSettings:
     return _in_force(_resize_inter_op_pool(inter))
 
 
-def reset_threads() -> ThreadSettings:
-    """Put back what was in force before the first change."""
+def reset_threads(intra: int | None = None) -> ThreadSettings:
+    """Put back what was in force before the first change, or that many threads."""
     if _originals.intra is not None:
         for pool in _pools():
             if pool.filepath in _originals.pools:
                 pool.set_num_threads(_originals.pools[pool.filepath])
-        torch.set_num_threads(_originals.intra)
+    if intra := intra or _originals.intra:
+        torch.set_num_threads(intra)
     _originals.intra, _originals.pools, requested.pools = None, {}, None
     return _in_force(_resize_inter_op_pool(_originals.inter))
 

@@ -1,7 +1,7 @@
 """`dl.tune`."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -28,7 +28,7 @@ from dlprof_jupyter.threads.report import (
 )
 from dlprof_jupyter.threads.step_copy import StepCopy
 from dlprof_jupyter.trials.candidate import Candidate, Threads
-from dlprof_jupyter.trials.copying import snapshot_of
+from dlprof_jupyter.trials.copying import Snapshot, snapshot_of
 from dlprof_jupyter.trials.pool import Pool
 from dlprof_jupyter.trials.timing import Timer, typical
 
@@ -50,26 +50,45 @@ def tune(
     "throughput".
     """
     deadline = Deadline(checked_budget(budget))
+    check_objective(objective)
+    with snapshot_of(step) as snapshot:
+        announce_tuning(deadline.seconds)
+        return tune_copy(snapshot, deadline, objective)
+
+
+def announce_tuning(budget: float) -> None:
+    announce(
+        f"Running a copy of the code many times in worker processes, for about {budget:g} s. "
+        "Your variables and files stay as they are."
+    )
+
+
+def check_objective(objective: object) -> None:
     if not isinstance(objective, str) or objective not in OBJECTIVES:
         raise ArgumentError(f"objective must be one of {', '.join(OBJECTIVES)}, not {objective!r}.")
+
+
+def fits(step_seconds: float, budget: float) -> bool:
+    return step_seconds * _FEWEST_RUNS <= max(budget, _FEWEST_RUNS / 4)
+
+
+def tune_copy(
+    snapshot: Snapshot, deadline: Deadline, objective: str, notes: Sequence[str] = ()
+) -> TuningReport:
     topology = read_topology()
     # Replicas get cores of their own, and OpenMP would bind each one's threads to the same few.
     unbound = {} if objective == "time" else dict.fromkeys(BINDING_VARIABLES)
-    with snapshot_of(step) as snapshot:
-        announce(
-            f"Running a copy of the code many times in worker processes, for up to about "
-            f"{deadline.seconds:g} s. Your variables and files stay as they are."
-        )
-        with (
-            Pool(deadline, _GRACE_SECONDS, unbound) as pool,
-            progress_bar("Tuning", deadline.seconds) as bar,
-        ):
+    with (
+        Pool(deadline, _GRACE_SECONDS, unbound) as pool,
+        progress_bar("Tuning", deadline.seconds) as bar,
+    ):
 
-            def show_progress() -> None:
-                bar.update(min(deadline.used, deadline.seconds) - bar.n)
+        def show_progress() -> None:
+            bar.update(min(deadline.used, deadline.seconds) - bar.n)
 
-            start = partial(Replicas, pool, snapshot, objective, topology, deadline, show_progress)
-            report = _search(start, objective, topology, deadline)
+        start = partial(Replicas, pool, snapshot, objective, topology, deadline, show_progress)
+        report = _search(start, objective, topology, deadline)
+    report.notes.extend(notes)
     tunings.publish(report)
     return report
 
@@ -137,7 +156,7 @@ def _search(
 
 
 def _check_that_it_fits(step_seconds: float, deadline: Deadline) -> None:
-    if step_seconds * _FEWEST_RUNS > max(deadline.seconds, _FEWEST_RUNS / 4):
+    if not fits(step_seconds, deadline.seconds):
         raise ArgumentError(
             f"One run takes {step_seconds:.2g} s, so a budget of {deadline.seconds:g} s cannot "
             "compare two settings. Tune one step rather than a whole loop, or raise the budget "

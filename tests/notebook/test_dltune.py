@@ -1,3 +1,4 @@
+import textwrap
 import threading
 
 import pytest
@@ -90,13 +91,21 @@ process_options.options_here = lambda *_, **__: []""")
 
 
 @pytest.mark.slow
+def test_a_whole_loop_is_tuned_on_a_few_of_its_batches(kernel, state):
+    loop = f"for _ in range(10**7):\n{textwrap.indent(TRAINING, ' ')}"
+    result = kernel.run(f"%%dltune --budget 25\n{loop}")
+    assert result.error is None and "a few of its batches" in result.displays[0]["text/plain"]
+    assert kernel.run(STATE).value == state
+
+
+@pytest.mark.slow
 def test_an_interrupted_search_leaves_nothing(kernel, state):
     def interrupt(text):
         if "Running a copy" in text:
             threading.Timer(1, kernel.manager.interrupt_kernel).start()
 
     result = kernel.run(f"%%dltune\n{TRAINING}import time; time.sleep(60)", on_print=interrupt)
-    assert result.error == "KeyboardInterrupt"
+    assert result.error == result.traceback == "KeyboardInterrupt"
     assert kernel.run(STATE).value == state
     assert kernel.run("import psutil; psutil.Process().children()").value == "[]"
 
@@ -108,7 +117,7 @@ def test_an_interrupted_search_leaves_nothing(kernel, state):
         ("%%dltune --budget -1\n1", "positive"),
         ("%%dltune intra=2\n1", "Usage: %%dltune"),
         ("%%dltune -o 2x\n1", "variable name"),
-        ("%%dltune # added by the panel\nmissing_name", "NameError"),
+        ("%%dltune\nmissing_name", "NameError"),
     ],
 )
 def test_a_search_that_cannot_run_says_why(kernel, cell, message):
