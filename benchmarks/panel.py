@@ -18,7 +18,7 @@ sys.path.insert(0, {str(PROJECT)!r})
 from benchmarks.workloads import build
 from dlprof_jupyter.api.observers import observers
 ready = []
-observers.append(lambda profile: ready.append(time.time() * 1000))"""
+observers.append(lambda *_: ready.append(time.time() * 1000))"""
 CASES = {
     "ResNet-50, 5 steps": ("resnet50", "--memory", 5, 3),
     "tiny MLP, a million events": ("tiny_mlp", "--full", 1230, 2),
@@ -53,7 +53,7 @@ def measure(lab: Lab, name: str) -> None:
         drawn = lab.page.evaluate("window.drawn")
         overviews.append(round(drawn - float(lab.run(2))))
         lab.page.wait_for_timeout(3000)
-        titles = lab.panel.get_by_role("tab").all_inner_texts()[:-1]
+        titles = lab.panel.get_by_role("tab").all_inner_texts()
         for title in [*titles[1:], titles[0]]:
             switches.setdefault(title, []).append(lab.page.evaluate(SWITCH, title))
             lab.page.wait_for_timeout(300)

@@ -17,11 +17,11 @@ OUT = PROJECT / "screenshots"
 
 
 def photograph_views(lab: Lab, explorer: Locator, prefix: str) -> None:
-    explorer.get_by_role("tab", name="History").click()
+    lab.tab("History", explorer)
     for tick in explorer.get_by_role("checkbox").all()[:2]:
         tick.check()
     explorer.get_by_role("button", name="Compare", exact=True).click()
-    for title in sys.argv[1:] or explorer.get_by_role("tab").all_inner_texts():
+    for title in sys.argv[1:] or lab.tab_titles(explorer):
         lab.tab(title, explorer)
         for _ in range(2):
             closed = explorer.locator("[aria-expanded=false]")

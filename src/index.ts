@@ -10,11 +10,13 @@ import {
   MainAreaWidget,
   WidgetTracker,
 } from '@jupyterlab/apputils';
-import type { DocumentWidget } from '@jupyterlab/docregistry';
+import { PathExt } from '@jupyterlab/coreutils';
+import { IFileBrowserFactory } from '@jupyterlab/filebrowser';
 import { INotebookTracker, type NotebookPanel } from '@jupyterlab/notebook';
 import { ISettingRegistry } from '@jupyterlab/settingregistry';
 import { Explorer } from './lab/explorer';
-import { FACTORY, ViewerFactory } from './lab/file-viewer';
+import { Readers } from './lab/file-reader';
+import { addFileViewers } from './lab/file-viewer';
 import { showHeat } from './lab/heat';
 import { NotebookHost } from './lab/host';
 import { gaugeIcon } from './lab/icon';
@@ -37,24 +39,27 @@ function activate(
   palette: ICommandPalette | null,
   settings: ISettingRegistry | null,
   themes: IThemeManager | null,
+  browsers: IFileBrowserFactory | null,
 ): void {
   const preferences = followPreferences(settings, themes);
   const subjectOf = (panel: NotebookPanel) => {
     const link = KernelLink.of(panel.sessionContext, preferences);
-    return { link, notebook: new NotebookHost(panel, link, (id) => app.shell.activateById(id)) };
+    const notebook = new NotebookHost(panel, link, (id) => app.shell.activateById(id));
+    return { link, notebook, name: () => PathExt.basename(panel.context.path) };
   };
-  const newExplorer = () => {
-    const explorer = new Explorer(preferences);
+  const newExplorer = (place: string) => {
+    const explorer = new Explorer(preferences, place);
     const follow = () => {
       const current = notebooks.currentWidget;
       explorer.setSubject(current && !current.isDisposed ? subjectOf(current) : null);
     };
     notebooks.currentChanged.connect(follow, explorer);
+    notebooks.activeCellChanged.connect(() => explorer.redraw(), explorer);
     follow();
     return explorer;
   };
 
-  const side = newExplorer();
+  const side = newExplorer('side');
   side.id = 'dlprof-panel';
   side.title.icon = gaugeIcon;
   side.title.caption = TITLE;
@@ -97,7 +102,7 @@ function activate(
     isEnabled: () => notebooks.currentWidget !== null,
     execute: () => {
       showPanel();
-      (wide.currentWidget?.isVisible ? wide.currentWidget.content : side).tune();
+      void (wide.currentWidget?.isVisible ? wide.currentWidget.content : side).tune();
     },
   });
   app.commands.addCommand(COMMANDS.showPanel, { label: `Show ${TITLE}`, execute: showPanel });
@@ -107,7 +112,7 @@ function activate(
     execute: async () => {
       let widget = wide.currentWidget;
       if (!widget) {
-        widget = new MainAreaWidget({ content: newExplorer() });
+        widget = new MainAreaWidget({ content: newExplorer('main') });
         widget.id = 'dlprof-main';
         widget.title.label = TITLE;
         widget.title.icon = gaugeIcon;
@@ -117,13 +122,18 @@ function activate(
       app.shell.activateById(widget.id);
     },
   });
-  side.onExpand = hasMainArea ? () => void app.commands.execute(COMMANDS.openInMain) : null;
+  const expand = async () => {
+    await app.commands.execute(COMMANDS.openInMain);
+    wide.currentWidget?.content.takeOver(side);
+  };
+  side.onExpand = hasMainArea ? () => void expand() : null;
+  side.redraw();
   notebooks.activeCellChanged.connect(() =>
     app.commands.notifyCommandChanged(COMMANDS.profileCell),
   );
   Object.values(COMMANDS).forEach((command) => palette?.addItem({ command, category: TITLE }));
 
-  addFileViewer(app, notebooks, preferences, restorer);
+  addFileViewers(app, new Readers(app.serviceManager, notebooks, preferences), browsers, restorer);
 }
 
 function followPreferences(settings: ISettingRegistry | null, themes: IThemeManager | null) {
@@ -145,30 +155,18 @@ function followPreferences(settings: ISettingRegistry | null, themes: IThemeMana
   return preferences;
 }
 
-function addFileViewer(
-  app: JupyterFrontEnd,
-  notebooks: INotebookTracker,
-  preferences: Preferences,
-  restorer: ILayoutRestorer | null,
-): void {
-  const factory = new ViewerFactory(app.serviceManager, notebooks, preferences);
-  const viewers = new WidgetTracker<DocumentWidget<Explorer>>({ namespace: 'dlprof-files' });
-  factory.register(app.docRegistry);
-  factory.widgetCreated.connect((_, widget) => void viewers.add(widget));
-  void restorer?.restore(viewers, {
-    command: 'docmanager:open',
-    args: (widget) => ({ path: widget.context.path, factory: FACTORY }),
-    name: (widget) => widget.context.path,
-    when: app.serviceManager.ready,
-  });
-}
-
 const plugin: JupyterFrontEndPlugin<void> = {
   id: PLUGIN,
   description: 'Shows PyTorch profiles beside the notebook, with sliders for its threads.',
   autoStart: true,
   requires: [INotebookTracker],
-  optional: [ILayoutRestorer, ICommandPalette, ISettingRegistry, IThemeManager],
+  optional: [
+    ILayoutRestorer,
+    ICommandPalette,
+    ISettingRegistry,
+    IThemeManager,
+    IFileBrowserFactory,
+  ],
   activate,
 };
 

@@ -1,6 +1,6 @@
 /** The messages between the panel and the kernel. `notebook/messages.py` is the other half. */
 
-export const PROTOCOL = 3;
+export const PROTOCOL = 4;
 export const TARGET = 'dlprof-jupyter';
 
 /** What to sort by, and what to show. */
@@ -60,6 +60,8 @@ export interface ProfileEntry {
   name: string;
   prompt: number | null;
   cell: string | null;
+  /** Whether that cell records by itself, so that it is run again without the magic. */
+  records: boolean;
   summary: string;
   views: [id: string, title: string][];
   /** Rises when the views change. No two profiles or reports of a kernel share one. */
@@ -90,6 +92,8 @@ export interface ThreadState {
 }
 
 export interface KernelState {
+  /** Names this kernel until it ends or restarts. */
+  token: string;
   threads: ThreadState;
   profiles: ProfileEntry[];
   reports: ReportEntry[];
@@ -110,8 +114,6 @@ export interface ThreadChange {
   reset?: boolean;
 }
 
-export type Magic = 'dlprof' | 'dltune';
-
 export type Request =
   | { type: 'watch'; visible: boolean; dark: boolean; history_size: number }
   | { type: 'bokeh'; known_version: string | null }
@@ -123,7 +125,8 @@ export type Request =
   | { type: 'rename'; profile: number; name: string }
   | { type: 'open'; path: string }
   | ({ type: 'threads' } & ThreadChange)
-  | { type: 'arm'; cell: string; armed: boolean; magic: Magic };
+  | { type: 'arm'; cell: string; armed: boolean }
+  | { type: 'tune'; source: string };
 
 export type KernelMessage =
   | ({ type: 'state' } & KernelState)

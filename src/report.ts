@@ -23,4 +23,5 @@ function show(id: string): void {
 }
 
 document.getElementById('dlprof-report')?.append(tabs.node, body);
+tabs.node.hidden = views.length === 1;
 show(views[0].id);

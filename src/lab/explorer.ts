@@ -4,7 +4,7 @@ import { lastLineOf } from '../ui/controls';
 import { button, fill, h, keepingFocus } from '../ui/dom';
 import { exportMenu, HistoryList } from '../ui/history';
 import type { PageOptions } from '../ui/page';
-import { firstSelection, follow, type Selection } from '../ui/selection';
+import { follow, type Selection, Selections } from '../ui/selection';
 import { Tabs } from '../ui/tabs';
 import { explain } from './explain';
 import { Footer } from './footer';
@@ -16,9 +16,13 @@ import { download, type NotebookHost, reportFailure } from './host';
 /** What the explorer shows: a notebook's kernel, or the kernel that has read one file. */
 export interface Subject {
   link: KernelLink;
+  /** Of the notebook or file. */
+  name: () => string;
   notebook?: NotebookHost;
   /** Shown in place of a file's views while they are not there. */
   placeholder?: () => [title: string, advice: string];
+  /** Why what is shown may be out of date. */
+  caveat?: () => string;
   /** For a file, which has no toolbar to do it from. */
   selectKernel?: () => void;
 }
@@ -32,9 +36,11 @@ export class Explorer extends Widget {
   private readonly tabs = new Tabs((tab) => this.select({ tab, choice: null }));
   private readonly pages = new PageStack();
   private readonly footerNode = h('div', { class: 'dlprof-footer' });
-  private readonly selections = new WeakMap<KernelLink, Selection & { generation: number }>();
+  private readonly selections: Selections;
+  private readonly footers = new WeakMap<KernelLink, { footer: Footer; generation: number }>();
   private readonly history = new HistoryList({
     show: ({ id }) => this.select({ profile: id, tab: 'overview', choice: null }),
+    pick: (picked) => this.select({ picked }),
     compare: (a, b) => this.compare(a, b),
     rename: ({ id }, name) =>
       reportFailure(this.subject?.link.request({ type: 'rename', profile: id, name })),
@@ -42,11 +48,15 @@ export class Explorer extends Widget {
     goToCell: (cell) => this.subject?.notebook?.reveal(cell),
   });
   private subject: Subject | null = null;
-  private footer: Footer | null = null;
   private drawn = { pages: '', header: '', message: '' };
 
-  constructor(private readonly preferences: Preferences) {
+  /** `place` tells this explorer from others after a reload. */
+  constructor(
+    private readonly preferences: Preferences,
+    place: string,
+  ) {
     super();
+    this.selections = new Selections(place);
     this.addClass('dlprof');
     this.node.append(this.header, this.tabs.node, this.pages.node, this.footerNode);
     preferences.changed.connect(this.redraw);
@@ -59,7 +69,6 @@ export class Explorer extends Widget {
     this.subject?.link.changed.disconnect(this.redraw);
     this.subject?.link.watch(this, false);
     this.subject = subject;
-    this.footer = null;
     this.drawn = { pages: '', header: '', message: '' };
     subject?.link.changed.connect(this.redraw);
     this.redraw();
@@ -79,36 +88,40 @@ export class Explorer extends Widget {
       return;
     }
     const state = subject?.link.state;
-    const selection = subject && state && this.selectionIn(subject.link, state);
+    const selection = this.selection;
+    if (state && selection) {
+      follow(selection, state, this.preferences.values.followNewest);
+      this.selections.save(state);
+    }
     const entry = state?.profiles.find(({ id }) => id === selection?.profile);
     const hasTabs = Boolean(entry ?? state?.reports.length);
-    this.header.hidden = !entry;
+    this.header.hidden = !subject;
     this.tabs.node.hidden = !hasTabs;
     this.footerNode.hidden = !(state && subject?.notebook);
-    if (subject && state && entry) {
-      this.drawHeader(subject, state, entry);
+    if (subject) {
+      this.drawHeader(subject, selection, entry);
     }
     if (subject && state && selection && hasTabs) {
       this.drawBody(subject, state, selection, entry);
     } else {
       this.drawMessage(subject);
     }
-    if (!subject?.notebook || !state) {
-      this.footer = null;
-      return;
+    if (subject?.notebook && state) {
+      this.footerOf(subject.link, subject.notebook).show(state, entry);
     }
-    if (!this.footer) {
-      this.footer = new Footer(subject.link, subject.notebook, (a, b) => this.compare(a, b));
-      fill(this.footerNode, ...this.footer.nodes);
-    }
-    this.footer.show(state, entry);
   };
 
-  /** Tunes the shown profile's cell, or else the selected one. */
-  tune(): void {
+  async tune(): Promise<void> {
     const { link, notebook } = this.subject ?? {};
-    const shown = link && this.selections.get(link)?.profile;
-    notebook?.tune(link?.state?.profiles.find(({ id }) => id === shown)?.cell ?? null);
+    if (link && notebook) {
+      await link.connect();
+      await this.footerOf(link, notebook).autoTune.start();
+    }
+  }
+
+  /** Shows what the other explorer does. */
+  takeOver(other: Explorer): void {
+    this.select(structuredClone(other.selection ?? {}));
   }
 
   protected override onAfterAttach(): void {
@@ -124,7 +137,7 @@ export class Explorer extends Widget {
   }
 
   private select(change: Partial<Selection>): void {
-    Object.assign((this.subject && this.selections.get(this.subject.link)) ?? {}, change);
+    Object.assign(this.selection ?? {}, change);
     this.redraw();
   }
 
@@ -132,16 +145,24 @@ export class Explorer extends Widget {
     this.select({ pair: [a, b], tab: 'compare' });
   }
 
-  /** The link's selection, brought up to date. Ids start again with each kernel. */
-  private selectionIn(link: KernelLink, state: KernelState): Selection {
+  private get selection(): Selection | undefined {
+    const state = this.subject?.link.state;
+    return state ? this.selections.of(state) : undefined;
+  }
+
+  /** Each kernel keeps its own, with the changes and searches that are under way there. */
+  private footerOf(link: KernelLink, notebook: NotebookHost): Footer {
     const { generation } = link;
-    let selection = this.selections.get(link);
-    if (selection?.generation !== generation) {
-      selection = { generation, ...firstSelection(state) };
-      this.selections.set(link, selection);
+    const kept = this.footers.get(link);
+    const footer =
+      kept?.generation === generation
+        ? kept.footer
+        : new Footer(link, notebook, (a, b) => this.compare(a, b));
+    this.footers.set(link, { footer, generation });
+    if (!this.footerNode.contains(footer.nodes[0])) {
+      fill(this.footerNode, ...footer.nodes);
     }
-    follow(selection, state, this.preferences.values.followNewest);
-    return selection;
+    return footer;
   }
 
   /** Runs `draw` only if `content` differs from last time, so open menus and focus survive. */
@@ -153,8 +174,16 @@ export class Explorer extends Widget {
     }
   }
 
-  private drawHeader({ notebook }: Subject, state: KernelState, entry: ProfileEntry): void {
-    this.ifChanged('header', [state.profiles, entry.id], () => {
+  private drawHeader(subject: Subject, at?: Selection, entry?: ProfileEntry): void {
+    const { profiles = [], reports = [] } = subject.link.state ?? {};
+    const nameOf = (wanted: number) => profiles.find(({ id }) => id === wanted)?.name;
+    // These pages are not about the chosen profile, so it is not named above them.
+    const instead =
+      at?.tab === 'compare' && at.pair
+        ? `${nameOf(at.pair[1])} against ${nameOf(at.pair[0])}`
+        : reports.some(({ kind }) => kind === at?.tab) && 'Newest result';
+    const [name, caveat] = [subject.name(), subject.caveat?.()];
+    this.ifChanged('header', [profiles, entry?.id, instead, name, caveat], () => {
       const picker = h(
         'select',
         {
@@ -162,19 +191,19 @@ export class Explorer extends Widget {
           'data-key': 'profile',
           onchange: () => this.select({ profile: Number(picker.value), choice: null }),
         },
-        ...[...state.profiles]
+        ...[...profiles]
           .reverse()
-          .map(({ id, name }) => h('option', { value: id, selected: id === entry.id }, name)),
+          .map(({ id, name }) => h('option', { value: id, selected: id === entry?.id }, name)),
       );
+      const shown = instead ? undefined : entry;
+      const label = 'Open in the main area';
       fill(
         this.header,
-        notebook ? picker : h('h3', {}, entry.name),
-        exportMenu(entry, (...choice) => this.export(...choice)),
-        this.onExpand &&
-          button('⤢', this.onExpand, {
-            title: 'Open in the main area',
-            'aria-label': 'Open in the main area',
-          }),
+        h('h3', { title: name }, name),
+        instead ? h('span', { title: instead }, instead) : shown && subject.notebook && picker,
+        shown && exportMenu(shown, (...choice) => this.export(...choice)),
+        this.onExpand && button('⤢', this.onExpand, { title: label, 'aria-label': label }),
+        caveat && h('p', { class: 'dlprof-warning', role: 'status' }, caveat),
       );
     });
   }
@@ -206,7 +235,7 @@ export class Explorer extends Widget {
     const basis = [link.generation, entry?.revision, ids, dark, tableRows, pair, names];
     this.ifChanged('pages', basis, () => this.pages.clear());
     if (tab === 'history') {
-      this.history.show(state.profiles);
+      this.history.show(state.profiles, at.picked, state.token);
       this.pages.showElement(this.history.node);
       return;
     }
@@ -240,7 +269,7 @@ export class Explorer extends Widget {
     const { generation } = link;
     for (const [view] of entry.views) {
       const stillShown = this.subject?.link === link && link.generation === generation;
-      if (this.isVisible && stillShown && this.selections.get(link)?.profile === entry.id) {
+      if (this.isVisible && stillShown && this.selection?.profile === entry.id) {
         await link.view(entry, view).catch(() => undefined);
       }
     }
@@ -268,7 +297,11 @@ export class Explorer extends Widget {
           { class: 'dlprof-empty', role: 'status' },
           h('h3', {}, title),
           h('p', {}, advice),
-          ready && notebook && button('Profile this cell', () => notebook.profile(null)),
+          ready &&
+            notebook &&
+            button('Profile this cell', () => notebook.profile(null), {
+              class: 'dlprof-button dlprof-primary',
+            }),
           (link?.status === 'missing' || link?.status === 'failed') &&
             button('Try again', () => void link.connect()),
           isRefused && selectKernel && button('Choose another kernel', selectKernel),

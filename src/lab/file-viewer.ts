@@ -1,22 +1,21 @@
-/** "Open With" for logs, traces and saved profiles. A kernel of its own reads the file. */
-import { SessionContext, SessionContextDialogs } from '@jupyterlab/apputils';
+/** "Open With" for logs, traces and saved profiles, and the same for a folder of ranks. */
+import type { ILayoutRestorer, JupyterFrontEnd } from '@jupyterlab/application';
+import { MainAreaWidget, WidgetTracker } from '@jupyterlab/apputils';
+import { PathExt } from '@jupyterlab/coreutils';
 import {
   ABCWidgetFactory,
   type DocumentRegistry,
   DocumentWidget,
   TextModelFactory,
 } from '@jupyterlab/docregistry';
-import type { INotebookTracker } from '@jupyterlab/notebook';
-import type { ServiceManager } from '@jupyterlab/services';
-import { messageOf } from '../ui/dom';
-import { Explorer } from './explorer';
-import { reportFailure } from './host';
+import type { IFileBrowserFactory } from '@jupyterlab/filebrowser';
+import type { Explorer } from './explorer';
+import type { Readers } from './file-reader';
 import { gaugeIcon } from './icon';
-import { KernelLink } from './link';
-import type { Preferences } from './preferences';
 
-export const FACTORY = 'PyTorch Profiler';
+const FACTORY = 'PyTorch Profiler';
 const MODEL = 'dlprof-path';
+const OPEN_FOLDER = 'dlprof-jupyter:open-folder';
 
 /** With no file format, Lab does not download the content, which may be gigabytes. */
 class PathOnlyModelFactory extends TextModelFactory {
@@ -29,12 +28,8 @@ class PathOnlyModelFactory extends TextModelFactory {
   }
 }
 
-export class ViewerFactory extends ABCWidgetFactory<DocumentWidget<Explorer>> {
-  constructor(
-    private readonly services: ServiceManager.IManager,
-    private readonly notebooks: INotebookTracker,
-    private readonly preferences: Preferences,
-  ) {
+class ViewerFactory extends ABCWidgetFactory<DocumentWidget<Explorer>> {
+  constructor(private readonly readers: Readers) {
     super({
       name: FACTORY,
       modelName: MODEL,
@@ -45,59 +40,83 @@ export class ViewerFactory extends ABCWidgetFactory<DocumentWidget<Explorer>> {
     });
   }
 
-  register(registry: DocumentRegistry): void {
-    registry.addFileType({
-      name: 'dlprof',
-      displayName: 'Saved profile',
-      extensions: ['.dlprof'],
-      icon: gaugeIcon,
-    });
-    registry.addModelFactory(new PathOnlyModelFactory());
-    registry.addWidgetFactory(this);
-  }
-
   protected createNewWidget(context: DocumentRegistry.Context): DocumentWidget<Explorer> {
-    const { sessions, kernels, kernelspecs } = this.services;
-    const name = context.localPath.split('/').at(-1) ?? '';
-    // The kernel starts in the folder of this path. A stable path finds it again after a reload.
-    const session = new SessionContext({
-      kernelManager: kernels,
-      sessionManager: sessions,
-      specsManager: kernelspecs,
-      path: `${context.localPath}.dlprof-viewer`,
-      name: `Profiler: ${name}`,
-      type: 'dlprof',
-      kernelPreference: { name: this.pythonKernel(), shutdownOnDispose: true },
-    });
-    const link = KernelLink.of(session, this.preferences);
-    const content = new Explorer(this.preferences);
-    let [askedIn, failure] = [-1, ''];
-    link.changed.connect(() => {
-      if (link.status === 'ready' && askedIn !== link.generation) {
-        [askedIn, failure] = [link.generation, ''];
-        link.request({ type: 'open', path: `./${name}` }).catch((error: unknown) => {
-          failure = messageOf(error);
-          content.redraw();
-        });
-      }
-    });
-    content.setSubject({
-      link,
-      placeholder: () => (failure ? ['This file cannot be shown', failure] : ['Reading…', name]),
-      selectKernel: () => reportFailure(new SessionContextDialogs().selectKernel(session)),
-    });
-    void session.initialize();
-    const widget = new DocumentWidget({ content, context });
+    // There is nothing to save, and a checkpoint would copy the whole file.
+    const nothing = () => Promise.resolve();
+    Object.assign(context, { save: nothing, createCheckpoint: nothing });
+    const view = this.readers.view(context.localPath);
+    // In a rename, Lab reports a changed file just before it changes the path.
+    const follow = () => queueMicrotask(() => view.follow(context.localPath));
+    context.pathChanged.connect(follow, view.explorer);
+    context.fileChanged.connect(follow, view.explorer);
+    const widget = new DocumentWidget({ content: view.explorer, context });
     widget.title.icon = gaugeIcon;
-    widget.disposed.connect(() => session.dispose());
     return widget;
   }
+}
 
-  /** The notebook's kind first: the default is often Lab's own environment, without torch. */
-  private pythonKernel(): string | undefined {
-    const specs = this.services.kernelspecs.specs;
-    const notebooks = this.notebooks.currentWidget?.sessionContext.session?.kernel?.name;
-    const names = [notebooks ?? '', specs?.default ?? '', ...Object.keys(specs?.kernelspecs ?? {})];
-    return names.find((name) => specs?.kernelspecs[name]?.language === 'python') ?? 'python3';
-  }
+export function addFileViewers(
+  app: JupyterFrontEnd,
+  readers: Readers,
+  browsers: IFileBrowserFactory | null,
+  restorer: ILayoutRestorer | null,
+): void {
+  const factory = new ViewerFactory(readers);
+  app.docRegistry.addFileType({
+    name: 'dlprof',
+    displayName: 'Saved profile',
+    extensions: ['.dlprof'],
+    icon: gaugeIcon,
+  });
+  app.docRegistry.addModelFactory(new PathOnlyModelFactory());
+  app.docRegistry.addWidgetFactory(factory);
+  const viewers = new WidgetTracker<DocumentWidget<Explorer>>({ namespace: 'dlprof-files' });
+  factory.widgetCreated.connect((_, widget) => {
+    widget.context.pathChanged.connect(() => void viewers.save(widget), widget);
+    void viewers.add(widget);
+  });
+  void restorer?.restore(viewers, {
+    command: 'docmanager:open',
+    args: (widget) => ({ path: widget.context.path, factory: FACTORY }),
+    name: (widget) => widget.context.path,
+    when: app.serviceManager.ready,
+  });
+  addFolderViewer(app, readers, browsers, restorer);
+}
+
+function addFolderViewer(
+  app: JupyterFrontEnd,
+  readers: Readers,
+  browsers: IFileBrowserFactory | null,
+  restorer: ILayoutRestorer | null,
+): void {
+  const folders = new WidgetTracker<MainAreaWidget<Explorer>>({ namespace: 'dlprof-folders' });
+  const selected = () => [...(browsers?.tracker.currentWidget?.selectedItems() ?? [])].at(0)?.path;
+  app.commands.addCommand(OPEN_FOLDER, {
+    label: `Open in ${FACTORY}`,
+    icon: gaugeIcon,
+    execute: async (args) => {
+      const path = (args.path as string | undefined) ?? selected();
+      if (!path) {
+        return;
+      }
+      let widget = folders.find(({ title }) => title.caption === path);
+      if (!widget) {
+        widget = new MainAreaWidget({ content: readers.view(path).explorer });
+        const title = { label: PathExt.basename(path), caption: path, icon: gaugeIcon };
+        Object.assign(widget.content.title, title);
+        app.shell.add(widget, 'main');
+        await folders.add(widget);
+      }
+      app.shell.activateById(widget.id);
+    },
+  });
+  const selector = '.jp-DirListing-item[data-isdir="true"]';
+  app.contextMenu.addItem({ command: OPEN_FOLDER, selector, rank: 1.5 });
+  void restorer?.restore(folders, {
+    command: OPEN_FOLDER,
+    args: ({ title }) => ({ path: title.caption }),
+    name: ({ title }) => title.caption,
+    when: app.serviceManager.ready,
+  });
 }

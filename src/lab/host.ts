@@ -1,10 +1,24 @@
 /** What the panel needs from Lab: cells, dialogs, notifications and downloads. */
 import { Dialog, Notification, showDialog } from '@jupyterlab/apputils';
 import { NotebookActions, type NotebookPanel } from '@jupyterlab/notebook';
-import type { Magic, ThreadChange } from '../protocol';
+import type { ThreadChange } from '../protocol';
 import { h, messageOf } from '../ui/dom';
 import { explain } from './explain';
 import type { KernelLink } from './link';
+
+type Cell = NotebookPanel['content']['widgets'][number];
+
+export interface CellText {
+  id: string;
+  /** Its place in the notebook, from one. */
+  number: number;
+  source: string;
+}
+
+const DOUBLE_CLICK_MS = 500;
+const running = new WeakSet<Cell>();
+const hasCode = (cell?: Cell | null) =>
+  cell?.model.type === 'code' && cell.model.sharedModel.getSource().trim() !== '';
 
 export function reportFailure(work: Promise<unknown> | undefined): void {
   work?.catch((error: unknown) => Notification.error(messageOf(error), { autoClose: 10_000 }));
@@ -28,14 +42,16 @@ export class NotebookHost {
   }
 
   /** Runs a cell under the profiler; null means the selected one. */
-  profile(cellId: string | null): void {
-    reportFailure(this.runUnder('dlprof', cellId));
+  profile(cellId: string | null, recordsByItself = false): void {
+    reportFailure(this.run(cellId, !recordsByItself));
   }
 
-  /** Searches thread settings for a cell, or for the selected one if there is no such cell. */
-  tune(cellId: string | null): void {
-    const exists = this.panel.content.widgets.some(({ model }) => model.id === cellId);
-    reportFailure(this.runUnder('dltune', exists ? cellId : null));
+  /** The selected cell if it has code, and otherwise that one. */
+  cellToTune(cellId: string | null): CellText | null {
+    const { activeCell, widgets } = this.panel.content;
+    const cell = [activeCell, widgets.find(({ model }) => model.id === cellId)].find(hasCode);
+    const source = cell?.model.sharedModel.getSource() ?? '';
+    return cell ? { id: cell.model.id, number: widgets.indexOf(cell) + 1, source } : null;
   }
 
   restartWith(change: ThreadChange): void {
@@ -59,23 +75,33 @@ export class NotebookHost {
     await content.scrollToCell(cell, 'start');
   }
 
-  private async runUnder(magic: Magic, cellId: string | null): Promise<void> {
-    const { content, sessionContext } = this.panel;
-    const cell = cellId === null ? content.activeCell : this.find(cellId);
-    if (cell?.model.type !== 'code' || !cell.model.sharedModel.getSource().trim()) {
-      throw new Error(
-        `Select a cell with code in it to ${magic === 'dltune' ? 'tune' : 'profile'}.`,
-      );
+  private async run(cellId: string | null, underTheMagic: boolean): Promise<void> {
+    const cell = cellId === null ? this.panel.content.activeCell : this.find(cellId);
+    if (!cell || !hasCode(cell)) {
+      throw new Error('Select a cell with code in it to profile.');
     }
+    if (running.has(cell)) {
+      return;
+    }
+    running.add(cell);
+    const doubleClick = new Promise((resolve) => setTimeout(resolve, DOUBLE_CLICK_MS));
+    try {
+      await this.execute(cell, underTheMagic);
+    } finally {
+      void doubleClick.then(() => running.delete(cell));
+    }
+  }
+
+  private async execute(cell: Cell, underTheMagic: boolean): Promise<void> {
+    const { content, sessionContext } = this.panel;
     await sessionContext.ready;
     await this.link.connect();
     if (!['ready', 'connecting'].includes(this.link.status)) {
       throw new Error(explain(this.link).join('. '));
     }
     // Not awaited: the shell handles messages in order, so a busy kernel can queue both.
-    const arm = (armed: boolean) =>
-      this.link.request({ type: 'arm', cell: cell.model.id, armed, magic });
-    reportFailure(arm(true));
+    const arm = (armed: boolean) => this.link.request({ type: 'arm', cell: cell.model.id, armed });
+    reportFailure(arm(underTheMagic));
     try {
       await NotebookActions.runCells(content, [cell], sessionContext);
     } finally {

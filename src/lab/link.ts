@@ -20,6 +20,7 @@ export type LinkStatus =
 
 const MOST_CACHED_VIEWS = 40;
 const RETRY_MS = 300;
+let generations = 0;
 let loadedBokeh: { version: string; bokeh: Bokeh } | null = null;
 
 /** A session's connection to its kernel's end. Nothing is sent until somebody watches or asks. */
@@ -30,8 +31,8 @@ export class KernelLink {
   status: LinkStatus = 'connecting';
   detail = '';
   state: KernelState | null = null;
-  /** Counts kernel lifetimes, since profile ids start again in each. */
-  generation = 0;
+  /** No two kernel lifetimes share one, in any link: profile ids start again in each. */
+  generation = ++generations;
 
   private channel: Channel | null = null;
   private connecting: Promise<void> | null = null;
@@ -52,6 +53,7 @@ export class KernelLink {
   ) {
     const announce = () => this.announce();
     preferences.changed.connect(announce);
+    session.propertyChanged.connect(() => this.changed.emit());
     session.kernelChanged.connect(() => this.reset(true));
     session.statusChanged.connect((_, status) => this.onStatus(status));
     session.connectionStatusChanged.connect((_, status) => {
@@ -239,7 +241,7 @@ export class KernelLink {
     this.channel?.close(kernelLives);
     this.channel = this.connecting = this.bokehLoading = this.state = null;
     this.views.clear();
-    this.generation++;
+    this.generation = ++generations;
     this.settle('connecting');
     if (this.watchers.size > 0) {
       void this.connect();

@@ -36,7 +36,7 @@ export function actionButton(label: string, run: (say: Progress) => Promise<unkn
     }
     start.disabled = false;
   };
-  const start = button(label, () => void press());
+  const start = button(label, () => void press(), { class: 'dlprof-button dlprof-primary' });
   return h('div', { class: 'dlprof-action dlprof-wide' }, start, status);
 }
 

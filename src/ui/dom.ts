@@ -23,7 +23,9 @@ export function fill(element: Element, ...children: Child[]): void {
   element.replaceChildren(...children.filter((child): child is Node | string => !!child));
 }
 
-export function button(label: string, onclick: () => void, attributes: Attributes = {}) {
+/** A double click counts once, also if another button has taken its place by the second click. */
+export function button(label: string, press: () => void, attributes: Attributes = {}) {
+  const onclick = (event: MouseEvent) => event.detail > 1 || press();
   return h('button', { type: 'button', class: 'dlprof-button', onclick, ...attributes }, label);
 }
 

@@ -3,6 +3,7 @@ import { button, fill, h, keepingFocus } from './dom';
 
 export interface HistoryActions {
   show(entry: ProfileEntry): void;
+  pick(ids: number[]): void;
   compare(a: number, b: number): void;
   rename(entry: ProfileEntry, name: string): void;
   export(entry: ProfileEntry, format: ExportFormat): void;
@@ -18,20 +19,41 @@ const FORMATS: [ExportFormat, string][] = [
 ];
 
 export function exportMenu(entry: ProfileEntry, onExport: HistoryActions['export']): HTMLElement {
-  const menu = h(
-    'select',
+  const opener = h(
+    'summary',
     {
-      class: 'dlprof-export',
+      class: 'dlprof-button',
       'aria-label': `Export ${entry.name}`,
       'data-key': `export ${entry.id}`,
-      onchange: () => {
-        onExport(entry, menu.value as ExportFormat);
-        menu.selectedIndex = 0;
-      },
     },
-    h('option', { value: 'none', disabled: true, selected: true }, 'Export'),
-    ...FORMATS.map(([value, title]) => h('option', { value }, title)),
+    'Export',
   );
+  const close = () => {
+    menu.open = false;
+    opener.focus();
+  };
+  const choose = (format: ExportFormat) => () => {
+    close();
+    onExport(entry, format);
+  };
+  const items = FORMATS.map(([id, title]) => button(title, choose(id), { class: 'dlprof-plain' }));
+  const onkeydown = (event: KeyboardEvent) => {
+    const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+    if (step) {
+      event.preventDefault();
+      menu.open = true;
+      const at = items.indexOf(event.target as HTMLButtonElement);
+      items.at(at < 0 ? Math.min(step, 0) : (at + step) % items.length)?.focus();
+    } else if (event.key === 'Escape') {
+      close();
+    }
+  };
+  const onfocusout = ({ relatedTarget }: FocusEvent) => {
+    menu.open &&= menu.contains(relatedTarget as Node | null);
+  };
+  // Safari does not focus a button on a click, so the list itself takes the focus.
+  const list = h('div', { tabindex: -1 }, ...items);
+  const menu = h('details', { class: 'dlprof-export', onkeydown, onfocusout }, opener, list);
   return menu;
 }
 
@@ -40,14 +62,16 @@ export class HistoryList {
   readonly node = h('div', { class: 'dlprof-history' });
   private picked: number[] = [];
   private entries: ProfileEntry[] = [];
+  private drawn = '';
 
   constructor(private readonly actions: HistoryActions) {}
 
-  show(entries: ProfileEntry[]): void {
+  /** `kernel` tells equal lists of two kernels apart. */
+  show(entries: ProfileEntry[], picked: number[], kernel: string): void {
     // Redrawing for nothing would discard a name that is being typed.
-    if (JSON.stringify(entries) !== JSON.stringify(this.entries)) {
-      this.entries = entries;
-      this.picked = this.picked.filter((id) => entries.some((entry) => entry.id === id));
+    const content = JSON.stringify([entries, picked, kernel]);
+    if (content !== this.drawn) {
+      [this.entries, this.picked, this.drawn] = [entries, picked, content];
       this.redraw();
     }
   }
@@ -55,6 +79,7 @@ export class HistoryList {
   private redraw(): void {
     const [a, b] = [...this.picked].sort((first, second) => first - second);
     const compare = button('Compare', () => this.actions.compare(a, b), {
+      class: 'dlprof-button dlprof-primary',
       disabled: b === undefined,
     });
     const hint = h('p', { class: 'dlprof-note' }, 'Tick two; the older one is the reference.');
@@ -73,8 +98,7 @@ export class HistoryList {
       'data-key': `tick ${id}`,
       onchange: () => {
         const others = this.picked.filter((other) => other !== id);
-        this.picked = tick.checked ? [...others, id].slice(-2) : others;
-        this.redraw();
+        this.actions.pick(tick.checked ? [...others, id].slice(-2) : others);
       },
     });
     const name = h('input', {

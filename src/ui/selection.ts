@@ -6,6 +6,8 @@ export interface Selection {
   tab: string;
   choice: number | null;
   pair: [number, number] | null;
+  /** Ticked in the history. */
+  picked: number[];
   newestProfile: number;
   newestReport: number;
 }
@@ -19,7 +21,8 @@ const newestReportIn = ({ reports }: KernelState) =>
 export function firstSelection(state: KernelState): Selection {
   // Reports from before the panel looked are not news, unless there is nothing else to show.
   const newestReport = state.profiles.length ? (newestReportIn(state)?.revision ?? 0) : 0;
-  return { profile: 0, tab: 'overview', choice: null, pair: null, newestProfile: 0, newestReport };
+  const nothing = { choice: null, pair: null, picked: [] };
+  return { profile: 0, tab: 'overview', ...nothing, newestProfile: 0, newestReport };
 }
 
 /** Brings a selection up to date with the kernel's profiles and reports. */
@@ -34,8 +37,34 @@ export function follow(selection: Selection, state: KernelState, followNewest: b
   }
   selection.newestProfile = newest;
   selection.pair = selection.pair?.every(exists) ? selection.pair : null;
+  selection.picked = selection.picked.filter(exists);
   const report = newestReportIn(state);
   if (report && report.revision > selection.newestReport) {
     Object.assign(selection, { tab: report.kind, choice: null, newestReport: report.revision });
+  }
+}
+
+/** One explorer's selection in each kernel. They last as long as the browser's tab. */
+export class Selections {
+  private readonly known = new Map<string, Selection>();
+
+  constructor(private readonly place: string) {}
+
+  of(state: KernelState): Selection {
+    const saved = () => sessionStorage.getItem(this.keyOf(state)) ?? '{}';
+    const selection = this.known.get(state.token) ?? {
+      ...firstSelection(state),
+      ...(JSON.parse(saved()) as Partial<Selection>),
+    };
+    this.known.set(state.token, selection);
+    return selection;
+  }
+
+  save(state: KernelState): void {
+    sessionStorage.setItem(this.keyOf(state), JSON.stringify(this.of(state)));
+  }
+
+  private keyOf({ token }: KernelState): string {
+    return `dlprof-jupyter ${this.place} ${token}`;
   }
 }

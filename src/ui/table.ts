@@ -110,10 +110,11 @@ export class TreeTable {
     const key = `${parentKey}/${name}`;
     const toggle = () => this.update(() => this.toggled.delete(row) || this.toggled.add(row));
     const control = { type: 'button', class: 'dlprof-plain', onclick: toggle, 'data-key': key };
+    const text = h('span', { class: 'dlprof-clamped' }, ...parts);
     const label = row.children
-      ? h('button', { ...control, 'aria-label': name, 'aria-expanded': open }, ...parts)
-      : h('span', {}, ...parts);
-    const first = h('td', { class: 'dlprof-name' }, label, this.extras(row));
+      ? h('button', { ...control, 'aria-label': name, 'aria-expanded': open }, text)
+      : text;
+    const first = h('td', { class: 'dlprof-name', title: name }, label, this.extras(row));
     first.style.setProperty('--depth', String(depth));
     const others = row.cells
       .slice(1)
@@ -132,6 +133,7 @@ export class TreeTable {
       const labelled = numeric ? `${title} ${text}`.replaceAll(' ', '\u00a0') : text;
       return essential || value === null || !text ? [] : [labelled];
     });
-    return h('div', { class: 'dlprof-extras' }, parts.join(' · '));
+    const text = parts.join(' · ');
+    return h('div', { class: 'dlprof-extras', title: text }, text);
   }
 }

@@ -5,7 +5,6 @@ export interface ThreadActions {
   /** Resolves to the size of torch's own inter-op pool afterwards. */
   change(change: ThreadChange): Promise<number>;
   restartWith(change: ThreadChange): void;
-  tune(): void;
 }
 
 // torch takes one inter-op value per process, so wait until the arrow keys have come to rest.
@@ -104,14 +103,10 @@ export class ThreadControls {
       class: 'dlprof-link',
       'aria-label': 'Reset threads',
     });
-    const tune = button('Auto-tune', () => actions.tune(), {
-      class: 'dlprof-link',
-      title: "Search thread settings for the shown profile's cell, or else the selected cell",
-    });
     this.node = h(
       'div',
       {},
-      h('div', { class: 'dlprof-row' }, h('h3', {}, 'Threads'), tune, reset),
+      h('div', { class: 'dlprof-row' }, h('h3', {}, 'Threads'), reset),
       this.sliders.intra.node,
       this.preview,
       this.sliders.inter.node,

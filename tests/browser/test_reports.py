@@ -21,8 +21,10 @@ publish('tuning', [
     Chart('Heat', '', heat_map([HeatCell('1', '2', 3, '3 ms', '')], ('x', 'y'), False)),
 ])"""
 FROM_A_THREAD = "threading.Timer(0.2, publish, ('schedule', [Text(f'Plan {n}')])).start()"
-NOTE_MAGIC = """def note(line, cell): print('tuning', repr(line), repr(cell.strip()))
-get_ipython().register_magic_function(note, 'cell', 'dltune')"""
+ECHO_THE_CELL = """from dlprof_jupyter.notebook import tune_magic
+tune_magic.tune_cell = lambda shell, source, line: source.strip()
+tune_magic.apply_winner = lambda source, _: f'Tuned {source!r}'
+"""
 
 
 def selected_tab(lab):
@@ -57,18 +59,16 @@ publish('optimization', [Link('Back', 'findings')])"""
     expect(lab.panel).to_contain_text("Tried already")
 
 
-def test_auto_tune_takes_the_shown_cell_or_else_the_selected_one(lab):
-    lab.open([f"{SETUP}\n{NOTE_MAGIC}", "1 + 1", PROFILE])
+def test_auto_tune_takes_the_selected_cell_or_else_the_shown_one(lab):
+    lab.open([f"{SETUP}\n{ECHO_THE_CELL}", "1 + 1", PROFILE, ""])
     lab.run(0)
+    lab.run(2)
     lab.select(1)
     lab.command("dlprof-jupyter:auto-tune")
-    expect(lab.cell(1)).to_contain_text("tuning '# added by the panel' '1 + 1'")
-    assert lab.run(1) == "2"
-    lab.run(2)
-    lab.wait_until_drawn()
-    lab.select(1)
-    lab.panel.get_by_role("button", name="Auto-tune").click()
-    expect(lab.cell(2)).to_contain_text("tuning '# added by the panel' 'trainer.train(4)'")
+    expect(lab.panel).to_contain_text("Tuned '1 + 1'")
+    lab.select(3)
+    lab.panel.get_by_role("button", name="Auto-tune cell 3").click()
+    expect(lab.panel).to_contain_text("Tuned 'trainer.train(4)'")
 
 
 def test_a_projection_starts_only_when_asked_and_previews_the_slider(lab):

@@ -31,8 +31,8 @@ def test_auto_tune_draws_the_curve_and_moves_the_slider(lab):
     lab.run(0)
     expect(lab.slider("Intra")).to_have_value("2")
     lab.select(1)
-    lab.panel.get_by_role("button", name="Auto-tune").click()
-    expect(lab.cell(1)).to_contain_text("intra=1 is faster than intra=2: 2.00×", timeout=90_000)
+    lab.panel.get_by_role("button", name="Auto-tune cell 2").click()
+    expect(lab.panel).to_contain_text("intra=1 is faster than intra=2: 2.00×", timeout=90_000)
     expect(lab.slider("Intra")).to_have_value("1")
     lab.tab("Tuning")
     for text in ("Thread curve", "2.00 ms to 2.00 ms", "Width guideline"):

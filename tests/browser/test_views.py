@@ -41,7 +41,7 @@ def test_every_view_draws_and_fits_a_narrow_panel(lab):
     assert [chart.get_attribute("aria-label")[7:] for chart in charts.all()] == [
         *("Phases", "Step time", "Top operators", "Top primitives")
     ]
-    assert lab.panel.bounding_box()["width"] <= 260
+    assert lab.panel.bounding_box()["width"] == pytest.approx(380, abs=5)
     body = lab.panel.get_by_role("tabpanel")
     for title in ("Operators", "Primitives", "Modules", "Timeline", "Memory", "Overview"):
         lab.tab(title)
@@ -50,7 +50,7 @@ def test_every_view_draws_and_fits_a_narrow_panel(lab):
     assert lab.page.evaluate("window.Bokeh") is None
 
     lab.panel.get_by_role("tab", name="Overview").press("ArrowRight")
-    expect(lab.panel.get_by_role("tab", name="Findings")).to_be_focused()
+    expect(lab.panel.get_by_role("tab", name="Code")).to_be_focused()
     lab.tab("Operators")
     lab.panel.get_by_label("Filter Operators").fill("addmm")
     lab.panel.get_by_role("button", name="aten::addmm", exact=True).click()
@@ -90,7 +90,8 @@ def test_history_compares_renames_links_and_exports(lab, tmp_path):
     expect(lab.cell(1)).to_have_class(re.compile("jp-mod-active"))
 
     with lab.page.expect_download() as download:
-        lab.panel.get_by_role("listitem").first.get_by_label("Export").select_option("profile")
+        lab.panel.get_by_role("listitem").first.get_by_label("Export").click()
+        lab.panel.get_by_role("button", name="Saved profile").click()
     download.value.save_as(tmp_path / "file")
     assert download.value.suggested_filename == "wide.dlprof"
     assert len(dl.load(tmp_path / "file").steps) == 4

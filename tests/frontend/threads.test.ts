@@ -14,7 +14,7 @@ const STATE = {
 
 function controls(answer: () => Promise<number>) {
   const change = vi.fn<(change: ThreadChange) => Promise<number>>(answer);
-  const threads = new ThreadControls({ change, restartWith: vi.fn(), tune: vi.fn() });
+  const threads = new ThreadControls({ change, restartWith: vi.fn() });
   threads.show(STATE);
   const [intra, inter] = threads.node.querySelectorAll('input');
   const move = (slider: HTMLInputElement, value: number) => {

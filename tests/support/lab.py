@@ -229,10 +229,15 @@ class Lab:
 
     def tab(self, title, within=None):
         within = within or self.panel
+        within.locator(f'.dlprof-questions [title*="{title}"]').click()
         within.get_by_role("tab", name=title).click()
         expect(within.get_by_role("tabpanel")).to_have_attribute("aria-label", title)
         if title != "History":
             self.wait_until_drawn(within)
+
+    def tab_titles(self, within=None):
+        questions = (within or self.panel).locator(".dlprof-questions button").all()
+        return [title for one in questions for title in one.get_attribute("title").split(", ")]
 
     def wait_until_drawn(self, within=None):
         expect((within or self.panel).locator(".dlprof-page[data-drawn]")).to_be_visible()
