@@ -57,7 +57,7 @@ def test_the_quickstart(fresh_kernel):
 
 def test_the_example_of_retinanet(fresh_kernel):
     keep_only_remedies(fresh_kernel, "allocator", "focal_loss", "fold_norm")
-    smaller = f"%cd -q {PROJECT / 'examples'}\nSIZE, CLASSES, BUDGET = 64, 40, 120"
+    smaller = "SIZE, CLASSES, BUDGET = 64, 40, 120"
     _, _, _, profiled, optimized, _, _, compared, code = run_example(
         fresh_kernel, "retinanet", smaller
     )
