@@ -112,7 +112,8 @@ def _saved(model: ToSave, folder: Path, remedies: dict[str, Remedy]) -> _SavedMo
 def _read(folder: Path) -> _SavedPlan:
     try:
         content = msgspec.json.decode((folder / _FILE).read_text("utf-8-sig"))
-        if isinstance(content, dict) and content.get("format", _FORMAT) != _FORMAT:
+        format = content.get("format") if isinstance(content, dict) else None
+        if isinstance(format, int) and format > _FORMAT:
             raise ArgumentError(f"The plan in {folder} needs a newer dlprof-jupyter.")
         return msgspec.convert(content, _SavedPlan)
     except OSError as error:
