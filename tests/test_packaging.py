@@ -31,6 +31,7 @@ def test_the_wheel_holds_the_extension_and_works_outside_the_checkout(tmp_path):
     assert list(extension.glob("static/remoteEntry*.js"))
     assert (extension / "schemas/dlprof-jupyter/plugin.json").exists()
     assert not list(tmp_path.glob("site/**/.*"))
+    assert (tmp_path / "site/dlprof_jupyter/native/cpp/executor.cpp").exists()
 
     (tmp_path / "run.log").write_text(LOG)
     script = """
