@@ -58,9 +58,7 @@ def test_the_quickstart(fresh_kernel):
 def test_the_example_of_retinanet(fresh_kernel):
     keep_only_remedies(fresh_kernel, "allocator", "focal_loss", "fold_norm")
     smaller = "SIZE, CLASSES, BUDGET = 64, 40, 120"
-    _, _, _, profiled, optimized, _, _, compared, code = run_example(
-        fresh_kernel, "retinanet", smaller
-    )
+    *_, profiled, optimized, _, _, compared, code = run_example(fresh_kernel, "retinanet", smaller)
     assert "Efficiency" in profiled.displays[1]["text/plain"]
     assert "allocator" in optimized.value and "different results" not in optimized.value
     assert "backward" in compared.value
