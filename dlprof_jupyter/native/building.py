@@ -14,7 +14,12 @@ import psutil
 import torch
 
 from dlprof_jupyter.machine.store import cache_folder
-from dlprof_jupyter.torch_compat.extensions import TORCH_FOLDER, build_identity, compiler_flags
+from dlprof_jupyter.torch_compat.extensions import (
+    TORCH_FOLDER,
+    build_identity,
+    compiler_flags,
+    header_flags,
+)
 
 FOLDER = "native-1"
 _SOURCES = Path(__file__).with_name("cpp")
@@ -59,7 +64,7 @@ def _build(source: Path, flags: list[str], library: Path) -> None:
     library.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=library.parent) as folder:
         code, linked = Path(folder, "code.o"), Path(folder, library.name)
-        _run(folder, compiler, *flags, f"-I{TORCH_FOLDER / 'include'}", "-c", source, "-o", code)
+        _run(folder, compiler, *flags, *header_flags(), "-c", source, "-o", code)
         # OpenMP is not named, so that its symbols come from the runtime that torch has loaded.
         libraries = [f"-L{TORCH_FOLDER / 'lib'}", "-ltorch_cpu", "-lc10"]
         late = ["-undefined", "dynamic_lookup"] * _IS_MAC

@@ -15,3 +15,10 @@ def build_identity() -> tuple[object, ...]:
 
 def compiler_flags() -> list[str]:
     return ["-std=c++20", f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
+
+
+def header_flags() -> list[str]:
+    """conda-forge keeps the headers outside torch's folder. Asking imports setuptools."""
+    from torch.utils.cpp_extension import include_paths
+
+    return [f"-I{folder}" for folder in include_paths()]

@@ -66,9 +66,12 @@ def test_a_damaged_library_is_built_again(sources):
 
 def test_an_interrupt_ends_the_compiler_and_leaves_no_file(sources, tmp_path):
     (sources / "slow.cpp").write_text("#include <ATen/ATen.h>")
-    threading.Timer(0.5, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+    building.header_flags()
+    timer = threading.Timer(0.5, signal.pthread_kill, (threading.get_ident(), signal.SIGINT))
+    timer.start()
     with pytest.raises(KeyboardInterrupt):
         loading.library("slow")
+        timer.cancel()
     assert not list((tmp_path / "my cache" / building.FOLDER).iterdir())
     compilers = [one for one in psutil.process_iter(["cmdline"]) if str(sources) in str(one.info)]
     assert not psutil.wait_procs(compilers, 2)[1]
