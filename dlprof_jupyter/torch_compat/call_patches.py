@@ -148,7 +148,8 @@ def _label_enter(patches: Patches, original: Any) -> Any:
                 optimizer = sys._getframe(1).f_locals.get("self")
                 is_needed = listener.label_entering(label, name, optimizer)
             else:
-                is_needed = "compile_id=" in name or listener.label_entering(label, name, None)
+                is_dynamos = "compile_id=" in name or name.endswith("(dynamo_timed)")
+                is_needed = is_dynamos or listener.label_entering(label, name, None)
             # Between windows nothing would see torch's range, which costs more than our timing.
             if not is_needed and name.startswith(_TORCHS_LABELS):
                 label.record = None

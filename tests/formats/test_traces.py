@@ -125,7 +125,9 @@ def test_quotes_that_torch_leaves_unescaped(tmp_path):
     profiler.export_chrome_trace(str(tmp_path / 'a"b.json'))
     profile = dl.load(tmp_path / 'a"b.json')
     assert calls(profile, "aten::mm") == len(names)
-    assert set(names) <= set(profile.events["name"])
+    # Since 2.14, torch writes single quotes in their place.
+    written = [name.replace('"', "'") if torch.__version__ >= "2.14" else name for name in names]
+    assert set(written) <= set(profile.events["name"])
 
 
 @pytest.mark.parametrize(
