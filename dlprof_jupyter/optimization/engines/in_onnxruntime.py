@@ -42,8 +42,6 @@ class OnnxRuntime(Engine):
     name, title = "onnxruntime", "ONNX Runtime"
     needs = ("onnxruntime", "onnxscript")
     quantiser = "onnx"
-    # It plans memory for each shape that it has seen, and its kernels do not depend on shapes.
-    gains_by_fixed_shapes = False
 
     def load(self, loading: Loading) -> Session:
         return _Session(loading)
@@ -120,6 +118,8 @@ class _Session(Session):
         options.log_severity_level = _ONLY_FATAL_ERRORS
         # Its threads spin between operators, but not between calls, when torch needs the cores.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        for symbol, size in _fixed_symbols(loading).items():
+            options.add_free_dimension_override_by_name(symbol, size)
         if profile:
             options.enable_profiling, options.profile_file_prefix = True, str(profile)
         file = str(loading.folder / ONNX_FILE)
@@ -136,6 +136,16 @@ class _Session(Session):
         for name, one in zip(self._outputs, outputs, strict=True):
             binding.bind_output(name, cpu, _TYPES[one.dtype], one.shape, address_of(one))
         return partial(self.session._sess.run_with_iobinding, binding, None)  # noqa: SLF001
+
+
+def _fixed_symbols(loading: Loading) -> dict[str, int]:
+    """Knowing them, it folds the arithmetic on shapes and merges each bias into its product."""
+    interface = loading.interface
+    given = (loading.shapes or ())[: len(interface.inputs) - len(interface.counters)]
+    sizes = [size for shape in given for size in shape]
+    free = {name: sizes[at] for name, at in interface.sizes.symbols.items() if at < len(sizes)}
+    # A size that the model's code fixes is exported as a symbol whose name is its value.
+    return free | {rule: int(rule) for rule in interface.sizes.inputs if rule.isdigit()}
 
 
 class _Batches:

@@ -31,6 +31,7 @@ def write_onnx(traced: Traced, folder: Path) -> None:
         )
     assert made is not None
     _store_weights_transposed(made.model.graph)
+    _name_types(made.model.graph)
     passes.RemoveUnusedNodesPass()(made.model)
     # These hold the paths and lines of the user's code.
     passes.ClearMetadataAndDocStringPass()(made.model)
@@ -47,6 +48,19 @@ def _store_weights_transposed(graph: Any) -> None:
                 values = ir.tensor(weight.const_value.numpy().T, name=name)
                 graph.register_initializer(ir.val(name, const_value=values))
             turned.replace_all_uses_with(graph.initializers[name], replace_graph_outputs=True)
+
+
+def _name_types(graph: Any) -> None:
+    """A constant that is cast like an activation is none to ONNX Runtime.
+
+    A convolution without a bias gets its zeros that way, and would merge with nothing.
+    """
+    ir = library("onnx_ir")
+    for node in graph:
+        if node.op_type == "CastLike" and (dtype := node.inputs[1].dtype) is not None:
+            node.op_type = "Cast"
+            node.resize_inputs(1)
+            node.attributes["to"] = ir.AttrInt64("to", dtype.value)
 
 
 def _translations() -> dict[Any, Any]:

@@ -117,6 +117,17 @@ def test_the_last_layer_of_a_classifier_computes_one_token(engine):
     assert [rows[node.output[0]][1].dim_value for node in products] == [0, 1]
 
 
+def test_onnx_runtime_can_merge_norms_and_be_told_the_sizes(engine):
+    layers = (nn.Conv2d(16, 16, 3, bias=False), nn.BatchNorm2d(16), nn.ReLU())
+    engine.on(nn.Sequential(*layers).eval())(images := torch.randn(2, 16, 9, 7))
+    program = engine.exports[0].programs[0]
+    loading = Loading(Path(program.folder), program.interface, Precision.FULL, 1, [images.shape])
+    assert OnnxRuntime().load(loading).session.get_inputs()[0].shape == [2, 16, 9, 7]
+    outputs = [torch.empty(2, 16, 7, 5), torch.empty(1)]
+    kinds = OnnxRuntime().operator_times(loading, [images], outputs)
+    assert not {"BatchNormalization", "Relu", "Expand"} & kinds.keys()
+
+
 def test_a_branch_on_a_size_is_respected(engine):
     def then(_, rows):
         return rows + 1 if len(rows) == 1 else rows * 2 if len(rows) < 6 else rows - 3
