@@ -6,6 +6,8 @@ the flag. The clone is dropped at once, so clearing it copies nothing and the da
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from ctypes import string_at
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,6 +18,7 @@ from torch import Tensor
 _C: Any = torch._C
 # The tensor's own, and that of the storage object through which we ask.
 _OWN_USES = 2
+_SMALL_BYTES = 1 << 15
 _flaggings: "WeakKeyDictionary[Any, object]" = WeakKeyDictionary()
 """A token for each time that a storage was flagged, so that one watch cannot blind another."""
 _latest_flagging = [object()]
@@ -64,17 +67,27 @@ class WriteWatches:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._tensors, self._watches = tensors, list(map(WriteWatch, tensors))
         self._flagged: list[Tensor] = []
+        self._small: list[Tensor] = []
+        """Without a flag, as a pretrained norm's statistics are. Their bytes are compared."""
+        self._spans: list[tuple[int, int]] = []
+        self._bytes: list[bytes] = []
         self._others: Sequence[int] = ()
         self._glance: tuple[Any, ...] | None = None
 
     def written(self) -> list[int]:
         """The places of those that may have changed since they were last renewed."""
         watches, tensors = self._watches, self._tensors
-        if self._glance == self._at_a_glance():
+        # In this order: the spans are valid only while no tensor has moved.
+        if self._glance == self._at_a_glance() and self._bytes == self._read_spans():
             return [place for place in self._others if not watches[place].holds(tensors[place])]
         found = [place for place, one in enumerate(watches) if not one.holds(tensors[place])]
-        self._others = [place for place, one in enumerate(watches) if one._copy is not None]
+        copies = {place: one._copy for place, one in enumerate(watches) if one._copy is not None}
+        small = {place: one for place, one in copies.items() if _is_small(tensors[place])}
+        self._others = [place for place in copies if place not in small]
         self._flagged = [one._tensor for one in watches if one._copy is None]
+        self._small = [tensors[place] for place in small]
+        self._spans = list(map(_span_of, self._small))
+        self._bytes = [string_at(*_span_of(one)) for one in small.values()]
         self._glance = None if found else self._at_a_glance()
         return found
 
@@ -82,14 +95,25 @@ class WriteWatches:
         self._watches[place], self._glance = WriteWatch(self._tensors[place]), None
 
     def _at_a_glance(self) -> tuple[Any, ...]:
-        tensors = self._flagged
+        tensors = self._flagged + self._small
         return (
-            all(map(_C._is_cow_tensor, tensors)),
+            all(map(_C._is_cow_tensor, self._flagged)),
             _latest_flagging[0],
             list(map(address_of, tensors)),
             list(map(Tensor.stride, tensors)),
             list(map(Tensor.numel, tensors)),
         )
+
+    def _read_spans(self) -> list[bytes]:
+        return list(starmap(string_at, self._spans))
+
+
+def _span_of(tensor: Tensor) -> tuple[int, int]:
+    return address_of(tensor), tensor.nbytes
+
+
+def _is_small(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.is_contiguous() and 0 < tensor.nbytes <= _SMALL_BYTES
 
 
 def move_out_of_files(tensors: Iterable[Tensor]) -> None:

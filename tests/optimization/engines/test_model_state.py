@@ -107,6 +107,21 @@ def test_it_holds_again_once_the_weights_are_back():
     assert state.holds()
 
 
+@pytest.mark.parametrize("size", [3, 100_000])
+@pytest.mark.parametrize("change", ["written", "replaced", "shrunk"])
+def test_a_buffer_that_shares_its_memory_is_watched_too(size, change):
+    model, whole = Model().eval(), torch.zeros(size + 1)
+    model.register_buffer("part", whole[1:])
+    state = ModelState(model)
+    whole[0] = 1
+    assert state.holds() and state.holds()
+    if change == "written":
+        whole.numpy()[-1] = 1
+    else:
+        model.part.data = torch.ones(size) if change == "replaced" else model.part[:-1]
+    assert not state.holds()
+
+
 def test_a_second_watcher_does_not_blind_the_first():
     state = ModelState(model := Model().eval())
     assert state.holds()
