@@ -9,7 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dlprof_jupyter.optimization.engines.engine import Engine, Loading, Session, layer_of
+from dlprof_jupyter.optimization.engines.engine import (
+    Engine,
+    Loading,
+    Session,
+    has_wide_sums,
+    layer_of,
+)
 from dlprof_jupyter.optimization.engines.libraries import library
 from dlprof_jupyter.optimization.engines.memory import array_over
 from dlprof_jupyter.optimization.engines.program import FAULTS, ONNX_FILE, Precision
@@ -56,8 +62,15 @@ class OpenVino(Engine):
             data = nncf.Dataset([{name: one.numpy() for name, one in b.items()} for b in batches])
             attends = any(one.get_type_name() == "Softmax" for one in operators)
             kind = nncf.ModelType.TRANSFORMER if attends else None
+            # By default it guards only the first layer against sums that saturate.
+            fix = nncf.OverflowFix.DISABLE if has_wide_sums() else nncf.OverflowFix.ENABLE
             made = nncf.quantize(
-                model, data, subset_size=len(batches), model_type=kind, ignored_scope=left
+                model,
+                data,
+                subset_size=len(batches),
+                model_type=kind,
+                ignored_scope=left,
+                advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=fix),
             )
         elif precision is Precision.INT4:
             made = nncf.compress_weights(

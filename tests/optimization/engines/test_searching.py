@@ -172,6 +172,20 @@ def test_convolutions_are_calibrated(name):
         assert 1e-3 < (subject.step() - expected).norm() / expected.norm() < 0.05
 
 
+@pytest.mark.parametrize("name", ["onnxruntime_int8", "openvino_int8"])
+def test_sums_of_large_int8_products_do_not_saturate(name):
+    """Without VNNI, two products of full 8-bit numbers do not fit the 16 bits that hold them."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(16, 16, 1), nn.ReLU(), nn.Conv2d(16, 16, 3)).eval()
+    for weight in model.requires_grad_(False).parameters():
+        weight.uniform_(0.9, 1)
+    images, remedy = torch.rand(4, 16, 16, 16), REMEDIES[name]
+    seen, expected = survey(subject := Subject(lambda: model(images), model, None)), model(images)
+    with remedy.prepared(subject, seen, remedy.plan(subject, seen)).apply_to(subject):
+        assert_close(model(images), expected, rtol=0.02, atol=0)
+        assert remedy.has_acted(subject)
+
+
 def test_each_engine_keeps_the_calls_that_the_other_does_not_take():
     model = nn.ModuleDict({name: nn.Sequential(nn.Linear(4, 4)) for name in "ab"}).eval()
     step = torch.no_grad()(lambda: [one(torch.ones(2, 4)) for one in model.values()])
