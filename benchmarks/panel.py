@@ -21,11 +21,11 @@ ready = []
 observers.append(lambda *_: ready.append(time.time() * 1000))"""
 CASES = {
     "ResNet-50, 5 steps": ("resnet50", "--memory", 5, 3),
-    "tiny MLP, a million events": ("tiny_mlp", "--full", 1230, 2),
+    "tiny MLP, a million events": ("tiny_mlp", "--full", 1230, 3),
 }
 # Resolves to the time at which a page other than the present one has been painted.
-NEXT_PAGE = """window.nextPage = () => new Promise(resolve => {
-    const find = () => document.querySelector('#dlprof-panel .dlprof-page[data-drawn]');
+NEXT_PAGE = """window.nextPage = (stage = 'drawn') => new Promise(resolve => {
+    const find = () => document.querySelector(`#dlprof-panel .dlprof-page[data-${stage}]`);
     const before = find();
     const look = () => find() && find() !== before
         ? requestAnimationFrame(() => setTimeout(() => resolve(Date.now())))
@@ -48,17 +48,18 @@ def measure(lab: Lab, name: str) -> None:
     lab.page.evaluate(NEXT_PAGE)
     overviews, switches = [], {}
     for _ in range(rounds):
-        lab.page.evaluate("window.drawn = nextPage(), null")
+        lab.page.evaluate("window.drawn = Promise.all([nextPage('shown'), nextPage()]), null")
         lab.run(1)
         drawn = lab.page.evaluate("window.drawn")
-        overviews.append(round(drawn - float(lab.run(2))))
+        ready = float(lab.run(2))
+        overviews.append([round(moment - ready) for moment in drawn])
         lab.page.wait_for_timeout(3000)
         titles = lab.panel.get_by_role("tab").all_inner_texts()
         for title in [*titles[1:], titles[0]]:
             switches.setdefault(title, []).append(lab.page.evaluate(SWITCH, title))
             lab.page.wait_for_timeout(300)
     medians = {title: statistics.median(times) for title, times in switches.items()}
-    print(f"{name}: overview after {overviews} ms; tabs {medians}", flush=True)
+    print(f"{name}: overview in view and whole after {overviews} ms; tabs {medians}", flush=True)
 
 
 if __name__ == "__main__":

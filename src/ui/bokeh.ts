@@ -21,6 +21,12 @@ export function evaluateBokeh(script: string): Bokeh {
   return holder.Bokeh;
 }
 
+/** In pixels, so that its place can be kept free before it is drawn. */
+export function heightOf(item: unknown): number {
+  const { doc } = item as { doc?: { roots: { attributes: { height?: number } }[] } };
+  return doc?.roots[0].attributes.height ?? 0;
+}
+
 /** Draws a chart, and resolves to a function that frees it. */
 export async function embed(bokeh: Bokeh, item: unknown, target: HTMLElement) {
   const views = await bokeh.embed.embed_item(item, target);

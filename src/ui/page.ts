@@ -1,5 +1,5 @@
 import type { Block, ChartBlock } from '../protocol';
-import { type Bokeh, embed } from './bokeh';
+import { type Bokeh, embed, heightOf } from './bokeh';
 import { actionButton, codeBox, type Progress } from './controls';
 import { button, h, messageOf } from './dom';
 import { TreeTable } from './table';
@@ -13,6 +13,8 @@ export interface PageOptions {
   onLink: (view: string, choice: number | null) => void;
   onAction?: (action: string, say: Progress) => Promise<unknown>;
 }
+
+const LATER_MS = 50;
 
 /** Keeps a number on the same line as its unit. */
 const unbroken = (text: string) => text.replace(/(\d) /g, '$1\u00a0');
@@ -30,13 +32,15 @@ export class Page {
     this.node = h('div', { class: 'dlprof-page' }, ...blocks.map((block) => this.element(block)));
   }
 
+  /** Charts that need scrolling wait until the others are painted. */
   async draw(): Promise<void> {
-    for (const [chart, target] of this.charts) {
-      if (!this.drawings.has(target)) {
-        this.drawings.set(target, this.drawChart(chart, target));
-      }
+    const inView = this.charts.filter(([, at]) => at.getBoundingClientRect().top < innerHeight);
+    await this.drawCharts(inView);
+    this.node.dataset.shown = 'true';
+    if (this.drawings.size < this.charts.length) {
+      await new Promise((resolve) => setTimeout(resolve, LATER_MS));
+      await this.drawCharts(this.node.isConnected ? this.charts : []);
     }
-    await Promise.all(this.drawings.values());
     if (this.drawings.size === this.charts.length) {
       this.node.dataset.drawn = 'true';
     }
@@ -45,6 +49,15 @@ export class Page {
   dispose(): void {
     this.node.remove();
     this.drawings.forEach((drawing) => void drawing.then((free) => free()));
+  }
+
+  private async drawCharts(charts: [ChartBlock, HTMLElement][]): Promise<void> {
+    for (const [chart, target] of charts) {
+      if (!this.drawings.has(target)) {
+        this.drawings.set(target, this.drawChart(chart, target));
+      }
+    }
+    await Promise.all(this.drawings.values());
   }
 
   private drawChart(chart: ChartBlock, target: HTMLElement): Promise<() => void> {
@@ -113,6 +126,7 @@ export class Page {
 
   private chart(block: ChartBlock): HTMLElement {
     const target = h('div', { role: 'img', 'aria-label': `Chart: ${block.title}` });
+    target.style.minHeight = `${heightOf(block.plot)}px`;
     this.charts.push([block, target]);
     const legend = block.legend.map(([name, colour]) => {
       const swatch = h('i');

@@ -45,3 +45,23 @@ test('an action shows its progress, then its failure, and can be tried again', a
   await vi.waitFor(() => expect(buttons[0].disabled).toBe(false));
   expect(node.querySelector('[role=alert]')?.textContent).toBe('No memory');
 });
+
+test('a chart that needs scrolling keeps its place, and is drawn after those in view', async () => {
+  const shownAtEachDrawing: (string | undefined)[] = [];
+  const embed_item = () => {
+    shownAtEachDrawing.push(page.node.dataset.shown);
+    return Promise.resolve({ roots: [], clear: vi.fn() });
+  };
+  const plot = { doc: { roots: [{ attributes: { height: 170 } }] } };
+  const chart = { type: 'chart', title: '', caption: '', plot, legend: [], full_width: false };
+  const bokeh = { documents: [], embed: { embed_item } };
+  const options = { bokeh, tableRows: 5, tabs: [], onLink: vi.fn() };
+  const page: Page = new Page([chart, chart] as Block[], options);
+  document.body.append(page.node);
+  const below = page.node.querySelectorAll<HTMLElement>('[role=img]')[1];
+  below.getBoundingClientRect = () => ({ top: innerHeight + 1 }) as DOMRect;
+  expect(below.style.minHeight).toBe('170px');
+  await page.draw();
+  expect(shownAtEachDrawing).toEqual([undefined, 'true']);
+  expect(page.node.dataset.drawn).toBe('true');
+});
