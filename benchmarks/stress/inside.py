@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import psutil
 import threadpoolctl  # noqa: F401  Importing it sets a variable.
@@ -13,6 +13,7 @@ import torch
 from IPython import get_ipython
 
 import dlprof_jupyter as dl
+from dlprof_jupyter.optimization.engines.libraries import library
 
 
 def trainer():
@@ -30,10 +31,29 @@ def trainer():
     return step, model, optimizer
 
 
+def optimized_cell():
+    loop = "for _ in range(50): step()"
+    get_ipython().run_cell_magic("dlopt", "--budget 40 --only fused_optimizer -o found", loop)
+    globals().pop("found").undo()
+
+
+@torch.no_grad()
+def answer():
+    return server(torch.ones(4, 3, 8, 8))
+
+
+def answers_in(engine):
+    """The first call exports the model."""
+    with ExitStack() as stack:
+        stack.callback(dl.apply_remedies(model=server, **{engine: True}))
+        for _ in range(2000):
+            answer()
+
+
 def state():
     moments = [value for one in optimizer.state.values() for value in one.values()]
     gradients = [one.grad for one in model.parameters()]
-    tensors = [*model.parameters(), *gradients, *moments, torch.get_rng_state()]
+    tensors = [*model.parameters(), *gradients, *moments, answer(), torch.get_rng_state()]
     return {
         "tensors": checksum(b"".join(one.detach().numpy().tobytes() for one in tensors)),
         "threads": (torch.get_num_threads(), torch.get_num_interop_threads()),
@@ -88,6 +108,9 @@ def interrupted(code, after):
 
 
 (step, model, optimizer), profiled = trainer(), trainer()[0]
+server = trainer()[1].eval()
+# Importing it turns its telemetry off, with variables that stay set.
+library("openvino")
 step()
 with dl.record(full=True) as recording:
     for _ in range(100):

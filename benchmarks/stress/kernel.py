@@ -19,6 +19,9 @@ IN_WORKERS = {
     "plan_sharding": "dl.plan_sharding([(1000, 8)] * 3, [torch.ones(64, 4).long()] * 3)",
     "scale": "dl.scale(step, model, layouts=[(2, 1)], budget=2)",
     "optimize": "dl.optimize(step, model, optimizer, budget=40)",
+    "dlopt": "optimized_cell()",
+    "engine_search": "dl.optimize(answer, server, only=('onnxruntime', 'openvino'), budget=90)",
+    "engine_calls": "answers_in('openvino')",
 }
 OPERATIONS = {
     "profile": "%%dlprof\nfor _ in range(300):\n    profiled()",
