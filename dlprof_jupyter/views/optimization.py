@@ -30,7 +30,7 @@ from dlprof_jupyter.views.blocks import (
     first_columns,
     table_of,
 )
-from dlprof_jupyter.views.charts import Bar, Point, bar_chart, point_chart
+from dlprof_jupyter.views.charts import Bar, Point, bar_chart, line_chart
 from dlprof_jupyter.views.theme import ACCENT, PHASE_COLOURS, ink
 
 _COLUMNS: Columns = {
@@ -207,7 +207,7 @@ def _quality_chart(report: OptimizationReport, model: ModelReport, options: View
     return Chart(
         f"Speed against quality{_of(report, model, ' on ')}",
         "Each candidate that is faster than the original. The diamond is the one that was kept.",
-        point_chart(points, ("Quality lost (%)", "Speed-up"), options.dark),
+        line_chart([], points, ("Quality lost (%)", "Speed-up"), options.dark),
         list(colours.items()),
     )
 

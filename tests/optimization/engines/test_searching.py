@@ -132,7 +132,8 @@ def test_decoding_is_found_behind_generate_and_judged_by_its_logits():
     (row,) = result.trials.query("outcome == 'kept'").itertuples()
     assert row.measure == "rise in perplexity" and 0 < row.loss < 0.01
     blocks = optimization(result._report, ViewOptions())
-    assert "Speed against quality" in [one.title for one in blocks if isinstance(one, Chart)]
+    charts = {one.title: one.plot for one in blocks if isinstance(one, Chart)}
+    assert charts["Speed against quality"].as_figure().xaxis.ticker.min_interval < 100 * row.loss
     assert "rise in perplexity" in str(result)
 
 
