@@ -53,7 +53,7 @@ _FINAL = (Outcome.CONFIRMED, Outcome.NOT_CONFIRMED)
 def optimization(report: OptimizationReport, options: ViewOptions) -> Iterator[Block]:
     yield from _headline(report)
     if report.remedies:
-        yield Text("The remedies are applied." if report.is_applied else "They are not applied.")
+        yield Text(f"The remedies are {'applied' if report.is_applied else 'not applied'}.")
         yield Action("Undo", "undo") if report.is_applied else Action("Apply", "apply")
     if proof := report.proof:
         times = (("Before", proof.baseline_ms), ("After", proof.candidate_ms))

@@ -41,7 +41,7 @@ def test_from_a_profile_to_a_faster_cell_and_back(lab):
     expect(lab.cell(2)).to_contain_text("state 10 ['channels_last']")
 
     lab.panel.get_by_role("button", name="Undo").click()
-    expect(lab.panel).to_contain_text("They are not applied.")
+    expect(lab.panel).to_contain_text("The remedies are not applied.")
     lab.run(2)
     expect(lab.cell(2)).to_contain_text("state 10 []")
     lab.panel.get_by_role("button", name="Apply").click()
