@@ -6,6 +6,7 @@ from dlprof_jupyter.base.progress import Deadline
 from dlprof_jupyter.machine.allocator import KEEP_MEMORY, keeps_memory
 from dlprof_jupyter.optimization.earlier_searches import EarlierSearch
 from dlprof_jupyter.optimization.judge import judging
+from dlprof_jupyter.optimization.layers import raw_access
 from dlprof_jupyter.optimization.outcomes import SearchResult, Trial
 from dlprof_jupyter.optimization.request import Request
 from dlprof_jupyter.optimization.runner import Runner
@@ -22,7 +23,8 @@ _LONGEST_SHARE = 1 / 30
 
 
 def pool_like_the_caller(deadline: Deadline) -> Pool:
-    return Pool(deadline, environment=KEEP_MEMORY if keeps_memory() else {})
+    memory = KEEP_MEMORY if keeps_memory() else {}
+    return Pool(deadline, environment={**memory, **raw_access.environment_of_workers()})
 
 
 def search_step(

@@ -1,7 +1,6 @@
 """Who watches the operators that run on this thread."""
 
 from collections.abc import Callable
-from functools import wraps
 from typing import Any, TypeVar
 
 import torch
@@ -59,21 +58,6 @@ def passed_over_by_compiler(function: _F) -> _F:
     """Dynamo starts no graph here, but may in what this calls."""
     _skip(function, _FRAMES._FrameAction.DEFAULT)
     return function
-
-
-def before_torchscript(prepare: Callable[[Any], object]) -> None:
-    """TorchScript asks no `__torch_function__`. From now on, `prepare` gets its arguments first."""
-
-    def preceded(call: Any) -> Any:
-        @wraps(call)
-        def prepared_call(script: Any, /, *args: Any, **kwargs: Any) -> Any:
-            prepare((args, kwargs))
-            return call(script, *args, **kwargs)
-
-        return hidden_from_compiler(prepared_call)
-
-    for kind in (_C.ScriptFunction, _C.ScriptMethod):
-        kind.__call__ = preceded(kind.__call__)
 
 
 def _skip(function: Callable[..., Any], callees: Any) -> None:

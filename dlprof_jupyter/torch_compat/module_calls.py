@@ -46,16 +46,6 @@ def own_tables(module: nn.Module) -> list[dict[Any, Any]]:
     return [module._parameters, module._buffers, module._modules]
 
 
-def call_tables(model: nn.Module) -> list[dict[Any, Any]]:
-    """Live: the children and forward hooks of all its modules, and the global hooks."""
-    own = (
-        t
-        for one in model.modules()
-        for t in (one._modules, one._forward_pre_hooks, one._forward_hooks)
-    )
-    return [_globals._global_forward_pre_hooks, _globals._global_forward_hooks, *own]
-
-
 def has_global_hooks() -> bool:
     return bool(_globals._has_any_global_hook())
 

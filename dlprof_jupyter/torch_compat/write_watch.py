@@ -16,8 +16,6 @@ import torch
 from torch import Tensor
 
 _C: Any = torch._C
-# The tensor's own, and that of the storage object through which we ask.
-_OWN_USES = 2
 _SMALL_BYTES = 1 << 15
 _flaggings: "WeakKeyDictionary[Any, object]" = WeakKeyDictionary()
 """A token for each time that a storage was flagged, so that one watch cannot blind another."""
@@ -134,8 +132,18 @@ def _view_of(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
 
 
+def users_of(storage: torch.UntypedStorage) -> int:
+    """How many tensors lie in it."""
+    # The storage object through which we ask counts too.
+    return int(_C._storage_Use_Count(storage._cdata)) - 1
+
+
+def is_stored_in(tensor: Tensor, storage: torch.UntypedStorage) -> bool:
+    return bool(_C._has_storage(tensor) and _C._storage_address(tensor) == storage._cdata)
+
+
 def _is_alone(tensor: Tensor) -> bool:
-    return bool(_C._storage_Use_Count(tensor.untyped_storage()._cdata) <= _OWN_USES)
+    return users_of(tensor.untyped_storage()) <= 1
 
 
 def _flagged(tensor: Tensor) -> object | None:

@@ -1,14 +1,18 @@
 """Code that reads a tensor without going through torch, on a branch that no trial ran."""
 
 import copy
+import os
 import shutil
+import subprocess
+import sys
 from functools import partial
+from textwrap import dedent
 
 import pytest
 import torch
 from torch import nn
 from torch.autograd import Variable
-from torch.utils import cpp_extension, dlpack
+from torch.utils import dlpack
 
 import dlprof_jupyter as dl
 
@@ -34,33 +38,16 @@ class Net(nn.Module):
         return self.use(raw) if self.use else self.norm(raw)
 
 
-class Head(nn.Module):
-    def decode(self, raw):
-        return Variable(raw).view(-1)
-
-
-class WithHead(Net):
-    def __init__(self):
-        super().__init__()
-        self.head = Head()
-
-    def forward(self, images):
-        return self.head.decode(self.conv(self.stem(images)))
-
-
-class WithUnusedMethod(Net):
-    def prepare(self, images):
-        return Variable(images)
-
-
 def through_dlpack(raw):
     return torch.from_dlpack(dlpack.to_dlpack(raw)).view(-1)
 
 
-def imported_late(raw):
-    from torch.autograd import Variable as Wrapped
+class Tagged(torch.Tensor):
+    pass
 
-    return Wrapped(raw).view(-1)
+
+def fetched(raw):
+    return getattr(torch.autograd, "Vari" + "able")(raw).view(-1)
 
 
 def pair(model):
@@ -82,81 +69,75 @@ def norms_run(model):
     return sum(one.name == "aten::batch_norm" for one in profiler.events())
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        partial(Net, through_dlpack),
-        partial(Net, imported_late),
-        partial(Net, partial(torch.no_grad()(through_dlpack))),
-        partial(Net, lambda raw: torch.autograd.Variable(raw).view(-1)),
-        WithHead,
-    ],
-)
-def test_it_meets_ordinary_tensors_and_other_blocks_stay_folded(make):
-    model, twin = pair(make())
-    compare(model, twin)
-    assert (norms_run(model), norms_run(twin)) == (0, 1)
-
-
-def test_a_method_that_no_call_reaches_costs_nothing():
-    model, _ = pair(WithUnusedMethod())
-    assert norms_run(model) == 0
-
-
-def test_a_hook_that_is_added_later_meets_an_ordinary_tensor():
-    (model, twin), seen = pair(Net()), []
-    compare(model, twin)
-    for one in (twin, model):
-        hook = one.norm.register_forward_pre_hook(lambda _, x: seen.append(through_dlpack(*x)))
-    compare(model, twin)
-    close(*seen)
-    hook.remove()
-    assert norms_run(model) == 0
-
-
-def flattened(raw):
-    return raw.flatten()
-
-
-class Flattens(nn.Module):
-    def forward(self, raw):
-        return flattened(raw)
-
-
-class ReadsRaw(nn.Module):
-    def forward(self, raw):
-        return through_dlpack(raw)
-
-
-def reads_raw(_, raw):
-    return through_dlpack(raw)
-
-
-LATER_CHANGES = {
-    "module": lambda patch, net: patch.setattr(net, "norm", ReadsRaw()),
-    "attribute": lambda patch, net: patch.setattr(net, "use", through_dlpack),
-    "forward": lambda patch, net: patch.setitem(vars(net.norm), "forward", through_dlpack),
-    "method": lambda patch, net: patch.setattr(Flattens, "forward", reads_raw),
-    "global": lambda patch, net: patch.setitem(globals(), "flattened", through_dlpack),
+USES = {
+    "dlpack": through_dlpack,
+    "getattr": fetched,
+    "Variable": lambda raw: Variable(raw).view(-1),
+    "as_subclass": lambda raw: raw.as_subclass(Tagged).view(-1).as_subclass(torch.Tensor),
+    "Tensor": lambda raw: torch.Tensor(raw).sum(1),
+    "FloatTensor": torch.FloatTensor,
+    "both alive": lambda raw: torch.Tensor(raw) + raw,
+    "_make_subclass": partial(torch.Tensor._make_subclass, torch.Tensor),
+    "nested": lambda raw: torch.nested.nested_tensor([raw])[0],
 }
 
 
-@pytest.mark.parametrize("change", LATER_CHANGES)
-def test_code_that_is_put_in_later_meets_ordinary_tensors(change, monkeypatch):
-    net = Net()
-    net.norm, net.conv = Flattens(), nn.Sequential(nn.Conv2d(4, 4, 3), batch_norm(4))
-    model, twin = pair(net)
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("use", USES)
+def test_torchs_own_entries_get_the_values_and_the_norms_stay_folded(use):
+    model, twin = pair(Net())
     compare(model, twin)
-    for one in (model, twin):
-        LATER_CHANGES[change](monkeypatch, one)
+    assert (norms_run(model), norms_run(twin)) == (0, 2)
+    model.use = twin.use = USES[use]
     compare(model, twin)
+
+
+def in_a_new_process(code):
+    """What it imports would hold the remedies back in all later tests."""
+    start = f"import runpy; globals().update(runpy.run_path({__file__!r}))\n"
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", start + dedent(code)], check=True, env=environment)
+
+
+@pytest.mark.slow
+def test_to_dlpack_held_by_name_limits_the_remedies_in_the_search_too():
+    in_a_new_process("""
+        from dlprof_jupyter.base.progress import Deadline
+        from dlprof_jupyter.optimization.layers.raw_access import limit_in_words
+        from dlprof_jupyter.optimization.step_search import pool_like_the_caller
+
+        assert not limit_in_words()
+        held = [dlpack.to_dlpack]
+        model, twin = pair(Net())
+        assert (norms_run(model), norms_run(twin)) == (1, 2)
+        model.use = twin.use = lambda raw: torch.from_dlpack(held[0](raw)).view(-1)
+        compare(model, twin)
+        with pool_like_the_caller(Deadline(100)) as pool:
+            assert "to_dlpack" in pool.host(limit_in_words).call(str)
+    """)
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not all(map(shutil.which, ("c++", "ninja"))), reason="needs c++ and ninja")
 def test_an_extension_that_reads_memory_finds_it_in_order(tmp_path):
-    source = tmp_path / "flat.cpp"
-    source.write_text(IN_MEMORY_ORDER)
-    extension = cpp_extension.load("flat", [str(source)], build_directory=str(tmp_path))
-    for use in (extension.flat, lambda raw: extension.flat(raw)):
-        compare(*pair(Net(use)))
+    (source := tmp_path / "flat.cpp").write_text(IN_MEMORY_ORDER)
+    load = f"cpp_extension.load('flat', [{str(source)!r}], build_directory={str(tmp_path)!r})"
+    first_loaded_inside_forward = f"""
+        from torch.utils import cpp_extension
+        model, twin = pair(Net())
+        assert norms_run(model) == 0
+        model.use = twin.use = lambda raw: {load}.flat(raw)
+        compare(model, twin)
+        compare(model, twin)
+    """
+    loaded_before_and_found_later = f"""
+        from torch.utils import cpp_extension
+        flat, later = {load}.flat, {{}}
+        model, twin = pair(Net(lambda raw: later.get("use", torch.flatten)(raw)))
+        compare(model, twin)
+        later["use"] = flat
+        compare(model, twin)
+        assert (norms_run(model), norms_run(twin)) == (0, 1)
+    """
+    in_a_new_process(first_loaded_inside_forward)
+    in_a_new_process(loaded_before_and_found_later)

@@ -67,7 +67,7 @@ class Work(NamedTuple):
 
 def work_awaiting(module: nn.Module, value: Any) -> Work | None:
     """If this is a deferred tensor, and the module is the next that may join it."""
-    work = value.work if type(value) is region.Deferred else None
+    work = value.debt.work if type(value) is region.Deferred else None
     if not isinstance(work, Work) or work.following[0] is not module:
         return None
     is_same_mode = value.is_inference() == torch.is_inference_mode_enabled()

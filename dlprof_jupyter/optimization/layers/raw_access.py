@@ -1,132 +1,81 @@
-"""Finds code in a model that reads tensors without asking them, and so would misread special ones.
+"""Code that reads tensors without asking them, and so would misread special ones.
 
-Such a call cannot be intercepted, so it is looked for beforehand, by following names.
+torch's own entries of that kind are intercepted. The rest cannot be, and a model can reach it in
+ways that no analysis follows, so what counts is whether the process holds any.
 """
 
+import gc
 import mmap
+import os
+import re
 import sys
-from collections.abc import Iterable, Mapping
-from functools import cache, partial
-from importlib.machinery import EXTENSION_SUFFIXES
-from itertools import chain
-from operator import call, is_not
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from collections.abc import Callable
+from functools import cache
+from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader
+from types import ModuleType
 from typing import Any
 
-from torch import Tensor, nn, to_dlpack  # type: ignore[attr-defined]
-from torch.autograd import Variable
+from dlprof_jupyter.torch_compat.raw_entries import before_raw_entries, is_to_dlpack_held
 
-from dlprof_jupyter.optimization.reaching import names_in, variables_of
-from dlprof_jupyter.torch_compat.module_calls import call_tables
+_OF_THE_CALLER = "DLPROF_RAW_READER"
 
-_TRUSTED = {*sys.stdlib_module_names, "torch", "dlprof_jupyter"}
-_CALLED_UNNAMED = ("forward", "__call__")
-_Space = Mapping[str, Any]
-
-
-class RawAccess:
-    """Of one module and all that it holds. It looks again when code on its way is replaced."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
-        self._look()
-
-    def is_possible(self) -> bool:
-        now = self._code_in_place()
-        if len(now) != len(self._code) or any(map(is_not, now, self._code)):
-            self._look()
-        return self._is_possible
-
-    def _look(self) -> None:
-        tables, spaces, names = call_tables(self._module), list[_Space](), {*_CALLED_UNNAMED}
-        self._is_possible = _is_reached([self._module, *_values_of(tables)], names, spaces)
-        self._tables = tables
-        # A `forward` may be set on an instance that has none of its own yet.
-        self._lookups = [
-            partial(space.get, name)
-            for space in spaces
-            for name in space.keys() & names | {"forward"}
-        ]
-        self._code = self._code_in_place()
-
-    def _code_in_place(self) -> list[Any]:
-        values = chain(_values_of(self._tables), map(call, self._lookups))
-        return [one for one in values if callable(one) or type(one) is ModuleType]
+# Native code gets at the tensor inside a Python object only through these symbols of torch.
+_UNWRAPS_TENSORS = re.compile(
+    rb"THPVariable(?:Class|_Check|_Unpack)|type_caster(?:IN2at6Tensor|@VTensor@at)|toIValue"
+)
 
 
-def _values_of(tables: Iterable[dict[Any, Any]]) -> list[Any]:
-    return list(chain.from_iterable(map(dict.values, filter(None, tables))))
+class RawReaders:
+    """`prepare` makes the given values ordinary, and `retreat` all that are special."""
+
+    def __init__(self, prepare: Callable[[Any], object], retreat: Callable[[], object]) -> None:
+        self._retreat = retreat
+        before_raw_entries(prepare)
+        self._watch_imports()
+        self.found = readers_in_process()
+
+    def _watch_imports(self) -> None:
+        create = ExtensionFileLoader.create_module
+
+        def create_module(loader: ExtensionFileLoader, spec: Any) -> ModuleType:
+            module = create(loader, spec)
+            if _reads_tensors(spec.name, loader.path):
+                self.found.append(spec.name)
+                self._retreat()
+            return module
+
+        ExtensionFileLoader.create_module = create_module  # type: ignore[method-assign,assignment]
 
 
-def _is_reached(roots: Iterable[Any], names: set[str], spaces: list[_Space]) -> bool:
-    """Any attribute of anything reached counts, once some code that is reached has its name.
-
-    The names and the namespaces that it meets are added to those given.
-    """
-    spaces.append(sys.modules)
-    seen: dict[int, Any] = {}
-    values = list(roots)
-    while values := [one for one in values if id(one) not in seen]:
-        while values:
-            if id(value := values.pop()) in seen:
-                continue
-            if value is Variable or value is to_dlpack or _is_extension(value):
-                return True
-            seen[id(value)] = value
-            values += _parts_of(value, names, spaces)
-        spaces[:] = {id(one): one for one in spaces}.values()
-        values = [space[name] for space in spaces for name in space.keys() & names]
-    return False
+def readers_in_process() -> list[str]:
+    # Not sys.modules, which lacks what cpp_extension.load has built.
+    spaces = [vars(one) for one in gc.get_objects() if type(one) is ModuleType]
+    files = ((str(one.get("__name__")), str(one.get("__file__"))) for one in spaces)
+    found = [name for name, path in files if _reads_tensors(name, path)]
+    found += ["to_dlpack"] * is_to_dlpack_held()
+    return found or os.environ.get(_OF_THE_CALLER, "").split()
 
 
-def _parts_of(value: Any, names: set[str], spaces: list[_Space]) -> list[Any]:
-    # By type alone: isinstance and getattr would run the code of lazy modules and proxies.
-    kind = type(value)
-    if kind is FunctionType:
-        variables = variables_of(value)
-        if _is_trusted(value.__globals__.get("__name__")):
-            # A decorator's wrapper holds the user's function.
-            return [variables.get(name) for name in value.__code__.co_freevars]
-        names |= names_in(value.__code__)
-        spaces.append(value.__globals__)
-        return [*variables.values(), *(value.__defaults__ or ())]
-    if kind is partial:
-        return [value.func, *value.args, *value.keywords.values()]
-    if kind is MethodType:
-        return [value.__func__, value.__self__]
-    if kind in (staticmethod, classmethod, property):
-        return [value.fget if kind is property else value.__func__]
-    if kind in (list, tuple, dict):
-        return list(filter(callable, value.values() if kind is dict else value))
-    if issubclass(kind, type):
-        spaces += [vars(base) for base in value.__mro__ if not _is_trusted(base.__module__)]
-        return []
-    if kind.__dictoffset__ and not issubclass(kind, Tensor):
-        spaces.append(object.__getattribute__(value, "__dict__"))
-    return [kind]
+def environment_of_workers() -> dict[str, str]:
+    """They must hold back as this process will, or they would time what the user does not get."""
+    return {_OF_THE_CALLER: found[0]} if (found := readers_in_process()) else {}
 
 
-def _is_trusted(module_name: Any) -> bool:
-    return str(module_name).partition(".")[0] in _TRUSTED
+def limit_in_words() -> str:
+    if not (found := readers_in_process()):
+        return ""
+    return f"{found[0]} can read tensors unasked, so this acts only inside an nn.Sequential."
 
 
-def _is_extension(value: Any) -> bool:
-    """A function or class of native code that was built against torch."""
-    if type(value) is not BuiltinFunctionType and type(value).__name__ != "pybind11_type":
-        return False
-    if not (home := value.__module__) or _is_trusted(home):
-        return False
-    if path := getattr(sys.modules.get(home), "__file__", None):
-        return path.endswith(tuple(EXTENSION_SUFFIXES)) and _unwraps_tensors(path)
-    # As with cpp_extension.load, which does not list what it loads.
-    return True
+def _reads_tensors(name: str, path: str) -> bool:
+    is_trusted = name.partition(".")[0] in (*sys.stdlib_module_names, "torch", "functorch")
+    return path.endswith(tuple(EXTENSION_SUFFIXES)) and not is_trusted and _unwraps_tensors(path)
 
 
 @cache
 def _unwraps_tensors(path: str) -> bool:
-    """Native code gets at the tensor inside a Python object only through this library of torch."""
     try:
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return data.find(b"torch_python") >= 0
+            return data.find(b"torch_python") >= 0 and bool(_UNWRAPS_TENSORS.search(data))
     except OSError:
         return True

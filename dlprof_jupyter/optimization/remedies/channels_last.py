@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from dlprof_jupyter.optimization.changes import Call, Changes, Depth, Handler
-from dlprof_jupyter.optimization.layers import region
+from dlprof_jupyter.optimization.layers import raw_access, region
 from dlprof_jupyter.optimization.layers.guards import is_plain_call
 from dlprof_jupyter.optimization.layers.layout import is_standard, relaid
 from dlprof_jupyter.optimization.remedy import NotApplicable, Remedy, some
@@ -34,6 +34,9 @@ class ChannelsLast(Remedy):
         for path in paths:
             changes.handle(subject.module(path), ConvertsInput, self.name)
         region.add_regions(subject, paths, self.name, changes)
+
+    def describe(self, artifact: Any) -> str:
+        return raw_access.limit_in_words()
 
 
 class ConvertsInput(Handler):

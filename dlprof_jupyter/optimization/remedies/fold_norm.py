@@ -7,7 +7,7 @@ from torch import nn
 from dlprof_jupyter.base.errors import ArgumentError
 from dlprof_jupyter.optimization.changes import Call, Changes, Handler, handler_of
 from dlprof_jupyter.optimization.choosing import handle_layer, make_watchable
-from dlprof_jupyter.optimization.layers import region
+from dlprof_jupyter.optimization.layers import raw_access, region
 from dlprof_jupyter.optimization.layers.convolution import Convolution, Work, work_awaiting
 from dlprof_jupyter.optimization.layers.guards import is_plain_call, needs_gradient
 from dlprof_jupyter.optimization.layers.norms import ACTIVATIONS, Affine, FixedNorm, is_norm
@@ -72,6 +72,9 @@ class FoldNorm(Remedy):
         region.add_regions(subject, [chain[0] for chain in artifact], self.name, changes)
         make_watchable(layers)
 
+    def describe(self, artifact: Any) -> str:
+        return raw_access.limit_in_words()
+
 
 class _Follower(Handler):
     def run(self, proceed: Call, /, *args: Any, **kwargs: Any) -> Any:
@@ -115,7 +118,7 @@ class _Activation(_Follower):
         """Only ever on the way to a pointwise convolution."""
         if not self.module.inplace:
             return work.handed_on()
-        inputs.work = work
+        inputs.debt.work = work
         return inputs
 
 
