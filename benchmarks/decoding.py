@@ -1,17 +1,20 @@
 """`generate` after dl.optimize against eager, each in its own process.
 
-python -m benchmarks.decoding [--allow int8,int4] [--llama-cpp FOLDER] [MODEL...]
+python -m benchmarks.decoding [--allow int8,int4] [--llama-cpp FOLDER] [--context N] [MODEL...]
 
 Quality is the rise in perplexity along the tokens that the original writes for prompts that the
 search never saw. FOLDER holds llama-bench and llama-quantize, and needs the gguf package.
+--context also times SmolLM2's tokens after a prompt of N, with the static cache and without.
 """
 
 import argparse
 import math
+import shutil
 import statistics
 import tempfile
 import time
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -22,6 +25,7 @@ from benchmarks import decoding as importable
 from benchmarks import llama_cpp
 from benchmarks.inference_cases import reviews, sounds
 from dlprof_jupyter.base.progress import Deadline
+from dlprof_jupyter.optimization.engines.program import STATIC_FILE
 from dlprof_jupyter.trials.pool import Pool
 from dlprof_jupyter.trials.timing import speedup_of
 
@@ -57,6 +61,18 @@ class Writer:
         started = time.perf_counter()
         self.write(self.timed)
         return time.perf_counter() - started
+
+    def ms_a_token(self, context: int) -> float:
+        stamps = []
+
+        def stamp(_, scores: torch.Tensor) -> torch.Tensor:
+            stamps.append(time.perf_counter())
+            return scores
+
+        tokens = torch.randint(100, 10_000, (1, context))
+        prompt = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+        self.write(prompt, logits_processor=[stamp])
+        return 1e3 * statistics.median(b - a for a, b in pairwise(stamps))
 
     def surprise(self, tokens: list[int] | None = None) -> tuple[list[int], float]:
         """The tokens written, which are `tokens` if given, and their mean loss."""
@@ -97,6 +113,16 @@ def measure(name: str, options: argparse.Namespace) -> None:
             f"with {'+'.join(result.remedies)} after {took:.0f} s\n",
             flush=True,
         )
+        if options.context and name == "smollm2":
+            ignored = shutil.ignore_patterns(STATIC_FILE)
+            without = shutil.copytree(plan, Path(place, "copying"), ignore=ignored)
+            hosts = (eager, pool.host(partial(importable.Writer, name, without)), ours)
+            rounds = [
+                [one.call(importable.Writer.ms_a_token, options.context) for one in hosts]
+                for _ in range(3)
+            ]
+            times = [round(statistics.median(side), 1) for side in zip(*rounds, strict=True)]
+            print(f"ms a token, eager, copying the cache and static: {times}", flush=True)
         if options.llama_cpp and name == "smollm2":
             for kind, rate in llama_cpp.rates(writer.model, options.llama_cpp, Path(place), TOKENS):
                 print(f"llama.cpp in {kind}: {rate:.0f} tokens a second", flush=True)
@@ -107,6 +133,7 @@ if __name__ == "__main__":
     parser.add_argument("--allow", type=lambda words: words.split(","), default=())
     parser.add_argument("--only", type=lambda names: names.split(","), help="remedies to search")
     parser.add_argument("--llama-cpp", type=Path)
+    parser.add_argument("--context", type=int)
     parser.add_argument("names", nargs="*", default=list(MODELS))
     for name in (options := parser.parse_args()).names:
         measure(name, options)

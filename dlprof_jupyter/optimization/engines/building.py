@@ -27,6 +27,7 @@ from dlprof_jupyter.optimization.engines.calls import (
     Outcome,
     Parts,
     digest_of,
+    state_among,
 )
 from dlprof_jupyter.optimization.engines.checking import disagreement
 from dlprof_jupyter.optimization.engines.examples import (
@@ -42,9 +43,16 @@ from dlprof_jupyter.optimization.engines.model_state import (
 )
 from dlprof_jupyter.optimization.engines.onnx_files import write_onnx
 from dlprof_jupyter.optimization.engines.padding import groups_of, possible_padding
-from dlprof_jupyter.optimization.engines.program import Export, Interface, Precision, Program
+from dlprof_jupyter.optimization.engines.program import (
+    STATIC_FILE,
+    Export,
+    Interface,
+    Precision,
+    Program,
+)
 from dlprof_jupyter.optimization.engines.recipe import Recipe
 from dlprof_jupyter.optimization.engines.running import LoadedProgram
+from dlprof_jupyter.optimization.engines.static_graph import write_static_graph
 from dlprof_jupyter.optimization.engines.tracing import DEPENDS_ON_VALUES, Freedom, traced
 from dlprof_jupyter.torch_compat.module_calls import own_call
 from dlprof_jupyter.trials.timing import least_ms_in_turns
@@ -171,15 +179,18 @@ def _without_side_effects(state: ModelState, call: Parts) -> Iterator[None]:
 def _exported(
     module: nn.Module, calls: Calls, state: ModelState, recipe: Recipe, freedom: Freedom
 ) -> Program:
+    form = calls.examples[0].form
+
     def write(folder: Path) -> Interface:
         made = traced(module, calls.examples, freedom, recipe)
         if recipe.engine.reads_onnx:
             write_onnx(made, folder)
-        else:
-            write_compiled(made.program, folder)
+            cached = [n for n, is_state in enumerate(state_among(form)) if is_state]
+            return replace(made.interface, growing=write_static_graph(folder, cached))
+        write_compiled(made.program, folder)
         return made.interface
 
-    general = digest_of([recipe.key_of_trace(state, calls.examples[0].form), freedom.name])
+    general = digest_of([recipe.key_of_trace(state, form), freedom.name])
     # The export for other sizes may have taken another branch.
     for key in (general, digest_of([general, sorted(one.sizes() for one in calls.examples)])):
         if (interface := store.recalled(key, Interface)) is None:
@@ -264,6 +275,9 @@ def _quantised(
 
     def write(folder: Path) -> bool:
         engine.quantise(source, folder, precision, recipe.in_float, batches)
+        growing = program.interface.growing
+        if engine.writes_in_place and write_static_graph(folder, dict(growing)) != growing:
+            (folder / STATIC_FILE).unlink(missing_ok=True)
         return True
 
     if not store.recalled(key, bool):

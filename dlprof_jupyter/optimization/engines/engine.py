@@ -28,6 +28,7 @@ class Loading(NamedTuple):
     threads: int
     shapes: Shapes | None = None
     """Of the inputs, if no others will come."""
+    is_static: bool = False
 
 
 class Engine:
@@ -37,6 +38,8 @@ class Engine:
     """The packages that exporting for it takes."""
     quantiser: ClassVar[str] = "torch"
     reads_onnx: ClassVar[bool] = True
+    writes_in_place: ClassVar[bool] = False
+    """Whether an output may be bound to an input's memory, and nothing is then copied."""
     gains_by_fixed_shapes: ClassVar[bool] = True
 
     def obstacle(self, precision: Precision) -> str | None:

@@ -34,6 +34,7 @@ from dlprof_jupyter.optimization.engines.program import Export, Program
 from dlprof_jupyter.optimization.engines.recipe import Recipe
 from dlprof_jupyter.optimization.engines.running import LoadedProgram, Process
 from dlprof_jupyter.optimization.engines.sizes import Fit
+from dlprof_jupyter.optimization.engines.static_cache import watching_generate
 from dlprof_jupyter.optimization.layers.guards import is_dense, needs_gradient
 from dlprof_jupyter.optimization.remedy import RemedyGaveUp
 from dlprof_jupyter.torch_compat.call_context import has_modes, is_watched
@@ -92,6 +93,8 @@ def put_in_place(
         name = type(root.get_submodule(program.path)).__name__
         loaded = LoadedProgram(program, recipe, name)
         offers[program.path].programs[program.interface.call] = loaded
+        if loaded.growing:
+            offer.parts.enter_context(watching_generate())
         # Now, so that the first call is not held up. That call reports a failure.
         with suppress(Exception):
             loaded.session(next(iter(program.fixed), None))

@@ -18,7 +18,14 @@ from dlprof_jupyter.optimization.engines.engine import (
     layer_of,
 )
 from dlprof_jupyter.optimization.engines.libraries import library
-from dlprof_jupyter.optimization.engines.program import FAULTS, ONNX_FILE, Precision
+from dlprof_jupyter.optimization.engines.program import (
+    FAULTS,
+    FILLED,
+    ONNX_FILE,
+    PLACES,
+    STATIC_FILE,
+    Precision,
+)
 from dlprof_jupyter.torch_compat.write_watch import address_of
 from dlprof_jupyter.trials.scratch import scratch_folder
 
@@ -42,6 +49,7 @@ class OnnxRuntime(Engine):
     name, title = "onnxruntime", "ONNX Runtime"
     needs = ("onnxruntime", "onnxscript")
     quantiser = "onnx"
+    writes_in_place = True
 
     def load(self, loading: Loading) -> Session:
         return _Session(loading)
@@ -66,7 +74,7 @@ class OnnxRuntime(Engine):
         options["reduce_range"] = not has_wide_sums()
         if batches:
             tools.quantize_static(
-                model,
+                _with_norms_folded(source),
                 target / ONNX_FILE,
                 _Batches(batches),
                 **options,
@@ -110,6 +118,19 @@ class OnnxRuntime(Engine):
         return dict(times)
 
 
+def _with_norms_folded(source: Path) -> Any:
+    """A batch norm that is left between quantised convolutions would run in float."""
+    runtime = library("onnxruntime")
+    options = runtime.SessionOptions()
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.log_severity_level = _ONLY_FATAL_ERRORS
+    options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "w")
+    with scratch_folder() as folder:
+        options.optimized_model_filepath = str(folder / ONNX_FILE)
+        runtime.InferenceSession(str(source / ONNX_FILE), options, ["CPUExecutionProvider"])
+        return library("onnx").load(folder / ONNX_FILE)
+
+
 class _Session(Session):
     def __init__(self, loading: Loading, profile: Path | None = None) -> None:
         runtime = library("onnxruntime")
@@ -122,9 +143,9 @@ class _Session(Session):
             options.add_free_dimension_override_by_name(symbol, size)
         if profile:
             options.enable_profiling, options.profile_file_prefix = True, str(profile)
-        file = str(loading.folder / ONNX_FILE)
+        file = str(loading.folder / (STATIC_FILE if loading.is_static else ONNX_FILE))
         self.session = runtime.InferenceSession(file, options, ["CPUExecutionProvider"])
-        self._inputs = loading.interface.inputs
+        self._inputs = loading.interface.inputs + [FILLED, PLACES] * loading.is_static
         self._outputs = [*loading.interface.outputs, FAULTS]
         self._cpu = runtime.OrtDevice.make("cpu", 0)._get_c_device()  # noqa: SLF001
 

@@ -7,6 +7,9 @@ import msgspec
 from dlprof_jupyter.optimization.engines.sizes import SizeRules
 
 ONNX_FILE = "model.onnx"
+STATIC_FILE = "static_cache.onnx"
+FILLED, PLACES = "static.filled", "static.places"
+"""Its last inputs: how many rows of the cache are in use, and where the new ones go."""
 FAULTS = "faults"
 """The last output of every export. Unless it is zero, torch might have given something else."""
 
@@ -34,6 +37,8 @@ class Interface(msgspec.Struct, frozen=True):
     """Otherwise cutting the ends off rows could change what remains."""
     narrow_type: str | None
     """That of the model's weights, if they have 16 bits."""
+    growing: list[tuple[int, int]] = []
+    """The inputs that the static graph fills in place, each with its output."""
 
 
 class Padding(msgspec.Struct, frozen=True):

@@ -1,6 +1,7 @@
 """Runs one program on the parts of a call."""
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import islice
@@ -14,10 +15,11 @@ from dlprof_jupyter.capture.engine_calls import engine_call
 from dlprof_jupyter.optimization.engines.calls import Parts
 from dlprof_jupyter.optimization.engines.engine import Loading, Session
 from dlprof_jupyter.optimization.engines.padding import Group, groups_of
-from dlprof_jupyter.optimization.engines.program import Program
+from dlprof_jupyter.optimization.engines.program import STATIC_FILE, Program
 from dlprof_jupyter.optimization.engines.recipe import Recipe
 from dlprof_jupyter.optimization.engines.sizes import Fit
 from dlprof_jupyter.optimization.engines.staging import Staged, is_worth_staging
+from dlprof_jupyter.optimization.engines.static_cache import Step
 from dlprof_jupyter.threads import openmp
 from dlprof_jupyter.torch_compat.call_context import has_profiler
 
@@ -49,6 +51,9 @@ class LoadedProgram:
         self._sessions: dict[tuple[int, ...] | None, Session] = {}
         self._staged: dict[tuple[tuple[int, ...], int], Staged] = {}
         self._threads = 0
+        is_static = recipe.engine.writes_in_place and Path(program.folder, STATIC_FILE).exists()
+        self.growing = dict(program.interface.growing if is_static else ())
+        self._grown = set(self.growing.values())
         runtime = openmp.runtime() if recipe.engine.reads_onnx else None
         self._rest = runtime.rest if runtime else lambda: None
 
@@ -71,14 +76,32 @@ class LoadedProgram:
 
     def run(self, call: Parts, fit: Fit) -> list[Tensor] | None:
         """None if the engine cannot be trusted with these values."""
+        if self.growing:
+            return self._in_place(call, fit)
         inputs = [one.contiguous() for one in call.tensors]
         padding = self.program.padding
         groups = groups_of(inputs[padding.mask]) if padding and len(inputs[0]) > 1 else None
         if padding and groups and (outputs := self._in_groups(inputs, groups, padding.sequences)):
             return outputs
-        for place in self.program.interface.counters:
-            inputs.append(torch.zeros(call.numbers[place], dtype=torch.int32))
-        return self._at_once(inputs, fit)
+        return self._at_once(inputs + self._counters(call), fit)
+
+    def _counters(self, call: Parts) -> list[Tensor]:
+        places = self.program.interface.counters
+        return [torch.zeros(call.numbers[place], dtype=torch.int32) for place in places]
+
+    def _in_place(self, call: Parts, fit: Fit) -> list[Tensor] | None:
+        given, made = self.growing.keys(), self.growing.values()
+        step = Step([call.tensors[place] for place in given], fit.shapes[next(iter(made))])
+        inputs = [one.contiguous() for one in _with(call.tensors, given, step.buffers)]
+        outputs = [
+            torch.empty(shape, dtype=dtype) if place not in self._grown else step.buffers[0]
+            for place, (shape, dtype) in enumerate(zip(fit.shapes, self._types, strict=True))
+        ]
+        inputs += self._counters(call) + step.last_inputs
+        self._rest()
+        if self._unstaged(inputs, _with(outputs, made, step.buffers), fit) is None:
+            return None
+        return _with(outputs, made, step.results())
 
     def _at_once(self, inputs: list[Tensor], fit: Fit) -> list[Tensor] | None:
         outputs = [
@@ -108,7 +131,8 @@ class LoadedProgram:
                 run()
         else:
             run()
-            if len(self._staged) < _MOST_STAGED and is_worth_staging([*inputs, *outputs]):
+            has_room = len(self._staged) < _MOST_STAGED and not self.growing
+            if has_room and is_worth_staging([*inputs, *outputs]):
                 self._staged[fit.symbols, self._threads] = Staged(session, inputs, outputs)
         return None if faults.item() else outputs
 
@@ -139,13 +163,26 @@ class LoadedProgram:
             shapes = [list(islice(left, rank)) for rank in interface.input_ranks[:given]]
             numbers = list(left)
             shapes += [[numbers[place]] for place in interface.counters]
-        return Loading(folder, interface, self.recipe.precision, self._threads, shapes)
+        return Loading(
+            folder, interface, self.recipe.precision, self._threads, shapes, bool(self.growing)
+        )
 
     def _operator_times(
         self, inputs: list[Tensor], outputs: list[Tensor], fixed: tuple[int, ...] | None
     ) -> dict[str, float]:
         # The profile then has the call without its parts.
         with suppress(Exception):
-            spare = [torch.empty_like(one) for one in outputs]
+            # A static cache gets the rows that it has already.
+            spare = [
+                one if place in self._grown else torch.empty_like(one)
+                for place, one in enumerate(outputs)
+            ]
             return self.recipe.engine.operator_times(self._loading(fixed), inputs, spare)
         return {}
+
+
+def _with(tensors: list[Tensor], places: Iterable[int], others: list[Tensor]) -> list[Tensor]:
+    changed = list(tensors)
+    for place, one in zip(places, others, strict=True):
+        changed[place] = one
+    return changed

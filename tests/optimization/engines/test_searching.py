@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -165,12 +166,16 @@ def test_the_layer_that_int8_harms_stays_in_float(name):
 @pytest.mark.parametrize("name", ["onnxruntime_int8", "openvino_int8"])
 def test_convolutions_are_calibrated(name):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 3)).eval()
+    layers = (nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 16, 3))
+    model = nn.Sequential(*layers).eval()
     images, remedy = torch.randn(4, 3, 16, 16), REMEDIES[name]
     subject = Subject(torch.no_grad()(lambda: model(images)), model, None)
     seen, expected = survey(subject), subject.step()
-    with remedy.prepared(subject, seen, remedy.plan(subject, seen)).apply_to(subject):
+    with (choice := remedy.prepared(subject, seen, remedy.plan(subject, seen))).apply_to(subject):
         assert 1e-3 < (subject.step() - expected).norm() / expected.norm() < 0.05
+    folder = Path(choice.artifact.made[0].programs[0].folder)
+    (graph,) = (one for one in folder.iterdir() if one.suffix in (".onnx", ".xml"))
+    assert b"BatchNormalization" not in graph.read_bytes()
 
 
 @pytest.mark.parametrize("name", ["onnxruntime_int8", "openvino_int8"])
