@@ -113,17 +113,18 @@ def test_other_types_and_bad_arguments_go_to_torch():
             functional.conv2d(torch.ones(1, 16, 2, 2), torch.ones(16, 1, 3, 3), groups=16)
 
 
-@pytest.mark.parametrize("is_depthwise", [False, True])
-def test_convolutions_forward_and_backward(threads, is_depthwise):
+@pytest.mark.parametrize("kind", ["pointwise", "depthwise", "general"])
+def test_convolutions_forward_and_backward(threads, kind):
     chance, differs = random.Random(0), False
     for _ in range(40):
         channels, size = chance.choice([3, 16, 21, 72]), chance.choice([5, 9, 40])
         images = torch.randn(chance.choice([1, 4]), channels, size, size + 2)
         weight, geometry = torch.randn(chance.choice([1, 19, 64]), channels, 1, 1), ()
-        if is_depthwise:
-            weight = torch.randn(channels, 1, chance.choice([1, 3]), chance.choice([2, 3]))
+        if kind != "pointwise":
+            outer = (channels, 1) if kind == "depthwise" else weight.shape[:2]
+            weight = torch.randn(*outer, chance.choice([1, 3]), chance.choice([2, 3])) / outer[1]
             geometry = (chance.choice([1, (2, 3)]), chance.choice([0, 1, (3, 0)]))
-            geometry += (chance.choice([1, 2]), channels)
+            geometry += (chance.choice([1, 2]), channels // outer[1])
         layouts = [torch.contiguous_format, torch.channels_last]
         given = [one.to(memory_format=chance.choice(layouts)) for one in (images, weight)]
         given += [torch.randn(len(weight))] * chance.randrange(2)

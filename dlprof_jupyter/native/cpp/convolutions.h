@@ -1,5 +1,5 @@
-// Pointwise and depthwise convolutions, forward and backward, in our kernels where those are
-// faster.
+// Pointwise and depthwise convolutions, forward and backward, and the gradient of any dense one's
+// filters, in our kernels where those are faster.
 #pragma once
 
 #include <ATen/ops/convolution_backward_compositeexplicitautograd_dispatch.h>
@@ -39,7 +39,8 @@ class Convolution {
         images.suggest_memory_format() == kLast || weight.suggest_memory_format() == kLast;
     made.is_depthwise =
         made.is_last && weight.size(1) == 1 && weight.size(0) == groups && groups >= kLanes;
-    return (is_pointwise || made.is_depthwise) ? std::optional(made) : std::nullopt;
+    made.is_general = groups == 1 && !is_pointwise;
+    return (groups == 1 || made.is_depthwise) ? std::optional(made) : std::nullopt;
   }
 
   std::array<int64_t, 4> shape() const {
@@ -71,29 +72,33 @@ class Convolution {
     return result;
   }
 
-  Gradients backward(const Tensor& given, std::array<bool, 3> wanted) const {
-    const Tensor upstream = dense(given);
-    Tensor of_images, of_weight;
-    if (wanted[0] && is_depthwise)
-      filter(upstream, {}, true, of_images = empty(images.sizes()));
-    else if (wanted[0])
-      mix_channels(upstream, matrix(), {}, of_images = empty(images.sizes()));
-    if (wanted[1])
-      of_weight =
-          empty(weight.sizes()).copy_(is_depthwise ? of_filters(upstream) : of_matrix(upstream));
-    return {of_images, of_weight, wanted[2] ? upstream.sum({0, 2, 3}) : Tensor()};
+  Tensor of_images(const Tensor& upstream) const {
+    Tensor result = empty(images.sizes());
+    if (is_depthwise)
+      filter(upstream, {}, true, result);
+    else
+      mix_channels(upstream, matrix(), {}, result);
+    return result;
   }
+
+  Tensor of_weight(const Tensor& upstream) const {
+    const Tensor made = is_depthwise ? of_filters(upstream)
+                        : is_general ? of_windows(upstream.contiguous(kLast))
+                                     : of_matrix(upstream);
+    return empty(weight.sizes()).copy_(made);
+  }
+
+  Tensor dense(const Tensor& tensor) const { return tensor.contiguous(layout()); }
 
   const Tensor &images, &weight;
   Axis axes[2];
-  bool is_last, is_depthwise;
+  bool is_last, is_depthwise, is_general;
 
  private:
   at::MemoryFormat layout() const { return is_last ? kLast : at::MemoryFormat::Contiguous; }
   Source matrix() const {
     return {weight.const_data_ptr<float>(), weight.stride(0), weight.stride(1)};
   }
-  Tensor dense(const Tensor& tensor) const { return tensor.contiguous(layout()); }
   Tensor empty(at::IntArrayRef sizes) const {
     return at::cpu::empty(sizes, images.options(), layout());
   }
@@ -123,6 +128,42 @@ class Convolution {
     const Tensor right = given.transpose(0, 1).flatten(1).t();
     const Tensor made = in_parts(left, right, {});
     return (made.defined() ? made : at::cpu::mm(left, right)).view_as(weight);
+  }
+
+  // One long product with each pixel's window, gathered a cache's worth at a time.
+  Tensor of_windows(const Tensor& upstream) const {
+    constexpr int64_t kPixels = 192;
+    const Tensor given = images.contiguous(kLast);
+    const Reach down(axes[0]), across(axes[1]);
+    const int64_t channels = images.size(1), filters = weight.size(0),
+                  width = weight.numel() / filters, pixels = upstream.numel() / filters,
+                  threads = at::get_num_threads();
+    // Threads share the pixels while their own sums stay small beside those, and then the filters.
+    const int64_t each =
+        parts_of(pixels, std::clamp<int64_t>(pixels / std::max(2 * filters, kPixels), 1, threads));
+    const int64_t parts = parts_of(pixels, each), rows = parts_of(filters, threads / parts),
+                  bands = parts_of(filters, rows);
+    const Tensor sums = at::cpu::empty({parts, filters, width}, images.options());
+    float* const all_sums = sums.mutable_data_ptr<float>();
+    at::parallel_for(0, parts * bands, 1, [&](int64_t begin, int64_t end) {
+      std::vector<float> gathered(kPixels * width);
+      for (int64_t cell = begin; cell < end; ++cell) {
+        const int64_t first = cell / bands * each, last = std::min(pixels, first + each),
+                      row = cell % bands * rows;
+        float* const own = all_sums + (cell / bands * filters + row) * width;
+        Window window(given.const_data_ptr<float>(), channels, down, across, first);
+        for (int64_t pixel = first; pixel < last; pixel += kPixels) {
+          const int64_t count = std::min(kPixels, last - pixel);
+          window.gather(count, gathered.data());
+          multiply_here({upstream.const_data_ptr<float>() + pixel * filters + row, 1, filters},
+                        {gathered.data(), width, 1}, {std::min(rows, filters - row), width, count},
+                        {own, width, 1}, pixel == first ? Source{} : Source{own, width, 1});
+        }
+      }
+    });
+    return (parts > 1 ? sums.sum(0) : sums)
+        .view({filters, down.kernel, across.kernel, channels})
+        .permute({0, 3, 1, 2});
   }
 
   void filter(const Tensor& from, const Tensor& bias, bool is_backward,
@@ -194,8 +235,9 @@ Tensor convolution(const Tensor& images, const Tensor& weight,
   };
   const Tensor bias = maybe_bias.value_or(Tensor());
   const auto layer = Convolution::of(images, weight, stride, padding, dilation, transposed, groups);
-  if (!layer || (bias.defined() &&
-                 !(is_plain_float(bias) && bias.dim() == 1 && bias.size(0) == weight.size(0))))
+  if (!layer || layer->is_general ||
+      (bias.defined() &&
+       !(is_plain_float(bias) && bias.dim() == 1 && bias.size(0) == weight.size(0))))
     return in_torch();
   return layer->fastest(0, in_torch, [&] { return layer->forward(bias); });
 }
@@ -205,16 +247,27 @@ Gradients convolution_backward(const Tensor& upstream, const Tensor& images, con
                                at::IntArrayRef padding, at::IntArrayRef dilation, bool transposed,
                                at::IntArrayRef output_padding, int64_t groups,
                                std::array<bool, 3> wanted) {
-  auto in_torch = [&] {
-    return at::compositeexplicitautograd::convolution_backward(
-        upstream, images, weight, bias_sizes, stride, padding, dilation, transposed, output_padding,
-        groups, wanted);
+  auto in_torch = [&](const Tensor& gradient, std::array<bool, 3> some) {
+    return at::compositeexplicitautograd::convolution_backward(gradient, images, weight, bias_sizes,
+                                                               stride, padding, dilation,
+                                                               transposed, output_padding, groups,
+                                                               some);
   };
   const auto layer = Convolution::of(images, weight, stride, padding, dilation, transposed, groups);
   if (!layer || !is_plain_float(upstream) || upstream.sizes() != at::IntArrayRef(layer->shape()))
-    return in_torch();
-  return layer->fastest(1 + wanted[0] + 2 * wanted[1], in_torch,
-                        [&] { return layer->backward(upstream, wanted); });
+    return in_torch(upstream, wanted);
+  // Each gradient has its own race.
+  const Tensor dense = layer->dense(upstream);
+  auto images_in_torch = [&] { return std::get<0>(in_torch(dense, {true, false, false})); };
+  auto weight_in_torch = [&] { return std::get<1>(in_torch(dense, {false, true, false})); };
+  Tensor of_images, of_weight;
+  if (wanted[0])
+    of_images = layer->is_general
+                    ? images_in_torch()
+                    : layer->fastest(1, images_in_torch, [&] { return layer->of_images(dense); });
+  if (wanted[1])
+    of_weight = layer->fastest(2, weight_in_torch, [&] { return layer->of_weight(dense); });
+  return {of_images, of_weight, wanted[2] ? dense.sum({0, 2, 3}) : Tensor()};
 }
 
 }  // namespace

@@ -75,6 +75,21 @@ class Window {
     return places_.data();
   }
 
+  // Copies the windows of the next pixels, one behind the other.
+  void gather(int64_t count, float* to) {
+    for (; count > 0; count -= kPixelsAtOnce) {
+      const float* const* place = next(count);
+      for (const auto end = place + std::min<int64_t>(count, kPixelsAtOnce) * taps; place < end;) {
+        // Taps that are neighbours in the image go in one copy.
+        const float* const from = *place;
+        int64_t length = channels_;
+        while (++place < end && *place == from + length && from != zeros_.data())
+          length += channels_;
+        to = std::copy_n(from, length, to);
+      }
+    }
+  }
+
  private:
   const float* images_;
   const int64_t channels_;
