@@ -11,13 +11,13 @@ from dlprof_jupyter.optimization.remedy import Choice, NotApplicable, Remedy, St
 from dlprof_jupyter.optimization.runner import DifferentResults, ReadyCopy, Runner, tolerance_of
 from dlprof_jupyter.trials.timing import CLEAR_LOSS, Speedup, race
 
-_RACE_STEPS, _PROOF_STEPS, _SHORTEST_RACE = 12, 12, 5.0
+_RACE_STEPS, _PROOF_STEPS, _SHORTEST_RACE = 12, 20, 5.0
 _FEWEST_RACE_STEPS = 6
 _PROOF_PRECISION = 0.02
 # About 4% at each look. The last race is what guards the claim.
 _SEARCH_RISK = 0.3
 _WORTH_ANOTHER_RACE, _LONGER = 1.05, 3
-_MOST_CAREFUL_TRIES = 3
+_MOST_CAREFUL_TRIES, _FAR_BELOW_LIMIT = 3, 0.25
 # Remedies for layers seldom gain more than this together.
 _BEYOND_LAYERS, _RACES_FOR_LAYERS = 1.6, 10
 _SETTLED = (Outcome.KEPT, Outcome.FASTER, Outcome.SLOWER, Outcome.DIFFERENT, Outcome.TOO_COSTLY)
@@ -166,9 +166,9 @@ class RemedySearch:
             self._runner.move_to_new_process(best)
         try:
             rounds = self._runner.rounds(self._original, best)
-            proof = race(
-                rounds, self._deadline.within(self._proof_seconds), precision=_PROOF_PRECISION
-            )
+            # A noisy race goes on with time that the trials have left.
+            seconds = self._proof_seconds + min(self._deadline.left, self._proof_seconds)
+            proof = race(rounds, self._deadline.within(seconds), precision=_PROOF_PRECISION)
         except TrialError as error:
             self._trials.append(Trial(best.names, (), Outcome.NOT_CONFIRMED, None, str(error)))
             return None
@@ -177,17 +177,28 @@ class RemedySearch:
         return proof
 
     def _try_adding(self, remedy: Remedy) -> None:
-        """One that is faster but loses too much quality is tried again more carefully."""
-        settings = None
+        """One that is faster but loses too much quality is tried again more carefully.
+
+        If that proves far more careful than needed, one in between gets a trial too.
+        """
+        settings, too_bold = None, None
         for _ in range(1 + _MOST_CAREFUL_TRIES):
             if not (choice := self._planned(remedy, settings)):
                 return
             self._trial([choice])
             _, _, outcome, timing, _, loss, _ = self._trials[-1]
-            if not (outcome is Outcome.DIFFERENT and timing and timing.wins and loss):
+            if outcome is Outcome.DIFFERENT and timing and timing.wins and loss:
+                if remedy.name in self._best.names:
+                    return
+                too_bold = choice, min(max(1, loss.excess), 50)
+                asked = too_bold[1]
+            elif outcome is Outcome.KEPT and too_bold and loss and loss.excess < _FAR_BELOW_LIMIT:
+                # Half as careful, on a log scale.
+                choice, asked, too_bold = too_bold[0], math.sqrt(too_bold[1]), None
+            else:
                 return
             try:
-                settings = self._runner.more_careful(choice, min(max(1, loss.excess), 50))
+                settings = self._runner.more_careful(choice, asked)
             except TrialError:
                 return
             if not settings:

@@ -243,7 +243,8 @@ def _advice(report: OptimizationReport) -> Iterator[Block]:
 
 
 def _added(trial: Trial) -> list[str]:
-    return [name for name in trial.remedies if name not in trial.against]
+    """A remedy may also meet itself with other settings."""
+    return [name for name in trial.remedies if name not in trial.against] or [trial.remedies[-1]]
 
 
 def _name(trial: Trial) -> str:

@@ -227,6 +227,27 @@ def test_one_that_loses_too_much_is_tried_more_carefully():
     assert [one.overall for one in tries] == pytest.approx([6] * 3)
 
 
+@pytest.mark.parametrize(("between", "plan"), [(0.008, 4), (0.02, 16)])
+def test_after_too_much_care_one_in_between_is_tried(monkeypatch, between, plan):
+    def lost_quality(_, copy, deadline):
+        lost = {1: 0.16, 4: between, 16: 0.001}[copy.choices[-1].settings]
+        copy.loss = Loss("labels flipped", lost, 0.01)
+        return "labels flip" if lost > 0.01 else None
+
+    monkeypatch.setattr(PlantedRunner, "lost_quality", lost_quality)
+    monkeypatch.setattr(PlantedRunner, "more_careful", lambda _, choice, excess: round(excess))
+    monkeypatch.setattr(
+        PlantedRunner,
+        "_ms",
+        lambda _, copy: math.prod([100, *(0.2 + one.settings / 50 for one in copy.choices)]),
+    )
+    monkeypatch.setattr(Gap, "__eq__", lambda *_: False)
+    result, trials, _ = searched(
+        remedy("adjustable", by(3), tolerance=LOW_PRECISION, stage=Stage.GRAPH)
+    )
+    assert result.plan == {"adjustable": plan} and len(trials) == 4
+
+
 @pytest.mark.parametrize(
     ("gain", "plan", "outcomes"),
     [(3, "engine", ["kept", "not applicable"]), (1.2, "layers", ["kept", "kept", "slower"])],

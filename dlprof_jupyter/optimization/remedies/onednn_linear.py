@@ -12,7 +12,8 @@ from dlprof_jupyter.optimization.work_shares import Shares
 class OnednnLinear(Remedy):
     name = "onednn_linear"
     summary = "These linear layers run in oneDNN instead of MKL."
-    saves = Shares(products=0.2)
+    saves = Shares(products=0.1)
+    outdone_by = "tuned_kernels"
 
     def plan(self, subject: Subject, survey: Survey) -> list[str]:
         return some(list(large_linears(subject, survey)), "no large linear layer runs in float32")
