@@ -16,7 +16,7 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks.scheduler_models import CASES
+from benchmarks.scheduler_models import CASES, BatchedTowers
 from dlprof_jupyter.machine.topology import read_topology
 from dlprof_jupyter.scheduler import policy
 from dlprof_jupyter.scheduler.report import schedules
@@ -57,6 +57,9 @@ def contest(name: str, batch: int, training: bool, rounds: int) -> tuple[float, 
         learning_steps += 1
 
     entries = [(c, n) for c in (None, "aot_eager") for n in policy.thread_ladder(cores)]
+    if name == "towers":
+        steps["batched"] = step_of(BatchedTowers(), inputs, training, None)
+        entries.append(("batched", cores))
     times = defaultdict(list)
     for _ in range(rounds):
         for compiler, threads in [*entries, ("dlprof", cores)]:
@@ -76,6 +79,9 @@ def contest(name: str, batch: int, training: bool, rounds: int) -> tuple[float, 
     # What sharing one thread's work perfectly among the cores would give.
     ideal = cores * speedup_of(list(zip(times[best(None)], times[None, 1], strict=True))).ratio
     plan = schedules.latest[-1].chosen or "Dynamo's own graph"
+    if "batched" in steps:
+        batched = speedup_of(list(zip(times[best(None)], times["batched", cores], strict=True)))
+        plan += f" (batched products: {batched.ratio:.2f})"
     print(
         f"| {name} | {batch} | {'training' if training else 'inference'} "
         f"| {ours.baseline_ms:.2f} ({best(None)[1]}) | {aot.ratio:.2f} "

@@ -26,6 +26,24 @@ class Towers(nn.Module):
         return self.head(torch.cat([tower(features) for tower in self.towers], dim=1))
 
 
+class BatchedTowers(nn.Module):
+    """Like branches as one batched product, at its best: the weights are stacked already."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        apart = Towers()
+        layers = list(zip(*(tower[::2] for tower in apart.towers), strict=True))
+        self.weights = nn.ParameterList(torch.stack([m.weight.T for m in one]) for one in layers)
+        self.biases = nn.ParameterList(torch.stack([m.bias[None] for m in one]) for one in layers)
+        self.head = apart.head
+
+    def forward(self, features: Tensor) -> Tensor:
+        values = features.expand(4, -1, -1)
+        for weight, bias in zip(self.weights, self.biases, strict=True):
+            values = torch.baddbmm(bias, values, weight).relu_()
+        return self.head(values.transpose(0, 1).flatten(1))
+
+
 def towers(batch: int) -> Built:
     return Towers(), (torch.randn(batch, 256),)
 
