@@ -6,7 +6,7 @@ import threading
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -101,13 +101,19 @@ class _Graph:
             threads.scheduler_activity.note_call(learnt=True)
             outputs = learner.step(self._unscheduled, scheduled, inputs)
             if learner.is_settled:
-                name = self._name + (f", sizes {' '.join(map(str, sizes))}" if sizes else "")
-                name += f", inter={requested}" if requested else ""
-                _publish(learner.report(name, self._note))
+                self._report(learner, sizes, requested)
                 if learner.variant is None and not sizes:
                     self._declined.add(requested)
             return outputs
+        if learner is not None and learner.is_due():
+            report = partial(self._report, learner, sizes, requested)
+            return learner.rematch_step(self._unscheduled, scheduled, inputs, report)
         return (scheduled if learner and learner.variant else self._unscheduled)(*inputs)
+
+    def _report(self, learner: Learner, sizes: tuple[int, ...], requested: int | None) -> None:
+        name = self._name + (f", sizes {' '.join(map(str, sizes))}" if sizes else "")
+        name += f", inter={requested}" if requested else ""
+        _publish(learner.report(name, self._note))
 
     def _new_learner(self, requested: int | None, sizes: tuple[int, ...]) -> Learner | None:
         pools, learners = _pools(), self._learners[requested]

@@ -1,5 +1,6 @@
 """What the scheduler knows about one graph at one set of shapes, from timing to the chosen plan."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -33,6 +34,10 @@ class Learner:
         self.variant: Variant | None = None
         """The plan of the latest step. Once settled, None stands for Dynamo's own graph."""
         self.is_settled = False
+        self._rivals: list[Variant | None] = []
+        """The one in force first."""
+        self._rematch: Race | None = None
+        self._rest, self._rematch_at = policy.FIRST_REMATCH_SECONDS, math.inf
 
     def run_pass(self, direction: str, module: fx.GraphModule, inputs: list[Any]) -> Any:
         if direction not in self._passes:
@@ -49,10 +54,40 @@ class Learner:
         turn = self._race.next_turn()
         if turn is None:
             self.variant, self.is_settled = self._plans[self._race.winner or 0], True
-            for one in self._passes.values():
-                one.executor.retire_threads()
+            self._retire_threads()
+            if self.variant:
+                self._rivals = [self.variant, None]
+                self._rematch_at = time.monotonic() + self._rest
             return (scheduled if self.variant else unscheduled)(*inputs)
         self.variant = self._plans[turn.plan]
+        return self._timed(turn, unscheduled, scheduled, inputs)
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._rematch_at
+
+    def rematch_step(
+        self,
+        unscheduled: Call,
+        scheduled: Call,
+        inputs: tuple[Any, ...],
+        changed: Callable[[], None],
+    ) -> Any:
+        race = self._rematch = self._rematch or Race(2)
+        if turn := race.next_turn():
+            self.variant = self._rivals[turn.plan]
+            return self._timed(turn, unscheduled, scheduled, inputs)
+        self._rest *= policy.REMATCH_SPACING
+        self._rematch, self._rematch_at = None, time.monotonic() + self._rest
+        self.variant = self._rivals[race.winner or 0]
+        if race.winner:
+            self._race, self._plans, self._rivals = race, self._rivals, self._rivals[::-1]
+            self._retire_threads()
+            changed()
+        return (scheduled if self.variant else unscheduled)(*inputs)
+
+    def _timed(
+        self, turn: Turn, unscheduled: Call, scheduled: Call, inputs: tuple[Any, ...]
+    ) -> Any:
         started = time.perf_counter()
         outputs = (scheduled if self.variant else unscheduled)(*inputs)
         turn.forward_ms.append(1e3 * (time.perf_counter() - started))
@@ -75,6 +110,10 @@ class Learner:
         if why := next(filter(None, (one.why_in_python for one in self._passes.values())), None):
             note = f"Python issues the operators, which is slower: {note or why}."
         return GraphReport(name, self.cores, self.variant, plans, passes, note)
+
+    def _retire_threads(self) -> None:
+        for one in self._passes.values():
+            one.executor.retire_threads()
 
     def _knows_the_times(self) -> bool:
         timed = [one.operators is not None for one in self._passes.values()]

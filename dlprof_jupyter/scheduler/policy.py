@@ -31,6 +31,9 @@ HOPELESS = 1.1
 """A plan leaves the race when it took this many times the leader's time in every round."""
 EARLY_RISK, LAST_RISK = 0.02, 0.3
 """Of taking a plan that is no faster. A wrong choice between near equals costs little."""
+FIRST_REMATCH_SECONDS, REMATCH_SPACING = 2.0, 4
+"""A race is so short that a busy neighbour can decide it. So the winner meets the unscheduled graph
+again, ever more rarely."""
 
 # Graphs with dynamic shapes learn each shape that keeps coming.
 SIGHTINGS, MOST_SHAPES = 3, 16

@@ -46,6 +46,7 @@ def force_plan(four_cores, monkeypatch):
     def force(variant):
         monkeypatch.setattr(policy, "variants", lambda *_: [variant])
         monkeypatch.setattr(learner, "Race", LastPlanWins)
+        monkeypatch.setattr(policy, "FIRST_REMATCH_SECONDS", float("inf"))
 
     force(Variant(4, 1, False))
     return force

@@ -218,6 +218,24 @@ def test_a_graph_with_no_winning_plan_is_called_directly(monkeypatch):
     assert_close(scheduled(x), x.sin() + x.cos())
 
 
+def test_a_plan_that_won_by_chance_loses_its_place_and_can_win_it_back(monkeypatch):
+    class ChallengerWins(Race):
+        def _judge(self):
+            if all(self.times()):
+                self.winner = 1
+
+    monkeypatch.setattr(learner, "Race", ChallengerWins)
+    monkeypatch.setattr(policy, "FIRST_REMATCH_SECONDS", 0)
+    model, images, chosen = Branches().eval(), torch.randn(2, 4, 6, 6), [None]
+    scheduled, weight = compiled(model), model.branches[0][0].weight
+    expected = torch.autograd.grad(model(images).sum(), weight)
+    for _ in range(80):
+        assert_close(torch.autograd.grad(scheduled(images).sum(), weight), expected)
+        if schedules.recent and latest().chosen != chosen[-1]:
+            chosen.append(latest().chosen)
+    assert chosen[:4] == [None, ON_THE_TEAM, None, ON_THE_TEAM]
+
+
 def test_modes_changed_inside_the_graph():
     class Mixed(Branches):
         def forward(self, images):
