@@ -81,7 +81,7 @@ def contest(name: str, batch: int, training: bool, rounds: int) -> tuple[float, 
     plan = schedules.latest[-1].chosen or "Dynamo's own graph"
     if "batched" in steps:
         batched = speedup_of(list(zip(times[best(None)], times["batched", cores], strict=True)))
-        plan += f" (batched products: {batched.ratio:.2f})"
+        plan = f"{plan} (batched products: {batched.ratio:.2f})"
     print(
         f"| {name} | {batch} | {'training' if training else 'inference'} "
         f"| {ours.baseline_ms:.2f} ({best(None)[1]}) | {aot.ratio:.2f} "
