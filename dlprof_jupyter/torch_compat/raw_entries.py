@@ -17,6 +17,12 @@ _LOOKED_UP_ON_EACH_CALL = (
     (_C.ScriptMethod, "__call__"),
     (_C._nested, "nested_tensor"),
 )
+RAW_COPIES_KEY = "TESTING_ONLY_GenericWrapper"
+
+
+def handle_of(tensor: torch.Tensor) -> int:
+    """The address of its TensorImpl."""
+    return int(tensor._cdata)
 
 
 def before_raw_entries(prepare: Callable[[Any], object]) -> None:

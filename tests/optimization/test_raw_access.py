@@ -50,6 +50,11 @@ def fetched(raw):
     return getattr(torch.autograd, "Vari" + "able")(raw).view(-1)
 
 
+def as_data(raw):
+    (other := torch.empty(0)).data = raw
+    return other
+
+
 def pair(model):
     twin = copy.deepcopy(model.eval())
     dl.apply_remedies(model=model, fold_norm=True, channels_last=True, prepack=True)
@@ -80,6 +85,40 @@ USES = {
     "_make_subclass": partial(torch.Tensor._make_subclass, torch.Tensor),
     "nested": lambda raw: torch.nested.nested_tensor([raw])[0],
 }
+CONSTRUCTORS = {
+    "Tensor": torch.Tensor,
+    "FloatTensor": torch.FloatTensor,
+    "subclass": Tagged,
+    "_make_subclass": partial(torch.Tensor._make_subclass, nn.Parameter),
+    "tensor": torch.tensor,
+    "as_tensor": partial(torch.as_tensor, dtype=torch.float64),
+    "asarray": partial(torch.asarray, copy=True, requires_grad=False),
+    "asarray in another type": partial(torch.asarray, dtype=torch.float64, requires_grad=False),
+    "new": torch.empty(0).new,
+    "new_tensor": torch.empty(0).new_tensor,
+    "data": as_data,
+}
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", CONSTRUCTORS)
+def test_constructors_give_the_usual_layout_and_links_in_the_call_and_after_it(name, mode):
+    def seen(raw):
+        made = CONSTRUCTORS[name](raw)
+        return made.stride(), made.data_ptr() == raw.data_ptr(), made.requires_grad, made.tolist()
+
+    if mode is torch.inference_mode and name == "_make_subclass":
+        mode = torch.no_grad
+    found, images = [], torch.randn(2, 4, 9, 9)
+    for model in pair(Net()):
+        kept = []
+        with mode():
+            model.use = kept.append
+            model(images)
+            model.use = seen
+            found.append((model(images), seen(kept[0])))
+    close(*found)
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")

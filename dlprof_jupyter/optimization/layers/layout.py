@@ -44,6 +44,7 @@ class Relaid(region.Special):
     def make_ordinary(self) -> None:
         self.__class__ = Tensor  # type: ignore[assignment]
         with without_subclasses_or_modes(), torch.inference_mode(self.is_inference()):
+            region.raw_copies().flag(self, False)
             if not is_standard(self):
                 # It keeps its place in autograd's graph, and so do the gradients that pass it.
                 self.data = self.data.clone(memory_format=torch.contiguous_format)
@@ -87,6 +88,7 @@ def marked(result: Any) -> Any:
     if type(result) is Tensor:
         if result.dim() not in FORMATS:
             return result.contiguous()
+        region.raw_copies().flag(result, True)
         result.__class__ = Relaid
     return result
 

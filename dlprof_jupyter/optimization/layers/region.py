@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from dlprof_jupyter.optimization.changes import Call, Changes, Depth, Handler
 from dlprof_jupyter.optimization.layers.raw_access import RawReaders
+from dlprof_jupyter.optimization.layers.raw_copies import RawCopies
 from dlprof_jupyter.optimization.subject import Subject
 from dlprof_jupyter.torch_compat.call_context import (
     function_modes,
@@ -100,6 +101,11 @@ def raw_readers() -> RawReaders:
     return RawReaders(prepare, retreat)
 
 
+@cache
+def raw_copies() -> RawCopies:
+    return RawCopies(hidden_from_compiler(lambda tensor: make_ordinary(tensor)))
+
+
 def _runs_only_torch(module: nn.Module) -> bool:
     forward = type(module).forward
     if not is_bare(module) or type(module).__call__ is not nn.Module.__call__:
@@ -112,6 +118,8 @@ def _runs_only_torch(module: nn.Module) -> bool:
 
 def add_regions(subject: Subject, paths: Iterable[str], remedy: str, changes: Changes) -> None:
     """Around every module that holds one of these, as the user may call any of them."""
+    # Built now, and not in the middle of a call.
+    raw_copies()
     holders = {path[:end] for path in paths for end, c in enumerate(path) if c == "." or not end}
     for path in holders.union(subject.paths_of(lambda module: isinstance(module, _MIND_MODES))):
         changes.handle(subject.module(path), Region, remedy)
