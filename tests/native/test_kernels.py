@@ -1,38 +1,15 @@
 """Each way of each tuned kernel gives torch's own results, layouts and errors."""
 
 import random
-from contextlib import contextmanager
 
 import pytest
 import torch
 from torch.nn import functional
 from torch.testing import assert_close
 
-import dlprof_jupyter as dl
-from dlprof_jupyter.native.loading import library
+from support.kernels import OURS, tuned
 
 WAYS_OF_PRODUCTS = range(1, 5)
-# It is one of our own kernels among the ways of a product, and among those of a convolution.
-OURS = 3
-
-
-@contextmanager
-def tuned(way=-1):
-    undo = dl.apply_remedies(tuned_kernels=True)
-    library("kernels").operators.force_way(way)
-    try:
-        yield
-    finally:
-        library("kernels").operators.force_way(-1)
-        undo()
-
-
-@pytest.fixture(params=[1, 3])
-def threads(request):
-    before = torch.get_num_threads()
-    torch.set_num_threads(request.param)
-    yield
-    torch.set_num_threads(before)
 
 
 def laid_out_anyhow(chance, *shape):

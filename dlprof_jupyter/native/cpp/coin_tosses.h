@@ -12,8 +12,6 @@
 namespace dlprof {
 namespace {
 
-using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
-
 template <typename Word>
 DLPROF_INLINE Word words_at(const uint32_t* from) {
   Word words;

@@ -33,7 +33,7 @@ struct Layer {
   }
 };
 
-const float* patches(Window& window, int64_t pixels, int64_t channels) {
+const float* patches(Window<float>& window, int64_t pixels, int64_t channels) {
   float *const first = room_for<1>(pixels * window.taps * channels), *next = first;
   for (; pixels > 0; --pixels) {
     const float* const* taps = window.next(1);

@@ -6,13 +6,13 @@
 #include <ATen/ops/convolution_compositeexplicitautograd_dispatch.h>
 #include <ATen/ops/zeros.h>
 
+#include "layouts.h"
 #include "products.h"
 #include "windows.h"
 
 namespace dlprof {
 namespace {
 
-constexpr auto kLast = at::MemoryFormat::ChannelsLast;
 using Gradients = std::tuple<Tensor, Tensor, Tensor>;
 
 class Convolution {
@@ -21,7 +21,7 @@ class Convolution {
   static std::optional<Convolution> of(const Tensor& images, const Tensor& weight,
                                        at::IntArrayRef stride, at::IntArrayRef padding,
                                        at::IntArrayRef dilation, bool transposed, int64_t groups) {
-    if (transposed || !is_plain_float(images) || !is_plain_float(weight) || images.dim() != 4 ||
+    if (transposed || !is_float_or_bf16(images) || !is_like(weight, images) || images.dim() != 4 ||
         weight.dim() != 4 || stride.size() != 2 || padding.size() != 2 || dilation.size() != 2 ||
         images.size(1) != weight.size(1) * groups ||
         at::globalContext().deterministicAlgorithms() || !at::globalContext().userEnabledMkldnn())
@@ -40,7 +40,8 @@ class Convolution {
     made.is_depthwise =
         made.is_last && weight.size(1) == 1 && weight.size(0) == groups && groups >= kLanes;
     made.is_general = groups == 1 && !is_pointwise;
-    return (groups == 1 || made.is_depthwise) ? std::optional(made) : std::nullopt;
+    return (made.is_depthwise || (groups == 1 && is_plain_float(images))) ? std::optional(made)
+                                                                          : std::nullopt;
   }
 
   std::array<int64_t, 4> shape() const {
@@ -51,7 +52,7 @@ class Convolution {
   template <typename InTorch, typename Ours>
   auto fastest(int64_t purpose, InTorch in_torch, Ours ours) const {
     const int64_t pixels = images.numel() / images.size(1);
-    const Tuner::Key key{-1 - 2 * purpose - is_last,
+    const Tuner::Key key{-1 - 4 * purpose - 2 * is_plain_float(images) - is_last,
                          size_class(pixels),
                          weight.size(0),
                          weight.size(1),
@@ -66,7 +67,8 @@ class Convolution {
   Tensor forward(const Tensor& bias) const {
     Tensor result = empty(shape());
     if (is_depthwise)
-      filter(dense(images), bias.defined() ? bias.contiguous() : bias, false, result);
+      filter(dense(images), bias.defined() ? bias.to(at::kFloat).contiguous() : bias, false,
+             result);
     else
       mix_channels(dense(images), matrix().transposed(), bias, result);
     return result;
@@ -82,13 +84,15 @@ class Convolution {
   }
 
   Tensor of_weight(const Tensor& upstream) const {
-    const Tensor made = is_depthwise ? of_filters(upstream)
-                        : is_general ? of_windows(upstream.contiguous(kLast))
-                                     : of_matrix(upstream);
+    const Tensor made =
+        is_depthwise
+            ? as_stored(images, [&]<typename Number>() { return of_filters<Number>(upstream); })
+        : is_general ? of_windows(upstream.contiguous(kLast))
+                     : of_matrix(upstream);
     return empty(weight.sizes()).copy_(made);
   }
 
-  Tensor dense(const Tensor& tensor) const { return tensor.contiguous(layout()); }
+  Tensor dense(const Tensor& tensor) const { return in_layout(tensor, layout()); }
 
   const Tensor &images, &weight;
   Axis axes[2];
@@ -169,34 +173,38 @@ class Convolution {
   void filter(const Tensor& from, const Tensor& bias, bool is_backward,
               const Tensor& result) const {
     const int64_t channels = weight.size(0);
-    const Tensor by_tap = weight.flatten(1).t().contiguous();
+    const Tensor by_tap = weight.flatten(1).t().to(at::kFloat).contiguous();
     const Depthwise layer{by_tap.const_data_ptr<float>(),
                           bias.defined() ? bias.const_data_ptr<float>() : nullptr, channels};
     const Reach down(axes[0], is_backward), across(axes[1], is_backward);
-    float* const made = result.mutable_data_ptr<float>();
-    at::parallel_for(0, result.numel() / channels, parts_of(8192, channels),
-                     [&](int64_t begin, int64_t end) {
-                       Window window(from.const_data_ptr<float>(), channels, down, across, begin);
-                       layer.filter(window, end - begin, made + begin * channels);
-                     });
+    as_stored(from, [&]<typename Number>() {
+      Number* const made = writable<Number>(result);
+      at::parallel_for(0, result.numel() / channels, parts_of(8192, channels),
+                       [&](int64_t begin, int64_t end) {
+                         Window window(readable<Number>(from), channels, down, across, begin);
+                         layer.filter(window, end - begin, made + begin * channels);
+                       });
+    });
   }
 
   // Pixels are summed in parts: those can be shared out, and long sums in float32 would drift.
+  template <typename Number>
   Tensor of_filters(const Tensor& upstream) const {
     const Tensor given = dense(images);
     const Reach down(axes[0]), across(axes[1]);
     const int64_t channels = weight.size(0), taps = down.kernel * across.kernel,
                   pixels = upstream.numel() / channels;
     const int64_t each = std::min<int64_t>(4096, parts_of(pixels, at::get_num_threads()));
-    const Tensor parts = at::zeros({parts_of(pixels, each), taps, channels}, images.options());
+    const Tensor parts =
+        at::zeros({parts_of(pixels, each), taps, channels}, images.options().dtype(at::kFloat));
     float* const all_sums = parts.mutable_data_ptr<float>();
     at::parallel_for(0, parts.size(0), 1, [&](int64_t begin, int64_t end) {
-      Window window(given.const_data_ptr<float>(), channels, down, across, begin * each);
+      Window window(readable<Number>(given), channels, down, across, begin * each);
       for (int64_t part = begin; part < end; ++part)
         for (int64_t pixel = part * each, last = std::min(pixels, pixel + each); pixel < last;
              pixel += kPixelsAtOnce) {
-          const float *const *places = window.next(last - pixel),
-                             *gradient = upstream.const_data_ptr<float>() + pixel * channels;
+          const Number *const *places = window.next(last - pixel),
+                              *gradient = readable<Number>(upstream) + pixel * channels;
           float* const sums = all_sums + part * taps * channels;
           if (last - pixel >= kPixelsAtOnce)
             add_products<kPixelsAtOnce>(places, taps, gradient, channels, sums);
@@ -208,8 +216,8 @@ class Convolution {
     return parts.sum(0).t().reshape_as(weight);
   }
 
-  template <int Pixels>
-  static void add_products(const float* const* places, int64_t taps, const float* upstream,
+  template <int Pixels, typename Number>
+  static void add_products(const Number* const* places, int64_t taps, const Number* upstream,
                            int64_t channels, float* sums) {
     for_vectors(0, channels, [=](int64_t at, int64_t count) {
       Floats factors[Pixels];
@@ -237,7 +245,7 @@ Tensor convolution(const Tensor& images, const Tensor& weight,
   const auto layer = Convolution::of(images, weight, stride, padding, dilation, transposed, groups);
   if (!layer || layer->is_general ||
       (bias.defined() &&
-       !(is_plain_float(bias) && bias.dim() == 1 && bias.size(0) == weight.size(0))))
+       !(is_like(bias, images) && bias.dim() == 1 && bias.size(0) == weight.size(0))))
     return in_torch();
   return layer->fastest(0, in_torch, [&] { return layer->forward(bias); });
 }
@@ -248,13 +256,12 @@ Gradients convolution_backward(const Tensor& upstream, const Tensor& images, con
                                at::IntArrayRef output_padding, int64_t groups,
                                std::array<bool, 3> wanted) {
   auto in_torch = [&](const Tensor& gradient, std::array<bool, 3> some) {
-    return at::compositeexplicitautograd::convolution_backward(gradient, images, weight, bias_sizes,
-                                                               stride, padding, dilation,
-                                                               transposed, output_padding, groups,
-                                                               some);
+    return at::compositeexplicitautograd::convolution_backward(
+        gradient, images, weight, bias_sizes, stride, padding, dilation, transposed, output_padding,
+        groups, some);
   };
   const auto layer = Convolution::of(images, weight, stride, padding, dilation, transposed, groups);
-  if (!layer || !is_plain_float(upstream) || upstream.sizes() != at::IntArrayRef(layer->shape()))
+  if (!layer || !is_like(upstream, images) || upstream.sizes() != at::IntArrayRef(layer->shape()))
     return in_torch(upstream, wanted);
   // Each gradient has its own race.
   const Tensor dense = layer->dense(upstream);

@@ -4,9 +4,9 @@
 #include <ATen/Parallel.h>
 
 #include <algorithm>
-#include <memory>
+#include <vector>
 
-#include "vectors.h"
+#include "transpose.h"
 
 namespace dlprof {
 
@@ -52,6 +52,10 @@ inline void pack_panels(Source right, int64_t depth, int64_t columns, float* pan
     float* panel = panels + first * depth;
     const int64_t width = std::min<int64_t>(kPanel, columns - first);
     if (width < kPanel) std::fill_n(panel, depth * kPanel, 0.f);
+    if (right.down == 1 && std::min(width, depth) >= kLanes) {
+      transpose(&right.at(0, first), right.across, width, depth, panel, kPanel);
+      continue;
+    }
     int64_t column = 0;
     for (; column + 4 <= width; column += 4) {
       using Four = float __attribute__((vector_size(16)));

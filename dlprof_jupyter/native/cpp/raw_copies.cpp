@@ -1,6 +1,7 @@
 // Constructors such as torch.FloatTensor(x) and torch.tensor(x) ask no __torch_function__, but they
 // do call an operator on x. A flag on x makes those operators call `prepare` first.
-// A kernel in Python cannot do this: its result would already have a Python object, of a fixed class.
+// A kernel in Python cannot do this: its result would already have a Python object, of a fixed
+// class.
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
@@ -43,7 +44,8 @@ TORCH_LIBRARY_IMPL(aten, TESTING_ONLY_GenericWrapper, library) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<prepared>());
 }
 
-extern "C" __attribute__((visibility("default"))) void set_flag(c10::TensorImpl* tensor, bool is_on) {
+extern "C" __attribute__((visibility("default"))) void set_flag(c10::TensorImpl* tensor,
+                                                                bool is_on) {
   c10::DispatchKeySet& keys = tensor->*Keys::of;
   keys = is_on ? keys.add(kFlag) : keys.remove(kFlag);
 }

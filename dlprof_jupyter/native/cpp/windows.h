@@ -39,11 +39,12 @@ struct Reach {
 };
 
 // Walks over the pixels from `first` on. Padding is read from a row of zeros.
+template <typename Number>
 class Window {
  public:
   const int64_t taps;
 
-  Window(const float* images, int64_t channels, const Reach& down, const Reach& across,
+  Window(const Number* images, int64_t channels, const Reach& down, const Reach& across,
          int64_t first)
       : taps(down.kernel * across.kernel),
         images_(images),
@@ -57,8 +58,8 @@ class Window {
         places_(kPixelsAtOnce * taps, zeros_.data()) {}
 
   // The taps of the next few pixels, one pixel after another. Those beyond `count` stay readable.
-  const float* const* next(int64_t count) {
-    const float** place = places_.data();
+  const Number* const* next(int64_t count) {
+    const Number** place = places_.data();
     for (count = std::min<int64_t>(count, kPixelsAtOnce); count > 0; --count) {
       const int64_t *rows = &down_.table[row_ * down_.kernel],
                     *columns = &across_.table[column_ * across_.kernel];
@@ -76,12 +77,12 @@ class Window {
   }
 
   // Copies the windows of the next pixels, one behind the other.
-  void gather(int64_t count, float* to) {
+  void gather(int64_t count, Number* to) {
     for (; count > 0; count -= kPixelsAtOnce) {
-      const float* const* place = next(count);
+      const Number* const* place = next(count);
       for (const auto end = place + std::min<int64_t>(count, kPixelsAtOnce) * taps; place < end;) {
         // Taps that are neighbours in the image go in one copy.
-        const float* const from = *place;
+        const Number* const from = *place;
         int64_t length = channels_;
         while (++place < end && *place == from + length && from != zeros_.data())
           length += channels_;
@@ -91,12 +92,12 @@ class Window {
   }
 
  private:
-  const float* images_;
+  const Number* images_;
   const int64_t channels_;
   const Reach &down_, &across_;
   int64_t image_, row_, column_;
-  const std::vector<float> zeros_;
-  std::vector<const float*> places_;
+  const std::vector<Number> zeros_;
+  std::vector<const Number*> places_;
 };
 
 // It needs a vector's worth of channels. Its weights lie by tap, then by channel.
@@ -105,10 +106,11 @@ struct Depthwise {
   int64_t channels;
   Limits limits;
 
-  void filter(Window& window, int64_t pixels, float* result) const {
+  template <typename Number>
+  void filter(Window<Number>& window, int64_t pixels, Number* result) const {
     const Depthwise own = *this;
     for (; pixels > 0; pixels -= kPixelsAtOnce, result += kPixelsAtOnce * channels) {
-      const float* const* taps = window.next(pixels);
+      const Number* const* taps = window.next(pixels);
       int64_t first = 0;
       for (; first + 2 * kLanes <= own.channels; first += 2 * kLanes)
         own.part<2>(taps, window.taps, first, pixels, result);
@@ -118,9 +120,9 @@ struct Depthwise {
     }
   }
 
-  template <int Vectors>
-  DLPROF_INLINE void part(const float* const* taps, int64_t count, int64_t first, int64_t pixels,
-                          float* result) const {
+  template <int Vectors, typename Number>
+  DLPROF_INLINE void part(const Number* const* taps, int64_t count, int64_t first, int64_t pixels,
+                          Number* result) const {
     Floats sums[kPixelsAtOnce][Vectors];
     DLPROF_UNROLL for (int pixel = 0; pixel < kPixelsAtOnce; ++pixel)
         DLPROF_UNROLL for (int part = 0; part < Vectors; ++part) sums[pixel][part] =

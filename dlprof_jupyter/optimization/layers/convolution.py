@@ -143,7 +143,8 @@ class Convolution(Handler):
 
     def tile_for(self, images: Tensor) -> int:
         tiles = self.options.get("winograd")
-        if not tiles or not self.suits_winograd():
+        # In a single row or column some taps see only padding, and must get no gradient at all.
+        if not tiles or not self.suits_winograd() or min(images.shape[2:]) < 2:
             return 0
         pixels = images.numel() // images.shape[1]
         # The size at which it was measured that is nearest, by ratio.

@@ -19,7 +19,7 @@ class RawCopies:
         if (native := library("raw_copies")) is not None:
             self._set_flag = native.functions.set_flag
             self._set_flag.argtypes = (ctypes.c_void_p, ctypes.c_bool)
-            self._kernels: Any = torch.library.Library("dlprof_raw_copies", "IMPL")  # type: ignore[no-untyped-call]
+            self._kernels: Any = torch.library.Library("dlprof_raw_copies", "IMPL")
             self._kernels.impl("prepare", prepare, RAW_COPIES_KEY)
 
     def flag(self, tensor: Tensor, is_on: bool) -> None:

@@ -12,12 +12,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from dlprof_jupyter.native.loading import library
+from dlprof_jupyter.torch_compat.call_context import without_subclasses
 from dlprof_jupyter.torch_compat.eager import is_batched_gradient
 
 # With these points the rounding error stays close to that of a direct convolution.
 _POINTS = {2: (0, 1, -1), 4: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)}
 TILES = tuple(_POINTS)
 _LARGEST = 9000
+_WIDEST_VECTOR = 16
 
 
 class _Transforms(NamedTuple):
@@ -29,7 +32,9 @@ class _Transforms(NamedTuple):
 
 
 def winograd_conv2d(images: Tensor, weight: Tensor, bias: Tensor | None, tile: int) -> Tensor:
-    """As `conv2d` with a stride and a padding of 1. The result is channels-last."""
+    """As `conv2d` with a stride and a padding of 1. The result is dense, in either layout."""
+    if min(weight.shape[:2]) >= _WIDEST_VECTOR and library("winograd"):
+        return _NativeWinograd.apply(images, weight, bias, tile)  # type: ignore[no-untyped-call,no-any-return]
     outputs = _Winograd.apply(images, weight, tile)  # type: ignore[no-untyped-call]
     return outputs if bias is None else outputs.add_(bias[:, None, None])  # type: ignore[no-any-return]
 
@@ -58,7 +63,39 @@ def _transforms(tile: int) -> _Transforms:
     return _Transforms(*map(torch.from_numpy, _matrices(tile)))
 
 
+class _NativeWinograd(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, images: Tensor, weight: Tensor, bias: Tensor | None, tile: int) -> Any:
+        ctx.save_for_backward(images, weight)
+        ctx.tile = tile
+        return torch.ops.dlprof_winograd.convolve(images, weight, bias, tile)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        given, (*wanted, wants_bias, _) = (upstream, *ctx.saved_tensors), ctx.needs_input_grad
+        own = torch.ops.dlprof_winograd.convolve_backward
+        # Otherwise channels-last images would be made contiguous, and their gradient too.
+        with without_subclasses():
+            of_images, of_weight = _direct_gradients(ctx, *given) or own(*given, ctx.tile, *wanted)
+        return of_images, of_weight, upstream.sum((0, 2, 3)) if wants_bias else None, None
+
+
+def _direct_gradients(ctx: Any, upstream: Tensor, images: Tensor, weight: Tensor) -> Any:
+    """Only for a second derivative or a batch of gradients."""
+    if not (torch.is_grad_enabled() or is_batched_gradient(upstream)):
+        return None
+    geometry, wanted = (
+        ((1, 1), (1, 1), (1, 1), False, (0, 0), 1),
+        [*ctx.needs_input_grad[:2], False],
+    )
+    return torch.ops.aten.convolution_backward(upstream, images, weight, None, *geometry, wanted)[
+        :2
+    ]
+
+
 class _Winograd(torch.autograd.Function):
+    """From torch's operators. It keeps the transformed tensors for the backward pass."""
+
     @staticmethod
     def forward(ctx: Any, images: Tensor, weight: Tensor, tile: int) -> Tensor:
         outputs, data, filters = _forward(images, weight, tile)
@@ -71,10 +108,8 @@ class _Winograd(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         images, weight, data, filters = ctx.saved_tensors
-        if torch.is_grad_enabled() or is_batched_gradient(upstream):
-            geometry, wanted = ((1, 1), (1, 1), (1, 1), False, (0, 0), 1), ctx.needs_input_grad
-            backward = torch.ops.aten.convolution_backward
-            return (*backward(upstream, images, weight, None, *geometry, wanted)[:2], None)
+        if direct := _direct_gradients(ctx, upstream, images, weight):
+            return *direct, None
         products = _products_gradient(upstream, ctx.tile)
         of_images = of_weight = None
         if filters is not None:

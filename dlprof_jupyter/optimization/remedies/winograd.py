@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from dlprof_jupyter.base.errors import ArgumentError
+from dlprof_jupyter.native.loading import library, obstacle
 from dlprof_jupyter.optimization.changes import Changes, handler_of
 from dlprof_jupyter.optimization.choosing import fastest, handle_layer, images_for
 from dlprof_jupyter.optimization.layers.convolution import Convolution
@@ -27,7 +28,7 @@ _FEWEST_CHANNELS = 32
 class Winograd(Remedy):
     name = "winograd"
     summary = "3 × 3 convolutions use Winograd's algorithm: the tile, by pixels in the batch."
-    saves = Shares(convolutions=0.3)
+    saves = Shares(convolutions=0.4)
     trial_cost = 1.5
     helped_by = ("channels_last",)
 
@@ -50,10 +51,15 @@ class Winograd(Remedy):
         return {path: {1: max(TILES)} for path in subject.paths_of(_fits)}
 
     def apply(self, subject: Subject, artifact: Any, changes: Changes) -> None:
+        # Built now, and not in the middle of a call.
+        library("winograd")
         for path, tiles in artifact.items():
             if not all(size > 0 and tile in (0, *TILES) for size, tile in tiles.items()):
                 raise ArgumentError(f"Winograd's tile is 0, 2 or 4 for each size, not {tiles}.")
             handle_layer(subject, path, Convolution, self.name, changes, dict(tiles))
+
+    def describe(self, artifact: Any) -> str:
+        return f"It gains far less, since {words}." if (words := obstacle("winograd")) else ""
 
 
 def _fits(module: Any) -> bool:
