@@ -1,12 +1,22 @@
 // Faster kernels for some of torch's operators: under names of their own, or in the place of
 // torch's.
+#include <ATen/ops/clone_native.h>
+
+#include "batch_norm.h"
 #include "coin_tosses.h"
 #include "convolutions.h"
 #include "gradients.h"
+#include "pooling.h"
 #include "products.h"
+#include "relu_gradient.h"
 
 namespace dlprof {
 namespace {
+
+Tensor clone(const Tensor& source, std::optional<at::MemoryFormat> layout) {
+  const Tensor copy = layout ? transposed_copy(source, *layout) : Tensor();
+  return copy.defined() ? copy : at::native::clone(source, layout);
+}
 
 void take_over(bool is_on) {
   // Never destroyed, since the dispatcher may go first at exit.
@@ -27,6 +37,13 @@ void take_over(bool is_on) {
   dense->impl("addmm.out", TORCH_FN(addmm_into));
   dense->impl("convolution", TORCH_FN(convolution));
   dense->impl("convolution_backward", TORCH_FN(convolution_backward));
+  dense->impl("native_batch_norm", TORCH_FN(batch_norm));
+  dense->impl("native_batch_norm_backward", TORCH_FN(batch_norm_backward));
+  dense->impl("max_pool2d_with_indices", TORCH_FN(max_pool));
+  dense->impl("avg_pool2d", TORCH_FN(average_pool));
+  dense->impl("avg_pool2d_backward", TORCH_FN(average_pool_backward));
+  dense->impl("threshold_backward", TORCH_FN(threshold_backward));
+  dense->impl("clone", TORCH_FN(clone));
   dense->impl("_foreach_norm.Scalar", TORCH_FN(foreach_norm));
   if (tosses_like_torch()) dense->impl("bernoulli_.float", TORCH_FN(bernoulli_));
   sparse.emplace(torch::Library::IMPL, "aten", c10::DispatchKey::SparseCPU, __FILE__, __LINE__);

@@ -104,7 +104,21 @@ class Tuner {
   }
 };
 
+// The first part of a key, for what is neither a product nor a convolution.
+enum Purpose : int64_t { kNorm = 100, kNormBackward, kMaxPool, kAveragePool, kAveragePoolBackward };
+
 // Never destroyed, since other threads may still multiply at exit.
 inline Tuner& tuner = *new Tuner;
+
+// `ours` may give nothing, and then torch takes the call.
+template <typename InTorch, typename Ours>
+auto faster_of(Tuner::Key key, double work, InTorch in_torch, Ours ours) {
+  std::optional<decltype(in_torch())> result;
+  tuner.run(key, 2, 1, work, [&](int way) {
+    way ? result = ours() : result = in_torch();
+    return result.has_value();
+  });
+  return *std::move(result);
+}
 
 }  // namespace dlprof

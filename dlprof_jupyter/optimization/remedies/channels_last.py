@@ -21,6 +21,7 @@ class ChannelsLast(Remedy):
     name = "channels_last"
     summary = "Activations are stored channels-last from one convolution to the next."
     saves = Shares(convolutions=0.2, norms_and_pooling=0.4)
+    helped_by = ("tuned_kernels",)
 
     def plan(self, subject: Subject, survey: Survey) -> bool:
         paths = some(_paths(subject), "the model has no convolution over images or volumes")

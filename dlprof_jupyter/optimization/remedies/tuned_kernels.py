@@ -1,4 +1,4 @@
-"""The fastest kernel for each product, and faster ones for a few operators around them."""
+"""The fastest kernel for each product, and faster ones for the operators around them."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ class TunedKernels(Remedy):
     stage = Stage.STEP
     needs_model = False
     acts_on_process = True
-    saves = Shares(products=0.12, convolutions=0.05, other=0.1)
+    saves = Shares(products=0.12, convolutions=0.05, norms_and_pooling=0.4, other=0.1)
 
     def plan(self, subject: Subject, survey: Survey) -> bool:
         if words := obstacle("kernels"):
