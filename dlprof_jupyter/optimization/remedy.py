@@ -82,6 +82,8 @@ class Remedy:
     """The name that allows it, if that is not its own."""
     lasting_effect: ClassVar[str | None] = None
     """What stays after undoing. Its worker then serves only candidates that have this remedy."""
+    steadies_times: ClassVar[bool] = False
+    """Whether equal copies differ less with it, so that the others are best compared on top."""
     sets_up_in_calls: ClassVar[bool] = False
     """Whether its first calls take so long that a short job would not win that back."""
     taints_process: ClassVar[bool] = False

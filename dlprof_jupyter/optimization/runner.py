@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -81,6 +81,7 @@ class Runner:
         self._reference: list[Record] = []
         self._nudged: dict[float, list[Record]] = {}
         self._answers: Answers | None = None
+        self._ground: Sequence[Choice] = ()
         self._in_slices = False
         self.step_seconds = 0.0
 
@@ -209,8 +210,16 @@ class Runner:
         return Footprint(step_ms, copy.setup_seconds, copy.hosted.worker.resident_bytes())
 
     def dismiss(self, copy: ReadyCopy) -> None:
-        if copy.choices:
+        if copy is not self._original:
             copy.hosted.release(not any(one.remedy.taints_process for one in copy.choices))
+
+    def change_ground(self, ground: Sequence[Choice], copy: ReadyCopy) -> ReadyCopy:
+        """Its twin and all later copies have these remedies too, without counting them."""
+        self.dismiss(copy)
+        self._ground = ground
+        if not (ground or copy.choices):
+            return self._original
+        return replace(copy, hosted=self._host(copy.choices))
 
     def move_to_new_process(self, copy: ReadyCopy) -> None:
         """Earlier candidates have grown its heap, which hides page faults."""
@@ -218,7 +227,7 @@ class Runner:
         self._pool.end_idle()
 
     def _host(self, choices: Sequence[Choice]) -> Hosted[StepCopy]:
-        every = (*self._in_force, *choices)
+        every = (*self._in_force, *self._ground, *choices)
         marks = [one.remedy.name for one in every if one.remedy.lasting_effect]
         return host_copy(self._pool, self._snapshot, Candidate(every), marks)
 

@@ -20,6 +20,8 @@ _WORTH_ANOTHER_RACE, _LONGER = 1.05, 3
 _MOST_CAREFUL_TRIES, _FAR_BELOW_LIMIT = 3, 0.25
 # Remedies for layers seldom gain more than this together.
 _BEYOND_LAYERS, _RACES_FOR_LAYERS = 1.6, 10
+# In seconds. The tensors of a shorter step are too small to be handed back to the system.
+_STEADY_ANYWAY = 0.01
 _SETTLED = (Outcome.KEPT, Outcome.FASTER, Outcome.SLOWER, Outcome.DIFFERENT, Outcome.TOO_COSTLY)
 
 
@@ -42,6 +44,7 @@ class RemedySearch:
         self._trials: list[Trial] = []
         self._show: Callable[[str], None] = lambda doing: show(doing, self._trials)
         self._set_aside: Choice | None = None
+        self._ground: Choice | None = None
         self._choices: dict[str, Choice] = {}
         self._original = self._best = runner.original()
         self._unrounded: ReadyCopy | None = None
@@ -64,7 +67,11 @@ class RemedySearch:
             self._deadline = whole.share(0.5)
         for remedy in (one for one in untried if one not in graphs):
             self._try_adding(remedy)
+            self._steady_the_ground(remedy)
         self._give_second_chances(in_order)
+        if ground := self._ground:
+            self._race_the_undecided_again(in_order)
+            self._leave_the_ground(ground)
         self._deadline = whole
         if self._set_aside:
             self._trial([self._set_aside])
@@ -72,7 +79,7 @@ class RemedySearch:
             self._try_adding(remedy)
         if not self._best.choices:
             self._borrow_from_the_proof(untried)
-        self._race_the_undecided_again()
+        self._race_the_undecided_again(graphs if ground else in_order)
         self._try_alone()
         return self._result()
 
@@ -91,6 +98,23 @@ class RemedySearch:
             self._best, self._overall = self._original, 1.0
             self._step_seconds, self._set_aside = self._runner.step_seconds, engine
         return rest
+
+    def _steady_the_ground(self, remedy: Remedy) -> None:
+        """Although it has not won, both sides of the next races get it."""
+        has_lost = any(
+            t.remedies[-1] == remedy.name and t.outcome in (Outcome.UNCLEAR, Outcome.SLOWER)
+            for t in self._trials
+        )
+        is_worth_it = self._step_seconds > _STEADY_ANYWAY and not self._engine_with_all_calls()
+        if remedy.steadies_times and has_lost and is_worth_it:
+            self._ground = self._choices[remedy.name]
+            self._best = self._runner.change_ground([self._ground], self._best)
+
+    def _leave_the_ground(self, ground: Choice) -> None:
+        """It stays only if it now wins by itself, as it may in a step that has become faster."""
+        self._ground, self._best = None, self._runner.change_ground([], self._best)
+        if self._best.choices:
+            self._race_again(ground)
 
     def _engine_with_all_calls(self) -> Choice | None:
         return next((c for c in self._best.choices if c.remedy.takes_all_calls(c.artifact)), None)
@@ -222,7 +246,7 @@ class RemedySearch:
             for name, trial in latest.items()
             if trial.outcome is Outcome.UNCLEAR and trial.timing and trial.timing.ratio > 1
             if self._left_by(self._choices[name]) == list(self._best.choices)
-            if name not in self._best.names
+            if name not in self._best.names and self._choices[name] is not self._ground
         ]
 
     def _give_second_chances(self, remedies: Iterable[Remedy]) -> None:
@@ -242,15 +266,19 @@ class RemedySearch:
             if helpers and remedy.name not in self._best.names:
                 self._try_adding(remedy)
 
-    def _race_the_undecided_again(self) -> None:
+    def _race_the_undecided_again(self, among: Collection[Remedy]) -> None:
+        names = {one.name for one in among}
         for choice, timing in sorted(self._undecided(), key=lambda one: -one[1].ratio):
-            seconds = _LONGER * self._race_seconds
-            if timing.high > _WORTH_ANOTHER_RACE and self._deadline.left > seconds / 2:
-                self._show(f"{choice.remedy.name} again")
-                self._trial([choice], seconds)
-                if self._trials[-1].outcome is Outcome.OUT_OF_TIME:
-                    # It had its trial, and that one stands.
-                    self._trials.pop()
+            if timing.high > _WORTH_ANOTHER_RACE and choice.remedy.name in names:
+                self._race_again(choice)
+
+    def _race_again(self, choice: Choice) -> None:
+        if self._deadline.left > (seconds := _LONGER * self._race_seconds) / 2:
+            self._show(f"{choice.remedy.name} again")
+            self._trial([choice], seconds)
+            if self._trials[-1].outcome is Outcome.OUT_OF_TIME:
+                # It had its trial, and that one stands.
+                self._trials.pop()
 
     def _try_alone(self) -> None:
         """With time to spare: what each remedy does by itself, which the findings quote."""

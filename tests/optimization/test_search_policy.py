@@ -34,7 +34,7 @@ def raises(error):
 
 
 class PlantedRunner:
-    step_seconds, trains = 0.1, False
+    step_seconds, trains, ground = 0.1, False, ()
 
     def __init__(self):
         self.now, self.moved, self.alive, self.rounds_run = 0.0, [], [], Counter()
@@ -85,11 +85,15 @@ class PlantedRunner:
         if copy.choices:
             self.alive.remove(copy)
 
+    def change_ground(self, ground, copy):
+        self.ground = tuple(one.remedy.name for one in ground)
+        return copy
+
     def move_to_new_process(self, copy):
         self.moved.append(copy.names)
 
     def _ms(self, copy):
-        return 100 / math.prod(one.remedy.gain(copy.names) for one in copy.choices)
+        return 100 / math.prod(one.remedy.gain((*self.ground, *copy.names)) for one in copy.choices)
 
 
 def searched(*remedies, budget=300, allow=(), earlier=None, steps_ahead=None):
@@ -271,3 +275,18 @@ def test_compiling_must_pay_within_the_job(steps, outcome):
         remedy("graph", by(2), stage=Stage.GRAPH, sets_up_in_calls=True), steps_ahead=steps
     )
     assert trials == [("graph", outcome)]
+
+
+@pytest.mark.parametrize(("later_gain", "is_kept"), [(1, False), (1.1, True)])
+def test_small_gains_are_judged_on_steady_ground_which_must_then_win_by_itself(later_gain, is_kept):
+    heap = remedy(
+        "heap",
+        lambda names: later_gain if "small" in names else 1,
+        stage=Stage.PROCESS,
+        steadies_times=True,
+    )
+    hidden_by_luck = remedy("small", lambda names: 1.05 if "heap" in names else 1.03)
+    result, trials, runner = searched(heap, hidden_by_luck)
+    assert trials[1] == ("small", "kept") and result.trials[1].timing.ratio == pytest.approx(1.05)
+    assert ("heap" in result.plan, runner.ground) == (is_kept, ())
+    assert result.proof.ratio == pytest.approx(1.05 * 1.1 if is_kept else 1.03)

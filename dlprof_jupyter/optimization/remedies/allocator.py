@@ -15,6 +15,8 @@ class Allocator(Remedy):
     summary = "Freed memory is kept instead of being faulted in again; only a restart undoes this."
     stage = Stage.PROCESS
     needs_model = False
+    # How many pages a step faults in is the luck of each process's heap.
+    steadies_times = True
     lasting_effect = (
         "The allocator settings stay in force until the process is restarted. Outside the main "
         "thread they keep tensors under 64 MiB, or all if Python starts with MALLOC_ARENA_MAX=1."
