@@ -1,7 +1,7 @@
 """Whether two copies of a step compute the same: outputs, gradients, and updates to the model."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -116,8 +116,8 @@ def record_step(subject: Subject) -> Record:
     return record
 
 
-def nudge(subject: Subject, by: float) -> None:
-    random = torch.Generator().manual_seed(0)
+def nudge(subject: Subject, by: float, seed: int) -> None:
+    random = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for one in subject.model.parameters():
             if one.is_floating_point():
@@ -139,6 +139,23 @@ def difference(
         if words := _departure(*pair, tolerance, noise, is_first=not step):
             return f"in step {step + 1}, {words}"
     return None
+
+
+def difference_beyond_noise(
+    reference: list[Record],
+    candidate: list[Record],
+    tolerance: Tolerance,
+    nudged_runs: Iterable[list[Record]],
+) -> str | None:
+    """One nudge may by chance hardly move a single number such as the loss, so there are several.
+
+    Each is asked for only if it is needed.
+    """
+    words = difference(reference, candidate, tolerance)
+    runs = iter(nudged_runs)
+    while words and (nudged := next(runs, None)):
+        words = difference(reference, candidate, tolerance, nudged)
+    return words
 
 
 def output_gap(reference: list[Record], candidate: list[Record]) -> Gap:

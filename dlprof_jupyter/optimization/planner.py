@@ -49,8 +49,8 @@ class Planner:
         care = partial(choice.remedy.more_careful, settings=choice.settings, excess=excess)
         return self._beside([], care, False)
 
-    def nudged_steps(self, by: float) -> list[Record]:
-        nudge(subject := self._copy(), by)
+    def nudged_steps(self, by: float, seed: int = 0) -> list[Record]:
+        nudge(subject := self._copy(), by, seed)
         return record_steps(subject)
 
     def _beside(

@@ -12,7 +12,7 @@ from dlprof_jupyter.optimization.equivalence import (
     EXACT,
     Record,
     Tolerance,
-    difference,
+    difference_beyond_noise,
     is_finite,
     output_gap,
 )
@@ -32,6 +32,7 @@ from dlprof_jupyter.trials.timing import Round, in_turns
 
 # A step that hangs is given up after this many times the untouched one's time, and a minute.
 _PATIENCE = 30
+_NUDGES = 3
 
 
 class DifferentResults(Exception):
@@ -79,7 +80,7 @@ class Runner:
         self._longest_step, self._in_force = longest_step, in_force
         self._planner = pool.host(partial(Planner, snapshot))
         self._reference: list[Record] = []
-        self._nudged: dict[float, list[Record]] = {}
+        self._nudged: dict[tuple[float, int], list[Record]] = {}
         self._answers: Answers | None = None
         self._ground: Sequence[Choice] = ()
         self._in_slices = False
@@ -232,11 +233,14 @@ class Runner:
         return host_copy(self._pool, self._snapshot, Candidate(every), marks)
 
     def _compare(self, records: list[Record], tolerance: Tolerance, deadline: Deadline) -> None:
-        if difference(self._reference, records, tolerance) is None:
-            return
-        if (by := tolerance.rounding) not in self._nudged:
-            self._nudged[by] = self._planner.call(Planner.nudged_steps, by, timeout=deadline.left)
-        if words := difference(self._reference, records, tolerance, self._nudged[by]):
+        def nudged(seed: int) -> list[Record]:
+            if (key := (tolerance.rounding, seed)) not in self._nudged:
+                run = self._planner.call(Planner.nudged_steps, *key, timeout=deadline.left)
+                self._nudged[key] = run
+            return self._nudged[key]
+
+        runs = map(nudged, range(_NUDGES if self.trains else 1))
+        if words := difference_beyond_noise(self._reference, records, tolerance, runs):
             raise DifferentResults(words)
 
 
