@@ -23,6 +23,8 @@ ROWS = [(512, 768), (6144, 128)]
 LOGITS = [(700, 10_000), (256, 50_257)]
 # The batch, channels and side of ResNet-50's 3 x 3 layers, and of a detector's head.
 LAYERS = [(4, 64, 56), (4, 128, 28), (4, 256, 14), (4, 512, 7), (2, 256, 32), (2, 256, 8)]
+# The batch, length, heads and features.
+SEQUENCES = [(32, 32, 4, 32), (4, 128, 12, 64), (4, 384, 6, 64), (1, 2048, 4, 128)]
 
 
 def cases() -> Iterator[tuple[str, Run, Run]]:
@@ -88,6 +90,29 @@ def _winograd_gain(batch: int, channels: int, side: int) -> float:
     return direct / min(ours)
 
 
+def _attention(shape: tuple[int, ...], is_causal: bool) -> Run:
+    given = [torch.randn(shape).transpose(1, 2).requires_grad_() for _ in range(3)]
+
+    def run() -> object:
+        made = functional.scaled_dot_product_attention(*given, is_causal=is_causal)
+        return torch.autograd.grad(made, given, made.detach())
+
+    return run
+
+
+def _tuned_gain(run: Run) -> float:
+    _tuned(run)
+    plain, ours = map(min, zip(*((_ms(run), _ms(run, True)) for _ in range(5)), strict=True))
+    return plain / ours
+
+
+def _report(name: str, rival: str, gains: list[float]) -> None:
+    print(
+        f"{name}, both passes: {statistics.geometric_mean(gains):.2f}x over {rival}, "
+        f"from {min(gains):.2f}x to {max(gains):.2f}x"
+    )
+
+
 def main() -> None:
     dl.apply_remedies(allocator=True)
     rows: dict[str, list[tuple[float, float]]] = {}
@@ -99,11 +124,9 @@ def main() -> None:
     for name, found in rows.items():
         gain, passes = map(statistics.geometric_mean, zip(*found, strict=True))
         print(f"{name}: {gain:.2f}x over torch, and {passes:.1f} times a pass")
-    gains = [_winograd_gain(*layer) for layer in LAYERS]
-    print(
-        f"Winograd, both passes: {statistics.geometric_mean(gains):.2f}x over oneDNN's direct "
-        f"convolution, from {min(gains):.2f}x to {max(gains):.2f}x"
-    )
+    _report("Winograd", "oneDNN's direct convolution", [_winograd_gain(*one) for one in LAYERS])
+    runs = [_attention(shape, is_causal) for shape in SEQUENCES for is_causal in (False, True)]
+    _report("Attention", "torch", list(map(_tuned_gain, runs)))
 
 
 if __name__ == "__main__":

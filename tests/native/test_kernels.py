@@ -1,6 +1,7 @@
 """Each way of each tuned kernel gives torch's own results, layouts and errors."""
 
 import random
+from itertools import permutations
 
 import pytest
 import torch
@@ -129,7 +130,9 @@ def test_masks_and_what_is_drawn_after_them_are_torchs_own(dtype):
         for count, chance in ((312, 0.5), (100_001, 0.9), (300, 0), (624, 1), (1025, 1e-3)):
             seen += [torch.empty(count, dtype=dtype).bernoulli_(chance), torch.randn(1)]
             seen += [torch.empty(count, dtype=dtype).bernoulli_(chance, generator=own)]
-        seen += [functional.dropout(one) for one in (torch.ones(40, 50), torch.ones(40, 50).T)]
+        for order in permutations(range(4)):
+            ones = torch.ones(3, 1, 20, 14).permute(order)
+            seen += [functional.dropout(ones), ones.to(dtype)[..., ::2].bernoulli_(0.5)]
         return seen, torch.get_rng_state(), own.get_state()
 
     with tuned():

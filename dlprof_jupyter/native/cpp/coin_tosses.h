@@ -6,6 +6,8 @@
 #include <ATen/ops/bernoulli_native.h>
 #include <ATen/ops/empty_cpu_dispatch.h>
 
+#include <bit>
+
 #include "tensors.h"
 #include "vectors.h"
 
@@ -59,11 +61,12 @@ void draw(at::mt19937_data_pod& engine, uint32_t* words, int64_t count) {
 }
 
 // torch takes two words for each toss, and compares their last 53 bits with the chance.
-template <typename Number>
-void toss(Number* results, int64_t count, double chance, at::CPUGeneratorImpl& generator) {
+template <typename Bits>
+void toss(Bits* results, Bits one, int64_t count, double chance, at::CPUGeneratorImpl& generator) {
   constexpr int64_t kAtOnce = 1024;
   const int64_t limit = std::ceil(std::ldexp(chance, 53));
-  const Number outcomes[] = {Number(0), Number(1)};
+  using Pairs = int64_t __attribute__((vector_size(sizeof(Words))));
+  typedef Bits Outcomes __attribute__((vector_size(kLanes / 2 * sizeof(Bits))));
   std::lock_guard lock(generator.mutex_);
   at::mt19937 twister = generator.engine();
   at::mt19937_data_pod engine = twister.data();
@@ -71,8 +74,12 @@ void toss(Number* results, int64_t count, double chance, at::CPUGeneratorImpl& g
   for (; count > 0; count -= kAtOnce, results += kAtOnce) {
     const int64_t some = std::min(count, kAtOnce);
     draw(engine, words, 2 * some);
-    for (int64_t at = 0; at < some; ++at)
-      results[at] = outcomes[(int64_t(words[2 * at] & 0x1fffff) << 32 | words[2 * at + 1]) < limit];
+    for_vectors(0, 2 * some, [&](int64_t at, int64_t count) {
+      const Pairs pairs = words_at<Pairs>(words + at);
+      const Pairs drawn = (pairs & 0x1fffff) << 32 | (pairs >> 32 & 0xffffffff);
+      const Outcomes made = __builtin_convertvector(drawn < limit, Outcomes) & one;
+      std::memcpy(results + at / 2, &made, count / 2 * sizeof(Bits));
+    });
   }
   twister.set_data(engine);
   generator.set_engine(twister);
@@ -83,14 +90,16 @@ Tensor& bernoulli_(Tensor& mask, double chance, std::optional<at::Generator> giv
       given && given->defined() ? *given : at::detail::getDefaultCPUGenerator();
   auto* source = dynamic_cast<at::CPUGeneratorImpl*>(generator.unsafeGetGeneratorImpl());
   const auto type = mask.scalar_type();
-  if (!source || !mask.is_contiguous() || mask.numel() < 256 || !(chance >= 0 && chance <= 1))
+  // torch fills a mask in the order in which it is stored.
+  if (!source || !mask.is_non_overlapping_and_dense() || mask.numel() < 256 ||
+      !(chance >= 0 && chance <= 1))
     return at::native::bernoulli_(mask, chance, given);
   if (type == at::kFloat)
-    toss(mask.mutable_data_ptr<float>(), mask.numel(), chance, *source);
+    toss(writable<uint32_t>(mask), std::bit_cast<uint32_t>(1.f), mask.numel(), chance, *source);
   else if (type == at::kBFloat16)
-    toss(mask.mutable_data_ptr<at::BFloat16>(), mask.numel(), chance, *source);
+    toss(writable<uint16_t>(mask), at::BFloat16(1.f).x, mask.numel(), chance, *source);
   else if (type == at::kBool)
-    toss(mask.mutable_data_ptr<bool>(), mask.numel(), chance, *source);
+    toss(writable<uint8_t>(mask), uint8_t(1), mask.numel(), chance, *source);
   else
     at::native::bernoulli_(mask, chance, given);
   return mask;
@@ -100,7 +109,7 @@ Tensor& bernoulli_(Tensor& mask, double chance, std::optional<at::Generator> giv
 bool tosses_like_torch() {
   at::Generator ours = at::detail::createCPUGenerator(1),
                 torchs = at::detail::createCPUGenerator(1);
-  Tensor first = at::cpu::empty({1000}, at::kFloat), second = at::cpu::empty({1000}, at::kFloat);
+  Tensor first = at::cpu::empty({25, 40}, at::kFloat).t(), second = first.clone();
   return bernoulli_(first, 0.3, ours).equal(at::native::bernoulli_(second, 0.3, torchs)) &&
          ours.get_state().equal(torchs.get_state());
 }

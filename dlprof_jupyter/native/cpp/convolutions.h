@@ -89,7 +89,9 @@ class Convolution {
             ? as_stored(images, [&]<typename Number>() { return of_filters<Number>(upstream); })
         : is_general ? of_windows(upstream.contiguous(kLast))
                      : of_matrix(upstream);
-    return empty(weight.sizes()).copy_(made);
+    const Tensor result = empty(weight.sizes());
+    return made.is_contiguous(layout()) ? made.as_strided(result.sizes(), result.strides())
+                                        : result.copy_(made);
   }
 
   Tensor dense(const Tensor& tensor) const { return in_layout(tensor, layout()); }
@@ -131,7 +133,7 @@ class Convolution {
     const Tensor left = upstream.transpose(0, 1).flatten(1);
     const Tensor right = given.transpose(0, 1).flatten(1).t();
     const Tensor made = in_parts(left, right, {});
-    return (made.defined() ? made : at::cpu::mm(left, right)).view_as(weight);
+    return (made.defined() ? made : in_our_kernel(left, right, {}, false, {})).view_as(weight);
   }
 
   // One long product with each pixel's window, gathered a cache's worth at a time.

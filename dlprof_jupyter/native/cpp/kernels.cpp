@@ -2,6 +2,7 @@
 // torch's.
 #include <ATen/ops/clone_native.h>
 
+#include "attention.h"
 #include "batch_norm.h"
 #include "coin_tosses.h"
 #include "convolutions.h"
@@ -45,6 +46,10 @@ void take_over(bool is_on) {
   dense->impl("threshold_backward", TORCH_FN(threshold_backward));
   dense->impl("clone", TORCH_FN(clone));
   dense->impl("_foreach_norm.Scalar", TORCH_FN(foreach_norm));
+  if (attends_like_torch()) {
+    dense->impl("_scaled_dot_product_flash_attention_for_cpu", TORCH_FN(attend));
+    dense->impl("_scaled_dot_product_flash_attention_for_cpu_backward", TORCH_FN(attend_backward));
+  }
   if (tosses_like_torch()) dense->impl("bernoulli_.float", TORCH_FN(bernoulli_));
   sparse.emplace(torch::Library::IMPL, "aten", c10::DispatchKey::SparseCPU, __FILE__, __LINE__);
   sparse->impl("add_.Tensor", TORCH_FN(add_sparse_));

@@ -20,6 +20,7 @@ struct Strided {
   Number& at(int64_t row, int64_t column) const { return data[row * down + column * across]; }
   Strided from(int64_t row, int64_t column) const { return {&at(row, column), down, across}; }
   Strided transposed() const { return {data, across, down}; }
+  Strided<const Number> source() const { return {data, down, across}; }
 };
 using Source = Strided<const float>;
 using Target = Strided<float>;
@@ -134,6 +135,26 @@ inline void multiply_panels(Source left, const float* panels, Sizes sizes, Targe
     }
 }
 
+// A right side that is copied once and serves many products, whole or by its top left corner.
+class Panels {
+ public:
+  void pack(Source right, int64_t depth, int64_t columns) {
+    room_.resize(depth * parts_of(columns, kPanel) * kTileVectors);
+    pack_panels(right, depth_ = depth, columns, reinterpret_cast<float*>(room_.data()));
+  }
+
+  void multiply(Source left, Sizes sizes, Target result, Source start = {}) const {
+    for (int64_t column = 0; column < sizes.columns; column += kPanel)
+      multiply_panels(left, reinterpret_cast<const float*>(room_.data()) + column * depth_,
+                      {sizes.rows, std::min<int64_t>(kPanel, sizes.columns - column), sizes.depth},
+                      result.from(0, column), Ending{start}.from(0, column));
+  }
+
+ private:
+  std::vector<Floats> room_;
+  int64_t depth_ = 0;
+};
+
 // A block of the right side stays in the second-level cache while all rows pass by it.
 inline void multiply_here(Source left, Source right, Sizes sizes, Target result, Source start) {
   constexpr int64_t kBlock = 64 * 1024, kMostColumns = 256, kStrip = 8 * kTileRows;
@@ -149,7 +170,7 @@ inline void multiply_here(Source left, Source right, Sizes sizes, Target result,
       const int64_t depth = std::min(deep, sizes.depth - done),
                     columns = std::min(width, sizes.columns - column);
       pack_panels(right.from(done, column), depth, columns, panels);
-      const Ending ending{done ? Source{result.data, result.down, result.across} : start};
+      const Ending ending{done ? result.source() : start};
       for (int64_t row = 0; row < sizes.rows; row += kStrip) {
         const int64_t rows = std::min(kStrip, sizes.rows - row);
         Source part = left.from(row, done);

@@ -105,7 +105,15 @@ class Tuner {
 };
 
 // The first part of a key, for what is neither a product nor a convolution.
-enum Purpose : int64_t { kNorm = 100, kNormBackward, kMaxPool, kAveragePool, kAveragePoolBackward };
+enum Purpose : int64_t {
+  kNorm = 100,
+  kNormBackward,
+  kMaxPool,
+  kAveragePool,
+  kAveragePoolBackward,
+  kAttention,
+  kAttentionBackward
+};
 
 // Never destroyed, since other threads may still multiply at exit.
 inline Tuner& tuner = *new Tuner;
