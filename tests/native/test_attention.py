@@ -1,6 +1,7 @@
 """Our attention gives what torch's own gives, stored in the same way."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -19,38 +20,42 @@ def attended(tensors, upstream=None, **options):
     return result, *torch.autograd.grad(result, tensors, upstream)
 
 
-def stored_somehow(chance, batch, heads, length, features):
+def stored_somehow(chance, dtype, batch, heads, length, features):
+    drawn = partial(torch.randn, dtype=dtype)
     return chance.choice(
         [
-            torch.randn(batch, heads, length, features),
-            torch.randn(batch, length, heads, features).transpose(1, 2),
-            torch.randn(length, batch, heads, 3, features)[..., 1, :].permute(1, 2, 0, 3),
-            torch.randn(heads, length, features).expand(batch, -1, -1, -1),
+            drawn(batch, heads, length, features),
+            drawn(batch, length, heads, features).transpose(1, 2),
+            drawn(length, batch, heads, 3, features)[..., 1, :].permute(1, 2, 0, 3),
+            drawn(heads, length, features).expand(batch, -1, -1, -1),
         ]
     )
 
 
-def some_mask(chance, shape):
+def some_mask(chance, dtype, *shape):
     shape = [chance.choice([1, size, size]) for size in shape][chance.choice([0, 2]) :]
-    return chance.choice([torch.rand(shape) < 0.6, torch.randn(shape)])
+    return chance.choice([torch.rand(shape) < 0.6, torch.randn(shape, dtype=dtype)])
 
 
-def test_any_shape_layout_and_mask(threads):
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-4), (torch.bfloat16, 0.04)])
+def test_any_shape_layout_and_mask(threads, dtype, limit):
+    torch.manual_seed(0)
     chance, differing = random.Random(0), [0] * 4
     for _ in range(150):
         batch, shared, sharing = (chance.choice([1, 2, 3]) for _ in range(3))
         queries, keys = (chance.choice([1, 5, 16, 49, 96, 150]) for _ in range(2))
         features, heads = chance.choice([1, 8, 20, 64, 80]), shared * sharing
-        query, upstream = (stored_somehow(chance, batch, heads, queries, features) for _ in "qu")
-        tensors = [query, *(stored_somehow(chance, batch, shared, keys, features) for _ in "kv")]
-        mask = some_mask(chance, (batch, heads, queries, keys))
+        made = partial(stored_somehow, chance, dtype, batch, features=features)
+        tensors = [made(heads, queries), made(shared, keys), made(shared, keys)]
+        upstream, mask = made(heads, queries), some_mask(chance, dtype, batch, heads, queries, keys)
         options = chance.choice([{}, {"is_causal": True}, {"attn_mask": mask}])
         options |= {"enable_gqa": sharing > 1, "scale": chance.choice([None, 0.3])}
         with tuned(OURS):
             found = attended(tensors, upstream, **options)
         expected = attended(tensors, upstream, **options)
-        assert_close(found, expected, rtol=1e-4, atol=1e-4, check_stride=True)
         for at, pair in enumerate(zip(found, expected, strict=True)):
+            scale = 1 + max(float(one.detach().abs().max()) for one in expected)
+            assert_close(*pair, rtol=0, atol=limit * scale / 2, check_stride=True)
             differing[at] += not torch.equal(*pair)
     assert min(differing) > 50
 

@@ -19,16 +19,17 @@ class Attention {
                                      double dropout, bool is_causal,
                                      const std::optional<Tensor>& given_mask,
                                      std::optional<double> scale) {
-    if (!has_rows(query) || !has_rows(key) || !has_rows(value) || dropout != 0 ||
-        key.sizes() != value.sizes() || key.size(0) != query.size(0) ||
+    if (!has_rows(query, query) || !has_rows(key, query) || !has_rows(value, query) ||
+        dropout != 0 || key.sizes() != value.sizes() || key.size(0) != query.size(0) ||
         key.size(3) != query.size(3) || query.size(1) % key.size(1) || key.size(2) > kMostKeys ||
         !(scale.value_or(1) > 0) || at::globalContext().deterministicAlgorithms())
       return {};
     Tensor mask = given_mask.value_or(Tensor());
     if (mask.defined()) {
       const std::array scores{query.size(0), query.size(1), query.size(2), key.size(2)};
-      if (is_causal || !is_plain_float(mask) || (mask.dim() != 2 && mask.dim() != 4) ||
-          !at::is_expandable_to(mask.sizes(), scores) || !has_rows(mask = mask.expand(scores)))
+      if (is_causal || !is_plain(mask) || (mask.dim() != 2 && mask.dim() != 4) ||
+          !at::is_expandable_to(mask.sizes(), scores) ||
+          !has_rows(mask = mask.expand(scores), query))
         return {};
     }
     return Attention{query, key,       value,
@@ -37,12 +38,17 @@ class Attention {
 
   template <typename InTorch, typename Ours>
   auto fastest(Purpose purpose, InTorch in_torch, Ours ours) const {
-    return faster_of({purpose, is_causal + 2 * mask.defined(), size_class(all_heads(query)),
-                      size_class(query.size(2)), size_class(key.size(2)), query.size(3), sharing()},
-                     double(query.numel()) * key.size(2), in_torch, ours);
+    return faster_of(
+        {purpose, is_causal + 2 * mask.defined() + 4 * is_narrow(), size_class(all_heads(query)),
+         size_class(query.size(2)), size_class(key.size(2)), query.size(3), sharing()},
+        double(query.numel()) * key.size(2), in_torch, ours);
   }
 
   std::tuple<Tensor, Tensor> forward() const {
+    if (is_narrow()) {
+      const auto [result, log_sums] = widened().forward();
+      return {at::empty_like(query).copy_(result), log_sums};
+    }
     const Tensor result = at::empty_like(query), log_sums = by_place(query.sizes().slice(0, 3));
     const int64_t blocks = parts_of(query.size(2), kQueries), features = query.size(3);
     at::parallel_for(0, all_heads(query) * blocks, 1, [&](int64_t begin, int64_t end) {
@@ -66,13 +72,16 @@ class Attention {
   }
 
   bool fits(const Tensor& upstream, const Tensor& result, const Tensor& log_sums) const {
-    return has_rows(upstream) && has_rows(result) && is_plain_float(log_sums) &&
+    return has_rows(upstream, query) && has_rows(result, query) && is_plain_float(log_sums) &&
            upstream.sizes() == query.sizes() && result.sizes() == query.sizes() &&
            log_sums.sizes() == query.sizes().slice(0, 3);
   }
 
   std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& upstream, const Tensor& result,
                                               const Tensor& log_sums) const {
+    if (is_narrow())
+      return std::apply([](auto... each) { return std::tuple{each.to(at::kBFloat16)...}; },
+                        widened().backward(wide(upstream), wide(result), log_sums));
     const Tensor of_query = by_place(query.sizes()), of_key = by_place(key.sizes()).zero_(),
                  of_value = by_place(key.sizes()).zero_();
     const int64_t features = query.size(3), length = key.size(2);
@@ -120,8 +129,21 @@ class Attention {
     int64_t head, first, queries, keys;
   };
 
-  static bool has_rows(const Tensor& one) {
-    return is_plain_float(one) && one.dim() == 4 && one.stride(3) == 1;
+  bool is_narrow() const { return query.scalar_type() == at::kBFloat16; }
+  Attention widened() const {
+    return {wide(query), wide(key), wide(value), mask.defined() ? wide(mask) : mask,
+            is_causal,   scale};
+  }
+  // What is broadcast stays so.
+  static Tensor wide(const Tensor& one) {
+    Tensor stored = one;
+    for (int axis = 0; axis < 3; ++axis)
+      if (one.stride(axis) == 0) stored = stored.narrow(axis, 0, 1);
+    return stored.to(at::kFloat, false, false, at::MemoryFormat::Contiguous).expand(one.sizes());
+  }
+
+  static bool has_rows(const Tensor& one, const Tensor& like) {
+    return is_float_or_bf16(one) && is_like(one, like) && one.dim() == 4 && one.stride(3) == 1;
   }
   static int64_t all_heads(const Tensor& one) { return one.size(0) * one.size(1); }
   static int64_t offset(const Tensor& one, int64_t head) {
