@@ -1,5 +1,6 @@
 """The native code is built once for each torch, and nothing needs it."""
 
+import importlib
 import signal
 import threading
 
@@ -15,6 +16,8 @@ from dlprof_jupyter.optimization.remedy import NotApplicable
 
 @pytest.fixture
 def sources(tmp_path, monkeypatch):
+    # It reads `CXX` once, and later tests need the real one.
+    importlib.import_module("torch._inductor.config")
     (folder := tmp_path / "cpp").mkdir()
     (folder / "tiny.cpp").write_text("int tiny() { return 1; }")
     monkeypatch.setattr(building, "_SOURCES", folder)
