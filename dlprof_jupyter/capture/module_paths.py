@@ -14,6 +14,7 @@ from torch.nn import Module
 
 from dlprof_jupyter.analysis.events import ModuleNode
 from dlprof_jupyter.capture.model_identity import identity_of
+from dlprof_jupyter.capture.thread_frames import current_frames
 from dlprof_jupyter.profiles.profile import ModelIdentity
 from dlprof_jupyter.torch_compat.compiling import is_compiled, without_wrapper
 
@@ -79,7 +80,7 @@ class ModulePaths:
         if earlier is not None and earlier() is None and not list(Module.children(module)):
             self._holders[_type_name(module)] = weakref.ref(module)
             return _type_name(module)
-        stacks = (sys._getframe(), sys._current_frames().get(self._recording_thread))
+        stacks = (sys._getframe(), current_frames().get(self._recording_thread))
         paths = (_variable_path(module, frame) for frame in stacks)
         name = base = next(filter(None, paths), _type_name(module))
         for number in range(2, _MOST_REMEMBERED):

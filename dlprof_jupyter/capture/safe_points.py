@@ -11,6 +11,7 @@ from collections.abc import Collection, Hashable, Iterator
 from types import FrameType
 
 from dlprof_jupyter.capture.stack_sampler import THREAD_NAME
+from dlprof_jupyter.capture.thread_frames import current_frames
 from dlprof_jupyter.torch_compat.call_patches import Patches, is_call_wrapper
 from dlprof_jupyter.torch_compat.profiler_ranges import may_hold_a_range, pack_hook_code
 
@@ -34,7 +35,7 @@ class SafePoints:
 
     def busy_threads(self) -> dict[int, FrameType]:
         """Other Python threads that may be inside an operator, by their system id."""
-        frames = sys._current_frames()
+        frames = current_frames()
         return {
             thread.native_id: frame
             for thread in threading.enumerate()

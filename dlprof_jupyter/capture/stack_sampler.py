@@ -1,7 +1,6 @@
 """A thread that looks at another's stack now and then. It uses no signal and no trace hook."""
 
 import random
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from typing import Protocol
 
 from dlprof_jupyter.capture.stacks import Stack, StackReader
 from dlprof_jupyter.capture.switching import Switching
+from dlprof_jupyter.capture.thread_frames import current_frames
 
 THREAD_NAME = "dlprof-stacks"
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.02, 0.1
@@ -68,7 +68,7 @@ class StackSampler:
         now, phase = watched.now(), watched.phase()
         if now is None or now <= self._charged_ns:
             return
-        frames = sys._current_frames()
+        frames = current_frames()
         thread = next(filter(frames.__contains__, watched.threads()), 0)
         stack = self._reader.read(frames.get(thread))
         # This frame is among them, and the cycle would keep the user's variables alive.
