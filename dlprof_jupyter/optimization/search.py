@@ -17,6 +17,7 @@ _PROOF_PRECISION = 0.02
 # About 4% at each look. The last race is what guards the claim.
 _SEARCH_RISK = 0.3
 _WORTH_ANOTHER_RACE, _LONGER = 1.05, 3
+_HARMLESS = 0.97
 _MOST_CAREFUL_TRIES, _FAR_BELOW_LIMIT = 3, 0.25
 # Remedies for layers seldom gain more than this together.
 _BEYOND_LAYERS, _RACES_FOR_LAYERS = 1.6, 10
@@ -68,6 +69,7 @@ class RemedySearch:
         for remedy in (one for one in untried if one not in graphs):
             self._try_adding(remedy)
             self._steady_the_ground(remedy)
+        self._try_to_stay_exact()
         self._give_second_chances(in_order)
         if ground := self._ground:
             self._race_the_undecided_again(in_order)
@@ -238,25 +240,34 @@ class RemedySearch:
         for remedy in (one for one in remedies if one.name in late):
             self._try_adding(remedy)
 
-    def _undecided(self) -> list[tuple[Choice, Speedup]]:
-        """Those that led in their latest race, but not clearly, and would displace nothing."""
+    def _ties(self, above: float) -> list[tuple[Choice, Speedup]]:
+        """Those whose latest race showed no clear difference."""
         latest = {trial.remedies[-1]: trial for trial in self._trials}
         return [
             (self._choices[name], trial.timing)
             for name, trial in latest.items()
-            if trial.outcome is Outcome.UNCLEAR and trial.timing and trial.timing.ratio > 1
-            if self._left_by(self._choices[name]) == list(self._best.choices)
+            if trial.outcome is Outcome.UNCLEAR and trial.timing and trial.timing.ratio > above
             if name not in self._best.names and self._choices[name] is not self._ground
         ]
 
+    def _undecided(self, above: float = 1) -> list[tuple[Choice, Speedup]]:
+        """The ties that would displace nothing."""
+        kept = list(self._best.choices)
+        return [tie for tie in self._ties(above) if self._left_by(tie[0]) == kept]
+
+    def _try_to_stay_exact(self) -> None:
+        """One that ties with lower precision may beat it with those that gained nothing there."""
+        others = [one for one, _ in self._undecided(_HARMLESS) if not one.remedy.tolerance.is_lossy]
+        for choice, _ in self._ties(CLEAR_LOSS):
+            is_exact = not tolerance_of([*self._left_by(choice), choice]).is_lossy
+            if is_exact and tolerance_of(self._best.choices).is_lossy:
+                team = _compatible([choice, *others])
+                if len(team) > 1 and team[0] is choice and self._has_time():
+                    self._trial([*team[1:], choice])
+
     def _give_second_chances(self, remedies: Iterable[Remedy]) -> None:
         """Gains too small to show alone may show together, or beside a remedy that came later."""
-        promising: list[Choice] = []
-        for choice, _ in self._undecided():
-            others = (one.remedy for one in promising)
-            # What cannot be undone has to win by itself.
-            if not (choice.remedy.lasting_effect or any(map(choice.remedy.conflicts_with, others))):
-                promising.append(choice)
+        promising = _compatible(choice for choice, _ in self._undecided())
         if len(promising) > 1 and self._has_time():
             self._trial(promising)
         for remedy in remedies:
@@ -423,6 +434,16 @@ class RemedySearch:
 
     def _has_time(self) -> bool:
         return self._deadline.left > (STEPS + _FEWEST_RACE_STEPS) * self._step_seconds
+
+
+def _compatible(choices: Iterable[Choice]) -> list[Choice]:
+    team: list[Choice] = []
+    for choice in choices:
+        others = (one.remedy for one in team)
+        # What cannot be undone has to win by itself.
+        if not (choice.remedy.lasting_effect or any(map(choice.remedy.conflicts_with, others))):
+            team.append(choice)
+    return team
 
 
 def _without_gain(timing: Speedup) -> Outcome:

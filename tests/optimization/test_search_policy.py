@@ -147,6 +147,17 @@ def test_small_gains_are_tried_together_but_not_one_that_lasts():
     assert list(result.plan) == ["a", "b"]
 
 
+@pytest.mark.parametrize(("gain", "kept"), [(1.2, {"exact", "helper"}), (1, {"rounds"})])
+def test_lower_precision_that_ties_with_an_exact_remedy_meets_its_whole_team(gain, kept):
+    result, *_ = searched(
+        remedy("rounds", by(1.5), tolerance=LOW_PRECISION, excludes=["exact"]),
+        remedy("exact", by(1.5)),
+        remedy("helper", lambda beside: 1 if "rounds" in beside else gain),
+        allow=["rounds"],
+    )
+    assert set(result.plan) == kept
+
+
 def test_a_loser_is_tried_again_once_its_helper_is_kept():
     helped = remedy("helped", lambda names: 1.5 if "helper" in names else 0.9, helped_by=["helper"])
     result, *_ = searched(helped, remedy("helper", by(1.2)))
