@@ -108,9 +108,8 @@ def test_a_running_mean_that_is_all_rounding_rules_nothing_out():
 def test_the_remedies_change_what_runs(training, inference):
     subject = training()
     dl.apply_remedies(*subject, **FOR_TRAINING)
-    assert {"aten::_fused_adamw_", "aten::bmm", "mkldnn::_linear_pointwise"} <= operators_of(
-        subject.step
-    )
+    expected = {"aten::_fused_adamw_", "dlprof_winograd::convolve", "mkldnn::_linear_pointwise"}
+    assert expected <= operators_of(subject.step)
     subject = inference()
     dl.apply_remedies(*subject, **FOR_INFERENCE)
     subject.step()
